@@ -1,0 +1,24 @@
+.PHONY: train test test-slow lint setup
+
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+
+# Pass options as in: make train ARGS="--config.steps=100 --workdir=runs/short"
+train:
+	@sh scripts/setup.sh --no-dev
+	$(BIN)/python train.py $(ARGS)
+
+test: setup
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+setup:
+	@sh scripts/setup.sh
