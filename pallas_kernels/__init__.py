@@ -1,0 +1,5 @@
+"""Kernels for Kimi K3. Arrays in, arrays out; nothing here depends on the model."""
+
+from pallas_kernels.delta_attention.api import choose_kda, kda
+
+__all__ = ["choose_kda", "kda"]

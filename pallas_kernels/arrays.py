@@ -1,0 +1,22 @@
+"""Array helpers that the ops share."""
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
+    """Rounds the operands to `dtype` and sums in float32, alike on every device."""
+    wide = jnp.promote_types(dtype, jnp.float32)
+    return jnp.matmul(
+        a.astype(dtype), b.astype(dtype), precision=precision(dtype), preferred_element_type=wide
+    )
+
+
+def precision(dtype: jnp.dtype) -> str | None:
+    """Stops accelerators from rounding float32 operands, as they do by default."""
+    return None if dtype == jnp.bfloat16 else "highest"
+
+
+def pad_tokens(x: Array, multiple: int, axis: int = 1) -> Array:
+    """Appends zeros, which as segment ids mark padding, up to a multiple of `multiple`."""
+    return jnp.pad(x, [(0, -size % multiple * (i == axis)) for i, size in enumerate(x.shape)])

@@ -1,0 +1,156 @@
+"""The public KDA op: checks its arguments and picks an implementation."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P
+
+from pallas_kernels.delta_attention import reference, tpu, xla
+from pallas_kernels.devices import target_platform
+
+IMPLEMENTATIONS = ("reference", "xla", "tpu")
+
+
+def choose_kda(
+    key_size: int, value_size: int, dtype: Any, lower_bound: float | None
+) -> tuple[str, str | None]:
+    """Returns the implementation that `kda` picks on the current mesh, and why if it falls back."""
+    platform = target_platform()
+    if platform == "tpu":
+        reason = tpu.unsupported(key_size, value_size, jnp.dtype(dtype), lower_bound)
+        return ("xla", reason) if reason else ("tpu", None)
+    return "xla", "there is no GPU kernel" if platform == "gpu" else None
+
+
+def kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    gate: Array,
+    beta: Array,
+    a_log: Array,
+    dt_bias: Array,
+    lower_bound: float | None = -5.0,
+    initial_state: Array | None = None,
+    segment_ids: Array | None = None,
+    implementation: str | None = None,
+    interpret: Any = False,
+) -> tuple[Array, Array]:
+    """Kimi Delta Attention. Per head and token, with q and k L2-normalised and q scaled by K^-1/2:
+
+        S <- diag(exp g) S;    S <- S + beta k (v - S'k)';    out = S'q
+
+    Differentiable in every floating-point argument, through both results. On an explicit mesh, the
+    batch and head axes of `q` may be sharded, and the other arguments follow them.
+
+    Args:
+        q: Queries [B, T, H, K], after the convolution. Matmul operands are rounded to their dtype.
+        k: Keys [B, T, H, K], of the same dtype.
+        v: Values [B, T, H, V], of the same dtype.
+        gate: Decay logits [B, T, H, K].
+        beta: Write strengths [B, T, H], in (0, 1).
+        a_log: [H].
+        dt_bias: [H, K].
+        lower_bound: K3's log-decay is g = lower_bound * sigmoid(exp(a_log) * (gate + dt_bias)).
+            None gives Kimi Linear's, g = -exp(a_log) * softplus(gate + dt_bias).
+        initial_state: [B, H, K, V], for each row's first document. Zeros by default.
+        segment_ids: [B, T]. A change starts a new document. 0 is padding, which is skipped as if
+            it were not there, and whose output is 0.
+        implementation: "reference", "xla" or "tpu". One that cannot do the job raises ValueError.
+            None picks the fastest that can, for the mesh's device.
+        interpret: Whether to run the Pallas kernels in the interpreter, which works on any device.
+
+    Returns:
+        The output [B, T, H, V], and the float32 state [B, H, K, V] after the last real token.
+    """
+    _check(q, k, v, gate, beta, a_log, dt_bias, lower_bound, initial_state, segment_ids)
+    job = (q.shape[-1], v.shape[-1], q.dtype, lower_bound)
+    if implementation is None:
+        implementation = "reference" if q.shape[1] == 1 else choose_kda(*job)[0]
+    elif implementation not in IMPLEMENTATIONS:
+        raise ValueError(
+            f"kda has no {implementation!r} implementation; use one of {IMPLEMENTATIONS}."
+        )
+    elif implementation == "tpu":
+        reason = tpu.unsupported(*job)
+        if not (reason or interpret or target_platform() == "tpu"):
+            reason = "the TPU kernel needs a mesh of TPUs, or interpret=True"
+        if reason:
+            raise ValueError(f"kda: {reason}. implementation='xla' can do this job.")
+    arrays = (q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
+    return _run(arrays, lower_bound, implementation, interpret)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _run(
+    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Any
+) -> tuple[Array, Array]:
+    implementations: dict[str, Any] = {
+        "reference": reference.recurrent_kda,
+        # Short chunks do the least arithmetic; accelerators gain more from fewer, larger steps.
+        "xla": functools.partial(xla.chunked_kda, chunk=16 if target_platform() == "cpu" else 64),
+        "tpu": functools.partial(tpu.fused_kda, interpret=interpret),
+    }
+
+    def local(*arrays: Any) -> tuple[Array, Array]:
+        *inputs, state, segment_ids = arrays
+        q, _, v, *_ = inputs
+        if state is None:
+            shape = (len(q), *q.shape[2:], v.shape[-1])
+            state = jnp.zeros_like(q, jnp.float32, shape)
+        if q.size == 0:
+            return v, state
+        return implementations[implementation](*inputs, state, segment_ids, lower_bound)
+
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return local(*arrays)
+    batch, length, heads, size = jax.typeof(arrays[0]).sharding.spec
+    if length or size:
+        raise ValueError("kda: only the batch and head axes of q may be sharded.")
+    tokens, state = P(batch, None, heads), P(batch, heads)
+    specs = (*[tokens] * 5, P(heads), P(heads), state, P(batch))
+    arrays = tuple(
+        x if x is None else jax.reshard(x, s) for x, s in zip(arrays, specs, strict=True)
+    )
+    return jax.shard_map(local, out_specs=(tokens, state), check_vma=False)(*arrays)
+
+
+def _check(
+    q: Array,
+    k: Array,
+    v: Array,
+    gate: Array,
+    beta: Array,
+    a_log: Array,
+    dt_bias: Array,
+    lower_bound: float | None,
+    initial_state: Array | None,
+    segment_ids: Array | None,
+) -> None:
+    if q.ndim != 4 or v.ndim != 4:
+        raise ValueError(f"kda: q and v must be [B, T, H, D], not {q.shape} and {v.shape}.")
+    batch, length, heads, size = q.shape
+    expected = {
+        "k": (k, q.shape),
+        "v": (v, (batch, length, heads, v.shape[-1])),
+        "gate": (gate, q.shape),
+        "beta": (beta, (batch, length, heads)),
+        "a_log": (a_log, (heads,)),
+        "dt_bias": (dt_bias, (heads, size)),
+        "initial_state": (initial_state, (batch, heads, size, v.shape[-1])),
+        "segment_ids": (segment_ids, (batch, length)),
+    }
+    for name, (array, shape) in expected.items():
+        if array is not None and array.shape != shape:
+            raise ValueError(f"kda: with q {q.shape}, {name} must be {shape}, not {array.shape}.")
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
+        # float16 is left out because the decay factors reach e^40.
+        raise ValueError(
+            "kda: q, k and v must all be bfloat16, float32 or float64, "
+            f"not {q.dtype}, {k.dtype} and {v.dtype}."
+        )
+    if lower_bound is not None and not -math.inf < lower_bound < 0:
+        raise ValueError(f"kda: lower_bound must be negative, or None, not {lower_bound}.")

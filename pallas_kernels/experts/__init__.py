@@ -1,0 +1,1 @@
+"""The matmul of a mixture of experts: each run of rows meets its own matrix."""

@@ -1,0 +1,1 @@
+"""Causal softmax attention that never holds a T x T score matrix."""

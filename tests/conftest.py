@@ -1,0 +1,28 @@
+"""The tests run on eight simulated CPU devices, and compile for TPUs that are not there."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+# Before JAX loads. Without TPU_SKIP_MDS_QUERY, libtpu asks a cloud metadata server who it is.
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_ACCELERATOR_TYPE="v5litepod-4",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_LOG_DIR="disabled",
+    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+)
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture
+def outside_data():
+    """Files that belong to others, and so are not in the repository."""
+    if not os.environ.get("K3JAX_TEST_DATA"):
+        pytest.skip("K3JAX_TEST_DATA is not set; see docs/development.md")
+    return Path(os.environ["K3JAX_TEST_DATA"])
