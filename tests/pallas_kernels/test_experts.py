@@ -17,7 +17,8 @@ from tests.helpers import assert_trees_close
         [0] * 30 + [1, 2],
     ],
 )
-def test_each_row_meets_its_own_matrix(sizes):
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+def test_each_row_meets_its_own_matrix(sizes, implementation):
     rng = np.random.default_rng(0)
     x, cotangent = (rng.normal(size=(sum(sizes), n)).astype(np.float32) for n in (12, 7))
     weights = rng.normal(size=(len(sizes), 12, 7)).astype(np.float32)
@@ -28,7 +29,7 @@ def test_each_row_meets_its_own_matrix(sizes):
         out, pullback = jax.vjp(multiply, x, weights)
         return out, pullback(cotangent)
 
-    got = results(lambda x, w: grouped_matmul(x, w, jnp.array(sizes)))
+    got = results(lambda x, w: grouped_matmul(x, w, jnp.array(sizes), implementation, True))
     assert_trees_close(got, results(lambda x, w: jnp.einsum("nk,nkm->nm", x, w[group])), 1e-5)
 
 

@@ -1,0 +1,103 @@
+"""What several test files use."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+from safetensors.numpy import load_file
+
+import k3jax
+from k3jax.checkpoints.trees import named_leaves, on_devices, with_leaves
+from k3jax.model.accounting import abstract_model
+
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests" / "golden"
+TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
+TOY = {
+    "vocab_size": 64,
+    "width": 32,
+    "layers": "KMK",
+    "kda_heads": 2,
+    "kda_head_size": 16,
+    "mla_heads": 2,
+    "query_rank": 16,
+    "kv_rank": 16,
+    "key_size": 8,
+    "shared_key_size": 4,
+    "value_size": 8,
+    "dense_hidden": 48,
+    "experts": 4,
+    "expert_hidden": 24,
+    "expert_width": 16,
+}
+
+
+def tpu_devices(chip):
+    """Devices that can be compiled for, but not run on."""
+    pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+    return topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+
+
+@functools.cache
+def golden(name):
+    """A float32 model, and what Moonshot's code computes with it."""
+    return k3jax.load(GOLDEN / name, jnp.float32), load_file(GOLDEN / name / "expected.safetensors")
+
+
+def toy_model(**changes):
+    """A model on the current mesh in which every weight matters, and some heads remember long."""
+    shapes = on_devices(abstract_model(k3jax.ModelConfig(**TOY | changes)))
+    rng = np.random.default_rng(0)
+
+    def draw(name, like):
+        x = rng.normal(size=like.shape)
+        if name.endswith("norm"):
+            x = 1 + 0.2 * x
+        elif name.endswith("dt_bias"):
+            x = 3 * x - 3
+        elif name.endswith(("a_log", "bias", "read.query")):
+            x = 0.2 * x
+        elif name != "embedding":
+            x = x * like.shape[-2] ** -0.5
+        return jax.device_put(x.astype(np.float32), like.sharding)
+
+    return with_leaves(shapes, {name: draw(name, x) for name, x in named_leaves(shapes).items()})
+
+
+def toy_batch(rows=8, length=24, vocabulary=64, seed=0):
+    """Packed rows, with more padding in each than in the last."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(vocabulary, size=(rows, length + 1), dtype=np.int32)
+    real = np.arange(length) < length - np.arange(rows)[:, None]
+    segments = (1 + np.cumsum(rng.random((rows, length)) < 0.1, axis=1)) * real
+    return {
+        "tokens": ids[:, :-1],
+        "targets": ids[:, 1:],
+        "segment_ids": segments.astype(np.int32),
+        "weights": real.astype(np.float32),
+    }
+
+
+def relative_error(got, want):
+    """The largest difference, over the largest wanted value. NaN if either has one."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    return np.abs(got - want).max() / max(np.abs(want).max(), 1e-300)
+
+
+def l2_error(got, want):
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    assert got.shape == want.shape
+    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-300)
+
+
+def assert_trees_close(got, want, tolerance, error=relative_error):
+    got, want = named_leaves(got), named_leaves(want)
+    assert got.keys() == want.keys()
+    errors = {name: error(got[name], want[name]) for name in want}
+    failures = {name: value for name, value in errors.items() if not value <= tolerance}
+    assert not failures, failures
