@@ -1,0 +1,49 @@
+"""Kimi K3 in JAX."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from k3jax.checkpoints.loading import load
+    from k3jax.inference.generate import generate
+    from k3jax.model.config import ModelConfig
+    from k3jax.model.model import Model, create_model
+    from k3jax.parallel.mesh import make_mesh
+    from k3jax.text.tokenizer import load_tokenizer
+    from k3jax.training.config import get_config
+    from k3jax.training.loop import train
+
+__all__ = [
+    "Model",
+    "ModelConfig",
+    "create_model",
+    "generate",
+    "get_config",
+    "load",
+    "load_tokenizer",
+    "make_mesh",
+    "train",
+]
+
+# Imported on first use, so that a script pays only for the libraries that it needs.
+_HOMES = {
+    "Model": "model.model",
+    "ModelConfig": "model.config",
+    "create_model": "model.model",
+    "generate": "inference.generate",
+    "get_config": "training.config",
+    "load": "checkpoints.loading",
+    "load_tokenizer": "text.tokenizer",
+    "make_mesh": "parallel.mesh",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'k3jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"k3jax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Weights on disk: run folders, and the Hugging Face layout."""

@@ -1,0 +1,85 @@
+"""A run folder: everything needed to resume a run or to load its model. See docs/formats.md."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from k3jax.checkpoints import orbax_io
+from k3jax.errors import UserError, require
+from k3jax.files import check_version, json_bytes, read_json, write_atomically
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model
+from k3jax.settings import from_dict
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike[str]):
+        require(
+            "://" not in os.fspath(path),
+            f"A run folder must be on a local or mounted disk, which {path} is not.",
+        )
+        self.path = Path(path).expanduser().resolve()  # Orbax takes only absolute paths.
+        self.manifest = self.path / "run.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.tokenizer = self.path / "tokenizer"
+        self.tokens = self.path / "tokens"
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+
+    def exists(self) -> bool:
+        return self.manifest.is_file()
+
+    def read(self) -> dict[str, Any]:
+        manifest = read_json(self.manifest)
+        check_version(manifest, FORMAT_VERSION, self.manifest)
+        return manifest
+
+    def write(self, **contents: Any) -> None:
+        write_atomically(self.manifest, json_bytes({"format_version": FORMAT_VERSION, **contents}))
+
+    def latest_step(self) -> int | None:
+        return orbax_io.latest_step(self.checkpoints)
+
+    def _trained_step(self) -> int:
+        step = self.latest_step()
+        if step is None:
+            raise UserError(f"{self.path} has no checkpoint yet; let it train until it saves one.")
+        return step
+
+    def model_config(self) -> ModelConfig:
+        manifest = self.read()
+        self._trained_step()
+        return from_dict(ModelConfig, manifest["model"], "model.")
+
+    def read_model(self, target: Model) -> Model:
+        return orbax_io.restore(self.checkpoints, self._trained_step(), {"model": target})["model"]
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Makes this process the folder's only writer. The lock dies with the process."""
+        require(not self.path.is_file(), f"{self.path} is a file; the workdir must be a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(
+                    f"Another trainer is running in {self.path}; stop it, or use another workdir."
+                ) from None
+            if not self.exists():
+                self._claim()
+            yield
+
+    def _claim(self) -> None:
+        ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)
+        for path in (*ours, self.path / "config.json"):
+            require(
+                not path.exists(),
+                f"{self.path} is not a run folder but holds {path.name}; use another workdir.",
+            )
+        self.write()

@@ -1,0 +1,39 @@
+"""Pytrees as flat dictionaries of named arrays, which is how they are stored."""
+
+from typing import Any
+
+import jax
+
+from k3jax.model.weights import is_variable
+
+
+def named_variables(tree: Any) -> dict[str, Any]:
+    """Names each Flax variable or bare array by its dotted path."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): node
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_variable)
+    }
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    """The same names, for the arrays inside the variables."""
+    return {name: jax.tree.leaves(node)[0] for name, node in named_variables(tree).items()}
+
+
+def with_leaves[T](tree: T, arrays: dict[str, Any]) -> T:
+    """A copy of `tree` with the named arrays replaced."""
+    return jax.tree.unflatten(jax.tree.structure(tree), (named_leaves(tree) | arrays).values())
+
+
+def on_devices(shapes: Any) -> Any:
+    """Gives abstract arrays real shardings: on the current mesh, or else on the default device."""
+    mesh = jax.sharding.get_mesh()
+
+    def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if mesh.empty:
+            sharding: Any = jax.numpy.zeros(()).sharding
+        else:
+            sharding = jax.NamedSharding(mesh, getattr(x.sharding, "spec", jax.P()))
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(place, shapes)

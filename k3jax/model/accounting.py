@@ -1,0 +1,60 @@
+"""Facts about a model that need no weights: shapes, parameter counts, FLOPs and kernels."""
+
+import functools
+import math
+
+import jax
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model, create_model
+from pallas_kernels import choose_kda
+from pallas_kernels.experts.api import choose_grouped_matmul
+from pallas_kernels.softmax_attention.api import choose_attention
+
+
+def abstract_model(config: ModelConfig) -> Model:
+    """A model whose weights are only shapes, with their shardings on the current mesh."""
+    return jax.eval_shape(lambda: create_model(config))
+
+
+@functools.cache
+def count_parameters(config: ModelConfig, active: bool = False) -> int:
+    """All parameters, or those that one token uses, leaving out the embedding and the head."""
+
+    def size(tree: object) -> int:
+        return sum(math.prod(x.shape) for x in jax.tree.leaves(tree))
+
+    model = abstract_model(config)
+    if not active:
+        return size(model)
+    routed = size(model.stack.moe.body.experts) if "moe" in config.layers_of else 0
+    idle = routed and routed // config.experts * (config.experts - config.experts_per_token)
+    return size(model) - idle - size((model.embedding, model.head))
+
+
+def training_flops_per_token(config: ModelConfig, length: int) -> float:
+    """Forward and backward, without rematerialisation, for unpacked rows of `length` tokens."""
+    assert config.vocab_size
+    weights = count_parameters(config, active=True) + config.width * config.vocab_size
+    head_size = config.key_size + config.shared_key_size + config.value_size
+    mla = config.layers.count("M") * config.mla_heads * head_size * length / 2
+    kda = config.layers.count("K") * config.kda_heads * 3 * config.kda_head_size**2
+    return 6 * (weights + mla + kda)
+
+
+def describe_kernels(config: ModelConfig) -> str:
+    """Names the kernels that the current mesh gets, and the reason for each fallback."""
+    size = config.kda_head_size
+    choices = {
+        "kda": choose_kda(size, size, config.dtype, config.decay_lower_bound),
+        "mla": choose_attention(),
+        "moe": (choose_grouped_matmul(), None),
+    }
+    if forced := config.kernel_options["implementation"]:
+        choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
+    labels = {"kda": "KDA", "mla": "MLA", "moe": "experts"}
+    return ", ".join(
+        f"{labels[kind]} {name}" + (f" ({reason})" if reason else "")
+        for kind, (name, reason) in choices.items()
+        if kind in config.layers_of
+    )

@@ -1,0 +1,108 @@
+"""The model's sizes and switches."""
+
+import dataclasses
+from typing import Any
+
+from k3jax.errors import require
+
+# How the model is run, as against what it is: the same weights work under any of these.
+EXECUTION_KEYS = ("dtype", "scan_layers", "kernels")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The defaults are K3's switches at a toy size. docs/config.md describes every field."""
+
+    vocab_size: int | None = None  # Training fills this in from the tokenizer.
+    width: int = 128
+    layers: str = "KKKM"  # A letter a layer: K is KDA and M is MLA.
+    residual_block: int | None = 2  # Layers a block of attention residuals. None: plain residuals.
+    norm_epsilon: float = 1e-5
+
+    kda_heads: int = 4
+    kda_head_size: int = 32
+    conv_size: int = 4
+    decay_lower_bound: float | None = -5.0  # None: the unbounded softplus decay.
+    kda_full_rank_gate: bool = True
+
+    mla_heads: int = 4
+    query_rank: int | None = 64  # None: one full-rank projection.
+    kv_rank: int = 64
+    key_size: int = 32
+    shared_key_size: int = 16  # The "rope" channels, which are never rotated.
+    value_size: int = 32
+    mla_gate: bool = True
+
+    activation: str = "situ"
+    situ_gate_cap: float = 4.0
+    situ_up_cap: float | None = 25.0
+    dense_layers: int = 1
+    dense_hidden: int = 384
+    moe_every: int = 1
+    experts: int = 8  # 0: every layer is dense.
+    experts_per_token: int = 2
+    expert_hidden: int = 128
+    expert_width: int | None = 64  # The latent that experts work in. None: the model's width.
+    expert_norm: bool = True
+    shared_experts: int = 1
+    renormalize: bool = True
+    routed_scale: float = 1.0
+
+    pad_id: int | None = None
+    stop_ids: tuple[int, ...] = ()
+
+    dtype: str = "float32"
+    scan_layers: bool = True
+    kernels: str = "auto"
+
+    def __post_init__(self) -> None:
+        may_be_zero = ("dense_layers", "experts", "shared_experts", "shared_key_size", "pad_id")
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, int | float):
+                continue
+            if name == "decay_lower_bound":
+                require(value < 0, f"model.{name} must be negative, or None, not {value}.")
+            elif name in may_be_zero:
+                require(value >= 0, f"model.{name} must be 0 or more, not {value}.")
+            else:
+                require(value > 0, f"model.{name} must be positive, not {value}.")
+        require(
+            self.layers and set(self.layers) <= {"K", "M"},
+            f"model.layers must be letters K (KDA) and M (MLA), like KKKM, not {self.layers!r}.",
+        )
+        require(
+            not self.experts or self.experts_per_token <= self.experts,
+            f"model.experts_per_token ({self.experts_per_token}) cannot exceed model.experts "
+            f"({self.experts}).",
+        )
+        choices = {
+            "activation": ("situ", "silu"),
+            "dtype": ("float32", "bfloat16"),
+            "kernels": ("auto", "xla", "interpret"),
+        }
+        for name, allowed in choices.items():
+            value = getattr(self, name)
+            require(
+                value in allowed, f"model.{name} must be {' or '.join(allowed)}, not {value!r}."
+            )
+
+    @property
+    def layers_of(self) -> dict[str, list[int]]:
+        """The layers that have each kind of sublayer, with the kinds in the order they run."""
+        every = range(len(self.layers))
+        moe = [
+            i for i in every if self.experts and i >= self.dense_layers and i % self.moe_every == 0
+        ]
+        kinds = {
+            "kda": [i for i in every if self.layers[i] == "K"],
+            "mla": [i for i in every if self.layers[i] == "M"],
+            "dense": [i for i in every if i not in moe],
+            "moe": moe,
+        }
+        return {kind: layers for kind, layers in kinds.items() if layers}
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        """What `kernels` asks of each op in `pallas_kernels`."""
+        implementation = {"auto": None, "xla": "xla", "interpret": "tpu"}[self.kernels]
+        return {"implementation": implementation, "interpret": self.kernels == "interpret"}

@@ -1,0 +1,108 @@
+"""Gated multi-head latent attention, with no positions."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.state import Arrays, Context
+from k3jax.model.weights import gain, key_stream, matrix, output_matrix, project, rms_norm
+from k3jax.parallel.sharding import max_over_shards
+from pallas_kernels.arrays import precision
+from pallas_kernels.softmax_attention.api import causal_attention
+from pallas_kernels.softmax_attention.xla import ranged_attention
+
+LATENT_EPSILON = (
+    1e-6  # Moonshot's code uses this in the two latent norms, whatever the config says.
+)
+
+
+class MLA(nnx.Module):
+    """Maps x [B, T, D] to y [B, T, D]. Its cache is each token's latent and shared key."""
+
+    def __init__(self, config: ModelConfig, key: Array):
+        keys = key_stream(key)
+        width, heads = config.width, config.mla_heads
+        self.config = config
+        if config.query_rank:
+            self.query_down = matrix(next(keys), width, config.query_rank)
+            self.query_norm = gain(config.query_rank)
+        query_size = config.key_size + config.shared_key_size
+        self.query = matrix(next(keys), config.query_rank or width, heads * query_size, heads)
+        self.kv_down = matrix(next(keys), width, config.kv_rank + config.shared_key_size)
+        self.kv_norm = gain(config.kv_rank)
+        self.key = matrix(next(keys), config.kv_rank, heads * config.key_size, heads)
+        self.value = matrix(next(keys), config.kv_rank, heads * config.value_size, heads)
+        if config.mla_gate:
+            self.gate = matrix(next(keys), width, heads * config.value_size)
+        self.output = output_matrix(next(keys), heads * config.value_size, width)
+
+    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+        config = self.config
+        source = x
+        if config.query_rank:
+            source = rms_norm(project(x, self.query_down), self.query_norm, LATENT_EPSILON)
+        q = self._by_head(project(source, self.query))
+        q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(x.dtype)
+        latent, shared_key = jnp.split(project(x, self.kv_down), [config.kv_rank], axis=-1)
+        latent = rms_norm(latent, self.kv_norm, LATENT_EPSILON)
+
+        statistics = {}
+        if cache:
+            entries = jnp.concatenate([latent, shared_key], axis=-1)
+            out, latents = self._attend_to_cache(q, entries, context, cache["latents"])
+            cache = {"latents": latents}
+        else:
+            k, v = (self._by_head(project(latent, weight)) for weight in (self.key, self.value))
+            shared_key = jnp.repeat(shared_key[:, None], config.mla_heads, axis=1)
+            out, peaks = causal_attention(
+                q,
+                jnp.concatenate([k, shared_key], axis=-1),
+                v,
+                context.segment_ids,
+                **config.kernel_options,
+            )
+            if context.statistics:
+                peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=context.real(x)[:, None])
+                statistics["max_logit"] = max_over_shards(peak)
+
+        out = out.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        if config.mla_gate:
+            out *= jax.nn.sigmoid(project(x, self.gate))
+        return project(out, self.output), cache, statistics
+
+    def _by_head(self, x: Array) -> Array:
+        """[B, T, H * K] -> [B, H, T, K]."""
+        return x.reshape(*x.shape[:2], self.config.mla_heads, -1).swapaxes(1, 2)
+
+    def _attend_to_cache(
+        self, q: Array, entries: Array, context: Context, latents: Array
+    ) -> tuple[Array, Array]:
+        """Appends `entries` [B, T, L] to `latents` [B, S, L], and attends to them as they are.
+
+        The up-projections are folded into the query and the output, so all heads share one key.
+        """
+        assert context.cached is not None
+        config = self.config
+        batch, heads, length, _ = q.shape
+        real = context.real(entries)
+        position = context.cached[:, None] + jnp.arange(length)
+        slot = jnp.where(real, position, latents.shape[1])
+        latents = latents.at[jnp.arange(batch)[:, None], slot].set(entries, mode="drop")
+
+        def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
+            by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, heads, -1)
+            return jnp.einsum(subscripts, x, by_head, precision=precision(x.dtype))
+
+        own, shared = jnp.split(q, [config.key_size], axis=-1)
+        q = jnp.concatenate([fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)], axis=-1)
+        last = jnp.repeat(jnp.where(real, position, 0), heads, axis=1)
+        out, _ = ranged_attention(
+            q.reshape(batch, 1, length * heads, -1),
+            latents[:, None],
+            latents[:, None, :, : config.kv_rank],
+            jnp.zeros_like(last),
+            last,
+        )
+        return fold("bthl,lhv->bhtv", out.reshape(batch, length, heads, -1), self.value), latents

@@ -1,0 +1,40 @@
+"""The gated feed-forward layer, which is also the shape of every expert."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.state import Arrays, Context
+from k3jax.model.weights import key_stream, matrix, output_matrix, project
+
+
+def activate(config: ModelConfig, gate: Array, up: Array) -> Array:
+    """SwiGLU, or SiTU, which caps both of its factors softly."""
+    dtype = gate.dtype
+    gate, up = gate.astype(jnp.float32), up.astype(jnp.float32)
+    if config.activation == "silu":
+        return (jax.nn.silu(gate) * up).astype(dtype)
+
+    def cap(x: Array, limit: float | None) -> Array:
+        return x if limit is None else limit * jnp.tanh(x / limit)
+
+    gated = cap(gate, config.situ_gate_cap) * jax.nn.sigmoid(gate)
+    return (gated * cap(up, config.situ_up_cap)).astype(dtype)
+
+
+class MLP(nnx.Module):
+    """Maps x [B, T, D] to y [B, T, D]."""
+
+    def __init__(self, config: ModelConfig, key: Array, hidden: int | None = None):
+        keys = key_stream(key)
+        hidden = hidden or config.dense_hidden
+        self.config = config
+        self.gate = matrix(next(keys), config.width, hidden)
+        self.up = matrix(next(keys), config.width, hidden)
+        self.down = output_matrix(next(keys), hidden, config.width)
+
+    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+        hidden = activate(self.config, project(x, self.gate), project(x, self.up))
+        return project(hidden, self.down), cache, {}

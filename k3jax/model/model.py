@@ -1,0 +1,164 @@
+"""The whole model: embedding, layers and output head."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jax.typing import ArrayLike
+
+from k3jax.errors import UserError, require
+from k3jax.model.config import ModelConfig
+from k3jax.model.residuals import Read
+from k3jax.model.stack import Stack
+from k3jax.model.state import ByKind, Cache, Context
+from k3jax.model.weights import Table, cast, key_stream, normal
+from k3jax.parallel.sharding import BATCH, mesh_of, per_shard, shard, shards
+from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.delta_attention.inputs import number_documents
+
+LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
+
+
+class Model(nnx.Module):
+    """Kimi K3's text model. It is a pytree, so `jax.jit` and `jax.grad` take it as an argument."""
+
+    def __init__(self, config: ModelConfig, key: Array):
+        require(config.vocab_size, "model.vocab_size is not set; give the tokenizer's size.")
+        assert config.vocab_size
+        keys = key_stream(key)
+        vocabulary, width = config.vocab_size, config.width
+        self.config = config
+        self.embedding = Table(normal(next(keys), (vocabulary, width), 1.0, None, "fsdp"))
+        self.stack = Stack(config, next(keys))
+        self.read = Read(config)
+        self.head = Table(normal(next(keys), (width, vocabulary), 0.5 * width**-0.5, "fsdp"))
+
+    def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Array:
+        """Maps ids [B, T] to float32 logits [B, T, V].
+
+        A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
+        and is skipped as if it were not there; its logits mean nothing.
+        """
+        ids = _as_ids(tokens, "tokens")
+        check_ids(ids, self.config)
+        segments = None if segment_ids is None else _as_ids(segment_ids, "segment_ids")
+        if segments is not None and segments.shape != ids.shape:
+            raise UserError(f"segment_ids must be {ids.shape} like tokens, not {segments.shape}.")
+        with mesh_of(self):
+            return _logits_of_any_rows(self, ids, segments)
+
+    def hidden(
+        self, tokens: Array, context: Context, cache: ByKind | None = None
+    ) -> tuple[Array, ByKind, ByKind]:
+        """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics."""
+
+        def embed(table: Table, tokens: Array) -> tuple[Array, None]:
+            x = table[...][tokens]
+            if self.config.pad_id is not None:
+                x = jnp.where(
+                    (tokens == self.config.pad_id)[..., None], jax.lax.stop_gradient(x), x
+                )
+            return x.astype(self.config.dtype), None
+
+        x, _ = per_shard(embed, self.embedding, tokens)
+        sources, cache, statistics = self.stack(x, context, cache)
+        hidden, _ = per_shard(lambda read, sources: (read(sources), None), self.read, sources)
+        return hidden, cache, statistics
+
+    def logits(self, hidden: Array) -> Array:
+        """[B, ..., D] -> float32 [B, ..., V]."""
+
+        def local(head: Table, hidden: Array) -> tuple[Array, None]:
+            return matmul(hidden, head[...], hidden.dtype), None
+
+        return per_shard(local, cast(self.head, hidden.dtype), hidden)[0]
+
+    def cross_entropy(self, hidden: Array, targets: Array) -> Array:
+        """Each token's loss [B, T], without ever holding the logits of the whole batch."""
+
+        def local(head: Table, hidden: Array, targets: Array) -> tuple[Array, None]:
+            wide = head[...].astype(jnp.float32)  # So that the chunks' gradients add up in float32.
+
+            @jax.checkpoint
+            def losses(chunk: tuple[Array, ...]) -> Array:
+                logits = matmul(chunk[0], wide, hidden.dtype)
+                is_target = chunk[1][:, None] == jnp.arange(logits.shape[-1])
+                return jax.nn.logsumexp(logits, -1) - jnp.sum(logits, -1, where=is_target)
+
+            count = -(-targets.size // LOSS_CHUNK)
+            flat = (hidden.reshape(targets.size, -1), targets.ravel())
+            chunks = tuple(pad_tokens(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
+            return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
+
+        return per_shard(local, cast(self.head, hidden.dtype), hidden, targets)[0]
+
+    def extend(self, cache: Cache, tokens: Array, lengths: Array) -> tuple[Array, Cache]:
+        """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
+
+        Returns the logits [B, V] that follow each row's last new token, and the new cache.
+        """
+        tokens, lengths = shard(tokens, BATCH), shard(lengths, BATCH)
+        position = jnp.arange(tokens.shape[1])
+        context = Context((position < lengths[:, None]).astype(jnp.int32), cache.lengths)
+        hidden, layers, _ = self.hidden(tokens, context, cache.layers)
+        last = jnp.sum(hidden, axis=1, where=(position == lengths[:, None] - 1)[..., None])
+        return self.logits(last), Cache(layers, cache.lengths + lengths)
+
+
+@jax.jit(static_argnums=0)
+def create_model(config: ModelConfig, seed: int = 0) -> Model:
+    """A model with random float32 weights, born sharded on the current mesh."""
+    return Model(config, jax.random.key(seed))
+
+
+def check_ids(ids: Any, config: ModelConfig) -> None:
+    """JAX would clamp an id that is out of range, and give plausible logits for the wrong token."""
+    assert config.vocab_size
+    if not isinstance(ids, jax.core.Tracer):
+        with jax.ensure_compile_time_eval():
+            low, high = int(ids.min()), int(ids.max())
+        require(
+            low >= 0 and high < config.vocab_size,
+            f"Token id {low if low < 0 else high} is outside the model's vocabulary of "
+            f"{config.vocab_size}; use the tokenizer that belongs to this model.",
+        )
+
+
+def _as_ids(x: Any, name: str) -> Any:
+    x = x if isinstance(x, Array) else np.asarray(x)
+    require(
+        x.ndim == 2 and x.size and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool),
+        f"{name} must be non-empty [batch, length] integers, not {x.dtype}{list(x.shape)}.",
+    )
+    return x
+
+
+@jax.jit
+def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) -> Array:
+    """Brings the rows into the form that `Context` promises the layers, and the results back."""
+    batch = len(tokens)
+    uneven = batch % shards(BATCH) != 0
+
+    def spread(x: Array) -> Array:
+        x = x.astype(jnp.int32)
+        return shard(pad_tokens(shard(x), shards(BATCH), axis=0) if uneven else x, BATCH)
+
+    def padding_last(_: None, tokens: Array, segment_ids: Array) -> tuple[Any, None]:
+        order = jnp.argsort(segment_ids == 0, axis=1, stable=True)
+        renumbered = jnp.where(segment_ids != 0, number_documents(segment_ids) + 1, 0)
+        moved = [jnp.take_along_axis(x, order, axis=1) for x in (tokens, renumbered)]
+        return (*moved, jnp.argsort(order, axis=1)), None
+
+    def restore(_: None, hidden: Array, place: Array) -> tuple[Array, None]:
+        return jnp.take_along_axis(hidden, place[..., None], axis=1), None
+
+    if segment_ids is None:
+        hidden, _, _ = model.hidden(spread(tokens), Context())
+    else:
+        (tokens, ids, place), _ = per_shard(padding_last, None, spread(tokens), spread(segment_ids))
+        hidden, _ = per_shard(restore, None, model.hidden(tokens, Context(ids))[0], place)
+    logits = model.logits(hidden)
+    return shard(logits)[:batch] if uneven else logits

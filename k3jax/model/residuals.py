@@ -1,0 +1,43 @@
+"""Block Attention Residuals: a sublayer's input is a softmax mix of the blocks before it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.weights import gain, inverse_rms, rms_norm
+
+
+class Sources(NamedTuple):
+    """What a sublayer can read. With plain residuals there is only `running`."""
+
+    running: Array  # [B, T, D]: the sum of the outputs of the block so far.
+    bank: Array | None = None  # [N, B, T, D]: the embedding, then the finished blocks.
+    visible: Array | None = None  # [N + 1]: which of the bank, and then `running`, exist yet.
+
+
+class Read(nnx.Module):
+    """Mixes the sources, then normalises the mix: -> [B, T, D]."""
+
+    def __init__(self, config: ModelConfig):
+        self.config = config
+        self.norm = gain(config.width)
+        if config.residual_block:
+            self.key_norm = gain(config.width)
+            self.query = nnx.Param(jnp.zeros(config.width, jnp.float32))
+
+    def __call__(self, sources: Sources) -> Array:
+        epsilon = self.config.norm_epsilon
+        running, bank, visible = sources
+        if bank is None or visible is None:
+            return rms_norm(running, self.norm, epsilon)
+        values = [x.astype(jnp.float32) for x in (bank, running[None])]
+        query = self.query[...] * self.key_norm[...]
+        scores = [jnp.sum(x * query, -1, keepdims=True) * inverse_rms(x, epsilon) for x in values]
+        masked = jnp.where(visible[:, None, None, None], jnp.concatenate(scores), -jnp.inf)
+        weights = jax.nn.softmax(masked, axis=0)
+        mix = jnp.sum(weights[:-1] * values[0], axis=0) + weights[-1] * values[1][0]
+        return rms_norm(mix.astype(running.dtype), self.norm, epsilon)

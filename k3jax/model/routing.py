@@ -1,0 +1,69 @@
+"""The router: picks each token's experts, and counts what Quantile Balancing needs."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.state import HISTOGRAM_BINS, Arrays
+from k3jax.model.weights import RouterBias, RouterMatrix, normal, project
+from k3jax.parallel.sharding import sum_over_shards
+from pallas_kernels.devices import target_platform
+
+
+def histogram_range(bias: Array) -> tuple[Array, Array]:
+    """The lower edge and the width of the bins, each [..., 1], for a bias [..., E]."""
+    low, high = bias.min(-1, keepdims=True) - 1, bias.max(-1, keepdims=True) + 1
+    return low, (high - low) / HISTOGRAM_BINS
+
+
+def count_by_scatter(bins: Array, real: Array) -> Array:
+    """Counts the real tokens [N] of bins [N, E] into [E, HISTOGRAM_BINS]."""
+    experts = bins.shape[1]
+    counts = jnp.zeros((experts, HISTOGRAM_BINS), jnp.int32)
+    return counts.at[jnp.arange(experts), bins].add(real[:, None].astype(jnp.int32))
+
+
+def count_by_matmul(bins: Array, real: Array) -> Array:
+    """The same, as an outer product of a bin's two digits: a TPU scatters one element at a time."""
+    base = math.isqrt(HISTOGRAM_BINS) + 1
+    digits = jnp.divmod(jnp.where(real, bins.T, -1), base)
+    high, low = (jax.nn.one_hot(digit, base, dtype=jnp.bfloat16, axis=1) for digit in digits)
+    counts = jnp.einsum("ehn,eln->ehl", high, low, preferred_element_type=jnp.float32)
+    return counts.reshape(len(counts), -1)[:, :HISTOGRAM_BINS].astype(jnp.int32)
+
+
+class Router(nnx.Module):
+    """All in float32: bfloat16 would lose the bits that decide a close choice."""
+
+    def __init__(self, config: ModelConfig, key: Array):
+        self.config = config
+        shape = (config.width, config.experts)
+        self.weight = RouterMatrix(normal(key, shape, config.width**-0.5, "fsdp"), heads=1)
+        self.bias = RouterBias(jnp.zeros(config.experts, jnp.float32))
+
+    def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:
+        """Maps x [N, D] to experts [N, k], weights [N, k], and statistics of `counted` [N]."""
+        config, k = self.config, self.config.experts_per_token
+        scores = jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight))
+        plain, bias = jax.lax.stop_gradient((scores, self.bias[...]))
+        best, experts = jax.lax.top_k(plain + bias, min(k + 1, config.experts))
+        experts = experts[:, :k]
+        chosen = experts[..., None] == jnp.arange(config.experts)
+        weights = jnp.sum(jnp.where(chosen, scores[:, None], 0), axis=-1)
+        if config.renormalize and k > 1:
+            weights /= weights.sum(-1, keepdims=True) + 1e-20
+
+        statistics = {}
+        if counted is not None:
+            # The bias at which each expert would tie with the best one that the token left out.
+            needed = best[:, -1:] - plain
+            low, width = histogram_range(bias)
+            bins = jnp.clip(((needed - low) / width).astype(jnp.int32), 0, HISTOGRAM_BINS - 1)
+            count = count_by_matmul if target_platform() == "tpu" else count_by_scatter
+            load = jnp.sum(chosen & counted[:, None, None], axis=(0, 1), dtype=jnp.int32)
+            statistics = {"load": load, "histogram": count(bins, counted)}
+        return experts, weights * config.routed_scale, jax.tree.map(sum_over_shards, statistics)

@@ -1,0 +1,229 @@
+"""The layers, as one loop that compiles each kind of sublayer once, whatever their order or number.
+
+Each kind's weights are stacked. At every layer the loop runs the next sublayer of each kind that
+the layer has. The backward pass is a second such loop, which recomputes one sublayer at a time.
+It is written out because autodiff would keep a copy of the whole residual bank for every layer,
+whereas the bank only ever grows, so its last value serves them all.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from k3jax.model.config import ModelConfig
+from k3jax.model.kda import KDA
+from k3jax.model.mla import MLA
+from k3jax.model.mlp import MLP
+from k3jax.model.moe import MoE
+from k3jax.model.residuals import Read, Sources
+from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
+from k3jax.model.weights import cast, key_stream
+from k3jax.parallel.sharding import per_shard
+
+BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
+ATTENTION = ("kda", "mla")
+
+
+class Sublayer(nnx.Module):
+    def __init__(self, config: ModelConfig, kind: str, key: Array):
+        self.read = Read(config)
+        self.body: Any = BODIES[kind](config, key)
+
+
+class Stack(nnx.Module):
+    """Has an attribute for each kind in `config.layers_of`: its sublayers, stacked."""
+
+    kda: Sublayer
+    mla: Sublayer
+    dense: Sublayer
+    moe: Sublayer
+
+    def __init__(self, config: ModelConfig, key: Array):
+        self.config = config
+        for (kind, layers), kind_key in zip(
+            config.layers_of.items(), key_stream(key), strict=False
+        ):
+            create = jax.vmap(functools.partial(Sublayer, config, kind))
+            setattr(self, kind, create(jax.random.split(kind_key, len(layers))))
+
+    def __call__(
+        self, x: Array, context: Context, cache: ByKind | None = None
+    ) -> tuple[Sources, ByKind, ByKind]:
+        """Maps embeddings [B, T, D] to the last read's sources, the new cache, and statistics."""
+        config = self.config
+        sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
+        if config.scan_layers and cache is None:
+            end = _rematerialized(config, sublayers, x, context)
+        else:
+            end = _forward(config, sublayers, x, context, cache)
+        visible = None if end.bank is None else jnp.ones(len(end.bank) + 1, bool)
+        return Sources(end.running, end.bank, visible), end.cache, end.statistics
+
+
+class _Progress(NamedTuple):
+    running: Array
+    bank: Array | None
+    cache: ByKind
+    statistics: ByKind
+    inputs: dict[str, Array] | None  # Each sublayer's `running`, kept for the backward pass.
+
+
+@jax.jit
+def _apply(
+    sublayer: Sublayer, sources: Sources, context: Context, cache: Arrays
+) -> tuple[Array, tuple[Arrays, Arrays]]:
+    """Returns the new running sum, with the sublayer's new cache and its statistics."""
+
+    def local(sublayer: Sublayer, sources: Sources, context: Context, cache: Arrays) -> Any:
+        y, cache, statistics = sublayer.body(sublayer.read(sources), context, cache)
+        return (sources.running + y, cache), statistics
+
+    weights = cast(sublayer, sources.running.dtype)
+    (running, cache), statistics = per_shard(local, weights, sources, context, cache)
+    return running, (cache, statistics)
+
+
+def _visible(config: ModelConfig, kind: str, layer: Any) -> Array | None:
+    """A block's first attention sublayer runs after the push, so its running sum is still empty."""
+    if not config.residual_block:
+        return None
+    block, offset = divmod(layer, config.residual_block)
+    slots = jnp.arange(-(-len(config.layers) // config.residual_block))
+    return jnp.append(slots <= block, (offset > 0) | (kind not in ATTENTION))
+
+
+def _take(tree: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
+
+
+def _put(tree: Any, index: Any, values: Any) -> Any:
+    return jax.tree.map(
+        lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), tree, values
+    )
+
+
+def _zeros(count: int, like: Array) -> Array:
+    return jnp.broadcast_to(jnp.zeros_like(like), (count, *like.shape))
+
+
+def _sweep[T](
+    config: ModelConfig,
+    at_sublayer: Callable[[str, Any, Any, T], T],
+    at_block_start: Callable[[Any, T], T],
+    carry: T,
+    reverse: bool = False,
+) -> T:
+    """Visits each block's start and each sublayer `(kind, layer, index in its stack)` in order."""
+    depth = len(config.layers)
+    events: dict[str, Any] = dict(config.layers_of)
+    if config.residual_block:
+        events = {"block": range(0, depth, config.residual_block)} | events
+
+    def loop(start: Any, stop: Any, body: Callable[[Any, T], T], carry: T) -> T:
+        if config.scan_layers:
+            return jax.lax.fori_loop(start, stop, body, carry)
+        return functools.reduce(lambda carry, i: body(i, carry), range(start, stop), carry)
+
+    def run_layer(step: Any, carry: T) -> T:
+        layer = depth - 1 - step if reverse else step
+        for kind, layers in reversed(events.items()) if reverse else events.items():
+            visit = (
+                at_block_start if kind == "block" else functools.partial(at_sublayer, kind, layer)
+            )
+            before: Any = np.searchsorted(layers, range(depth + 1)).tolist()
+            before = jnp.array(before) if config.scan_layers else before
+            # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
+            carry = loop(before[layer], before[layer + 1], visit, carry)
+        return carry
+
+    return loop(0, depth, run_layer, carry)
+
+
+def _forward(
+    config: ModelConfig,
+    sublayers: dict[str, Sublayer],
+    x: Array,
+    context: Context,
+    cache: ByKind | None = None,
+    keep_inputs: bool = False,
+) -> _Progress:
+    def at_block_start(block: Any, now: _Progress) -> _Progress:
+        return now._replace(bank=_put(now.bank, block, now.running), running=jnp.zeros_like(x))
+
+    def at_sublayer(kind: str, layer: Any, index: Any, now: _Progress) -> _Progress:
+        sources = Sources(now.running, now.bank, _visible(config, kind, layer))
+        weights, cache = _take((sublayers[kind], now.cache[kind]), index)
+        running, (cache, statistics) = _apply(weights, sources, context, cache)
+
+        def record(stacks: Any, values: Any) -> Any:
+            return stacks and stacks | {kind: _put(stacks[kind], index, values)}
+
+        return _Progress(
+            running,
+            now.bank,
+            record(now.cache, cache),
+            record(now.statistics, statistics),
+            record(now.inputs, now.running),
+        )
+
+    counts = {kind: len(layers) for kind, layers in config.layers_of.items()}
+    size = config.residual_block
+    start = _Progress(
+        running=x,
+        bank=_zeros(-(-len(config.layers) // size), x) if size else None,
+        cache=cache or {kind: {} for kind in counts},
+        statistics=empty_statistics(config) if context.statistics else {},
+        inputs={kind: _zeros(count, x) for kind, count in counts.items()} if keep_inputs else None,
+    )
+    return _sweep(config, at_sublayer, at_block_start, start)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _rematerialized(
+    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, context: Context
+) -> _Progress:
+    return _forward(config, sublayers, x, context)
+
+
+def _forward_keeping_inputs(
+    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, context: Context
+) -> tuple[_Progress, Any]:
+    end = _forward(config, sublayers, x, context, keep_inputs=True)
+    return end._replace(inputs=None), (sublayers, context, end.inputs, end.bank)
+
+
+def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[Any, Array, None]:
+    sublayers, context, inputs, bank = residuals
+    context = dataclasses.replace(context, statistics=False)
+
+    def at_block_start(block: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        d_sublayers, d_running, d_bank = grads
+        return d_sublayers, _take(d_bank, block).astype(d_running.dtype), d_bank
+
+    def at_sublayer(kind: str, layer: Any, index: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
+        d_sublayers, d_running, d_bank = grads
+
+        def run(weights: Sublayer, running: Array, bank: Array | None) -> Array:
+            sources = Sources(running, bank, _visible(config, kind, layer))
+            return _apply(weights, sources, context, {})[0]
+
+        _, pullback = jax.vjp(run, *_take((sublayers[kind], inputs[kind]), index), bank)
+        d_weights, d_running, d_read = pullback(d_running)
+        d_sublayers = d_sublayers | {kind: _put(d_sublayers[kind], index, d_weights)}
+        return d_sublayers, d_running, jax.tree.map(jnp.add, d_bank, d_read)
+
+    # Every later sublayer adds to a block's gradient: too many terms for bfloat16.
+    d_bank = None if d_end.bank is None else d_end.bank.astype(jnp.float32)
+    start = (jax.tree.map(jnp.zeros_like, sublayers), d_end.running, d_bank)
+    d_sublayers, d_x, _ = _sweep(config, at_sublayer, at_block_start, start, reverse=True)
+    return d_sublayers, d_x, None
+
+
+_rematerialized.defvjp(_forward_keeping_inputs, _backward)

@@ -1,0 +1,92 @@
+"""Weights: their kinds, how they are born on the mesh, and the two ops that every layer uses."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from k3jax.errors import require
+from k3jax.parallel.sharding import shards, spec
+from pallas_kernels.arrays import precision
+
+
+class Matrix(nnx.Param):
+    """A hidden matrix [..., in, out], which Muon trains. Its output splits into `heads` blocks."""
+
+
+class RouterMatrix(Matrix):
+    """The one matrix that is always used in float32."""
+
+
+class Table(nnx.Param):
+    """The embedding or the output head: as large as a matrix, but trained by AdamW."""
+
+
+class RouterBias(nnx.Variable):
+    """Set by Quantile Balancing, not by gradients."""
+
+
+def key_stream(key: Array) -> Iterator[Array]:
+    return (jax.random.fold_in(key, i) for i in itertools.count())
+
+
+def normal(key: Array, shape: tuple[int, ...], scale: float, *axes: str | None) -> Array:
+    """Random weights, of which each device makes only its share."""
+    for size, axis in zip(shape, axes, strict=False):
+        require(
+            size % shards(axis) == 0,
+            f"mesh.{axis}={shards(axis)} does not divide the model: it has a weight of shape "
+            f"{list(shape)}, and {size} is not a multiple of {shards(axis)}.",
+        )
+    return scale * jax.random.normal(key, shape, jnp.float32, out_sharding=spec(*axes))
+
+
+def matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
+    """FSDP splits the input, which leaves the output's heads whole."""
+    return Matrix(normal(key, (inputs, outputs), inputs**-0.5, "fsdp"), heads=heads)
+
+
+def output_matrix(key: Array, inputs: int, outputs: int) -> Matrix:
+    """A matrix whose output is the model's width, which FSDP splits."""
+    return Matrix(normal(key, (inputs, outputs), inputs**-0.5, None, "fsdp"), heads=1)
+
+
+def gain(size: int) -> nnx.Param:
+    return nnx.Param(jnp.ones(size, jnp.float32))
+
+
+def is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def cast(tree: Any, dtype: Any) -> Any:
+    """Casts the large weights. Norms, convolutions, decay rates and routers stay in float32."""
+
+    def convert(variable: nnx.Variable) -> nnx.Variable:
+        large = isinstance(variable, Matrix | Table) and not isinstance(variable, RouterMatrix)
+        return jax.tree.map(lambda x: x.astype(dtype), variable) if large else variable
+
+    return jax.tree.map(convert, tree, is_leaf=is_variable)
+
+
+def project(x: Array, weight: nnx.Variable) -> Array:
+    """[..., in] -> [..., out], in the dtype of x."""
+    # With more than one batch axis, XLA's CPU backend transposes the activations for the gradient.
+    rows = x.reshape(-1, x.shape[-1])
+    y = jnp.matmul(rows, weight[...].astype(x.dtype), precision=precision(x.dtype))
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def inverse_rms(x: Array, epsilon: float) -> Array:
+    """[..., D] -> [..., 1], in float32."""
+    mean_square = jnp.mean(jnp.square(x.astype(jnp.float32)), axis=-1, keepdims=True)
+    return jax.lax.rsqrt(mean_square + epsilon)
+
+
+def rms_norm(x: Array, weight: nnx.Variable, epsilon: float) -> Array:
+    """Rounds to the dtype of x before the gain is applied, as Moonshot's code does."""
+    return (x * inverse_rms(x, epsilon)).astype(x.dtype) * weight[...].astype(x.dtype)

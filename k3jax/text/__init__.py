@@ -1,0 +1,1 @@
+"""Text to ids and back. Nothing here needs JAX."""

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import k3jax
+from k3jax.checkpoints.trees import with_leaves
+from k3jax.errors import UserError
+from k3jax.inference.sampling import sample
+from tests.helpers import toy_model
+
+PROMPTS = [[5], [1, 2, 3, 4, 5, 6, 7], [9, 8]]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return toy_model()
+
+
+def test_prompts_of_unequal_length_continue_as_the_uncached_model_would(model):
+    prompts = [np.random.default_rng(n).integers(64, size=n).tolist() for n in (1, 512, 700)]
+    new = k3jax.generate(model, prompts, max_new_tokens=6)
+    rows = np.stack([np.pad(p + n, (0, 700 - len(p))) for p, n in zip(prompts, new, strict=True)])
+    best = np.asarray(model(rows)).argmax(-1)
+    assert new == [
+        row[len(p) - 1 : len(p) + 5].tolist() for row, p in zip(best, prompts, strict=True)
+    ]
+
+
+def test_the_seed_decides_a_sample(model):
+    first, again, other = (k3jax.generate(model, PROMPTS, 20, 1.0, 0.9, seed) for seed in (1, 1, 2))
+    assert first == again != other
+    assert len(set(map(tuple, k3jax.generate(model, [[5]] * 3, 20, 1.0)))) == 3
+
+
+def test_a_vanishing_temperature_or_top_p_is_greedy(model):
+    greedy = k3jax.generate(model, PROMPTS, 20)
+    assert k3jax.generate(model, PROMPTS, 20, temperature=1e-30) == greedy
+    assert k3jax.generate(model, PROMPTS, 20, temperature=2.0, top_p=1e-9) == greedy
+
+
+def test_a_row_ends_with_its_first_stop_id(model):
+    free = k3jax.generate(model, PROMPTS, 20)
+    stop = free[0][3]
+    want = [row[: row.index(stop) + 1] if stop in row else row for row in free]
+    assert k3jax.generate(model, PROMPTS, 20, stop_ids=[stop]) == want
+    assert k3jax.generate(model, PROMPTS, 0) == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "want"),
+    [
+        (1.0, 1.0, [1, 5, 3, 1]),
+        (0.5, 1.0, [1, 25, 9, 1]),
+        (1.0, 0.7, [0, 5, 3, 0]),
+        (0.5, 0.6, [0, 1, 0, 0]),
+    ],
+)
+def test_samples_follow_the_distribution(temperature, top_p, want):
+    keys, logits = jax.random.split(jax.random.key(0), 20_000), jnp.log(jnp.array([1.0, 5, 3, 1]))
+    drawn = jax.jit(jax.vmap(sample, (0, None, None, None)))(keys, logits, temperature, top_p)
+    shares = np.bincount(drawn, minlength=4) / len(drawn)
+    np.testing.assert_allclose(shares, np.divide(want, sum(want)), rtol=0.15)
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "message"),
+    [
+        ([1, 2, 3], {}, "lists of ids"),
+        (["Hello"], {}, "lists of ids"),
+        ([[1], []], {}, "non-empty"),
+        ([[64]], {}, "outside"),
+        ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"top_p": 0}, "top_p"),
+    ],
+)
+def test_bad_requests_are_refused(model, prompts, options, message):
+    with pytest.raises(UserError, match=message):
+        k3jax.generate(model, prompts, **options)
+
+
+def test_nan_is_an_error_and_not_token_zero(model):
+    with pytest.raises(UserError, match="not finite"):
+        k3jax.generate(with_leaves(model, {"head": model.head[...] * jnp.nan}), PROMPTS, 20)

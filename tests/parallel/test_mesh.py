@@ -1,0 +1,53 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import k3jax
+from k3jax.errors import UserError
+from tests.helpers import GOLDEN, TOY, assert_trees_close, golden
+
+
+def test_a_free_axis_takes_the_devices_that_are_left():
+    assert dict(k3jax.make_mesh(fsdp=2).shape) == {
+        "data": 4,
+        "fsdp": 2,
+        "expert": 1,
+        "context": 1,
+        "tensor": 1,
+    }
+    assert k3jax.make_mesh(fsdp=-1).shape["fsdp"] == 8
+
+
+@pytest.mark.parametrize(
+    ("sizes", "message"),
+    [
+        ({"fsdp": 3}, "product must be 8"),
+        ({"data": 2}, "product must be 8"),
+        ({"data": 0}, "at least 1"),
+    ],
+)
+def test_a_mesh_that_does_not_fit_the_devices_is_refused(sizes, message):
+    with pytest.raises(UserError, match=message):
+        k3jax.make_mesh(**sizes)
+
+
+def test_weights_are_born_sharded_and_equal_on_every_mesh():
+    config = k3jax.ModelConfig(**TOY | {"layers": "M", "dense_layers": 0})
+    with jax.set_mesh(k3jax.make_mesh(fsdp=4)):
+        model = k3jax.create_model(config)
+    for weight in (model.embedding, model.stack.mla.body.query, model.stack.moe.body.experts.down):
+        assert weight[...].addressable_shards[0].data.size * 4 == weight[...].size
+    assert_trees_close(model, k3jax.create_model(config), 1e-6)
+
+
+def test_a_sharded_model_takes_any_number_of_rows_inside_its_mesh_or_out():
+    _, expected = golden("k3-text")
+    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:4], fsdp=2)):
+        model = k3jax.load(GOLDEN / "k3-text", jnp.float32)
+        inside = model(expected["input_ids"][:1], np.ones((1, 137), int))
+    assert model.head[...].addressable_shards[0].data.shape == (16, 96)
+    outside = jax.jit(lambda model, ids: model(ids))(model, expected["input_ids"])
+    np.testing.assert_allclose(inside, expected["logits"][:1], atol=1e-3, rtol=0)
+    np.testing.assert_allclose(outside, expected["logits"], atol=1e-3, rtol=0)
+    assert k3jax.generate(model, expected["input_ids"], 12) == expected["greedy_ids"].tolist()

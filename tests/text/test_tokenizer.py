@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+import k3jax
+from k3jax.errors import UserError
+from k3jax.text.bpe import train_bpe
+from k3jax.text.tokenizer import byte_tokenizer, cut
+
+TEXT = "To be, or not to be: that's the question.\r\n\t生存还是毁灭 🎭 12345 [EOS] <|open|>\n"
+
+
+@pytest.fixture(scope="module", params=["bytes", "bpe"])
+def tokenizer(request):
+    return byte_tokenizer() if request.param == "bytes" else train_bpe([TEXT] * 3, 540)
+
+
+def test_text_stays_text(tokenizer):
+    ids = tokenizer.encode(TEXT)
+    assert tokenizer.decode(ids) == TEXT
+    assert not set(ids) & set(tokenizer.special_ids.values())
+
+
+def test_the_special_tokens_are_k3s(tokenizer):
+    first = tokenizer.vocab_size - 256
+    ids = tokenizer.encode(
+        "[BOS][EOS]<|end_of_msg|><|open|><|close|><|sep|>[PAD]", allow_special=True
+    )
+    assert [i - first for i in ids] == [0, 1, 2, 3, 4, 5, 255]
+    assert tokenizer.decode([first + 8]) == f"<|reserved_token_{first + 8}|>"
+
+
+def test_files_give_the_same_tokenizer_however_they_were_saved(tokenizer, tmp_path):
+    for name, contents in tokenizer.to_files().items():
+        (tmp_path / name).write_text(contents.decode() + "\n", encoding="utf-8-sig", newline="\r\n")
+    assert k3jax.load_tokenizer(tmp_path).encode(TEXT) == tokenizer.encode(TEXT)
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert k3jax.load_tokenizer(tmp_path / "tiktoken.model").fingerprint == tokenizer.fingerprint
+
+
+def test_bytes_are_their_own_ids():
+    assert byte_tokenizer().encode(TEXT) == list(TEXT.encode())
+    assert byte_tokenizer().decode([0xE7, 0x94]) == "\ufffd"
+
+
+def test_bpe_learns_frequent_words_and_takes_half_a_surrogate_pair():
+    tokenizer = train_bpe(["the cat and the hat " * 50 + "\ud83d"], 520)
+    assert tokenizer.vocab_size == 520
+    assert len(tokenizer.encode(" the")) == 1
+
+
+def test_long_runs_and_long_texts_are_cut_as_k3_cuts_them():
+    assert [len(piece) for piece in cut("a " + "x" * 60_000 + " b")] == [25_002, 25_000, 10_002]
+    assert [len(piece) for piece in cut("x" * 25_000 + " b")] == [25_002]
+    assert [len(piece) for piece in cut("ab " * 150_000)] == [400_000, 50_000]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"), [("IQ== 0\nnonsense\n", "line 2"), ("IQ== 0\n", "incomplete")]
+)
+def test_a_broken_file_is_explained(tmp_path, contents, message):
+    (tmp_path / "ranks").write_text(contents)
+    with pytest.raises(UserError, match=message):
+        k3jax.load_tokenizer(tmp_path / "ranks")
+
+
+def test_the_released_tokenizer_gives_moonshots_ids(outside_data):
+    tokenizer = k3jax.load_tokenizer(outside_data / "golden" / "released" / "tokenizer")
+    assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.pad_id) == (163_840, 163_585, 163_839)
+    lines = (outside_data / "golden" / "chat" / "cases.jsonl").read_bytes().splitlines()
+    cases = [case for case in map(json.loads, lines) if "segments" in case]
+    assert len(cases) > 30
+    for case in cases:
+        assert [i for segment in case["segments"] for i in tokenizer.encode(*segment)] == case[
+            "ids"
+        ]
