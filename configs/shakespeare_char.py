@@ -1,0 +1,16 @@
+"""nanoGPT's CPU budget for Tiny Shakespeare: 0.8M active parameters and 1.536M bytes of training.
+
+Give the usual split, the first 90% and the last 10%, as data.train and data.eval.
+"""
+
+from ml_collections import ConfigDict
+
+import k3jax
+
+
+def get_config() -> ConfigDict:
+    config = k3jax.get_config()
+    config.steps = 750
+    config.model.update(dense_hidden=256, query_rank=48, kv_rank=48)
+    config.optimizer.update(learning_rate=6e-3, final_fraction=0.02)
+    return config

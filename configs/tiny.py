@@ -1,0 +1,11 @@
+"""Every part of K3 at a size that learns the sample corpus on two CPU cores in a few minutes."""
+
+from ml_collections import ConfigDict
+
+import k3jax
+
+
+def get_config() -> ConfigDict:
+    config = k3jax.get_config()
+    config.steps = 500
+    return config

@@ -1,0 +1,1 @@
+"""The `k3jax` command."""

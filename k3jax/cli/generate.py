@@ -1,0 +1,34 @@
+"""`k3jax generate`."""
+
+import argparse
+import secrets
+
+from k3jax.checkpoints.loading import load, load_config
+from k3jax.inference.generate import generate
+from k3jax.model.model import Model
+from k3jax.text.tokenizer import Tokenizer, load_tokenizer
+
+
+def continue_text(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompt: str,
+    max_new_tokens: int,
+    temperature: float,
+    top_p: float,
+    seed: int,
+) -> str:
+    """Returns the prompt with its continuation. An empty prompt starts a new document."""
+    ids = tokenizer.encode(prompt) or [tokenizer.eos_id]
+    [new] = generate(model, [ids], max_new_tokens, temperature, top_p, seed)
+    # A model's vocabulary may be padded beyond its tokenizer's.
+    text = [i for i in new if i not in model.config.stop_ids and i < tokenizer.vocab_size]
+    return prompt + tokenizer.decode(text)
+
+
+def run(options: argparse.Namespace) -> None:
+    dtype = options.dtype or load_config(options.model).dtype
+    tokenizer = load_tokenizer(options.model)
+    seed = secrets.randbits(31) if options.seed is None else options.seed
+    settings = (options.max_new_tokens, options.temperature, options.top_p, seed)
+    print(continue_text(load(options.model, dtype), tokenizer, options.prompt, *settings))

@@ -1,0 +1,85 @@
+"""Parses the command line, runs a command, and shows bad input as a sentence."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from k3jax.errors import UserError
+
+OVERRIDE = "--config."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="k3jax", description="Kimi K3 in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+
+    train = command(
+        "train",
+        "Train a model, or resume the run in a folder.",
+        "Set any config key with --config.KEY=VALUE, as in --config.data.train='books/*.txt'.",
+    )
+    train.add_argument("--config", default="tiny", help="a preset or a Python file (default: tiny)")
+    train.add_argument("--workdir", help="the run folder (default: runs/ and the config's name)")
+
+    generate = command("generate", "Continue a text.")
+    generate.add_argument("model", help="a run folder or a Hugging Face folder")
+    generate.add_argument("--prompt", default="", help="the text (default: start a new document)")
+    generate.add_argument("--max_new_tokens", type=int, default=400, help="(default: 400)")
+    generate.add_argument(
+        "--temperature", type=float, default=0.8, help="0 is greedy (default: 0.8)"
+    )
+    generate.add_argument("--top_p", type=float, default=0.95, help="(default: 0.95)")
+    generate.add_argument("--seed", type=int, help="(default: a new one each time)")
+    generate.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], help="(default: a run's own, or else bfloat16)"
+    )
+
+    prepare = command("prepare", "Tokenize text, JSON Lines or Parquet files into a token store.")
+    prepare.add_argument("inputs", nargs="+", help="files, folders or globs")
+    prepare.add_argument("--output", required=True, help="a new folder, local or gs://")
+    prepare.add_argument(
+        "--tokenizer",
+        default="bytes",
+        help="bytes (the default), bpe, a tiktoken file, or a store, run or model folder with one",
+    )
+    prepare.add_argument("--vocab_size", type=int, default=4096, help="for bpe (default: 4096)")
+    prepare.add_argument("--text_field", default="text", help="of each record (default: text)")
+    return parser
+
+
+def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Takes out each `--config.key=value` or `--config.key value`."""
+    rest, overrides = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith(OVERRIDE):
+            rest.append(argument)
+            continue
+        key, equals, value = argument.removeprefix(OVERRIDE).partition("=")
+        if not equals and (value := next(remaining, "--")).startswith("--"):
+            raise UserError(f"{argument} needs a value, as in {argument}=VALUE.")
+        overrides.append((key, value))
+    return rest, overrides
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        rest, overrides = (
+            _split_overrides(arguments) if arguments[:1] == ["train"] else (arguments, [])
+        )
+        options = _parser().parse_args(rest, argparse.Namespace(overrides=overrides))
+        # Imported only now, so that --help does not wait for JAX.
+        importlib.import_module(f"k3jax.cli.{options.command}").run(options)
+    except (UserError, OSError) as error:
+        print(f"k3jax: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

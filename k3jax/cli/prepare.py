@@ -1,0 +1,20 @@
+"""`k3jax prepare`."""
+
+import argparse
+import shlex
+
+from k3jax.data.prepare import make_tokenizer, prepare
+from k3jax.data.sources import find_files
+from k3jax.data.store import open_store
+
+
+def run(options: argparse.Namespace) -> None:
+    files = list(dict.fromkeys(path for pattern in options.inputs for path in find_files(pattern)))
+    tokenizer = make_tokenizer(options.tokenizer, options.vocab_size, files, options.text_field)
+    prepare(files, options.output, tokenizer, options.text_field)
+    manifest = open_store(options.output).manifest
+    print(
+        f"{options.output} holds {manifest['tokens']:,} tokens of {manifest['documents']:,} "
+        f"document(s), with a vocabulary of {tokenizer.vocab_size:,}.\n"
+        f"Train on it with --config.data.train={shlex.quote(options.output)}"
+    )

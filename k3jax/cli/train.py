@@ -1,0 +1,47 @@
+"""`k3jax train`."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import jax
+
+from k3jax.cli.generate import continue_text
+from k3jax.errors import UserError
+from k3jax.training.config import get_config, override
+from k3jax.training.loop import train
+
+
+def _program() -> list[str]:
+    """How to start this k3jax from the user's shell, in which its environment may not be active."""
+    script = Path(sys.executable).with_name("k3jax")
+    if not script.exists():
+        return [sys.executable, "-m", "k3jax"]
+    if shutil.which("k3jax") == str(script):
+        return ["k3jax"]
+    return [os.path.relpath(script) if script.is_relative_to(Path.cwd()) else str(script)]
+
+
+def run(options: argparse.Namespace) -> None:
+    config = get_config(options.config)
+    for key, text in options.overrides:
+        override(config, key, text)
+    workdir = options.workdir or f"runs/{Path(options.config).stem}"
+    try:
+        result = train(config, workdir)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise UserError(
+            f"The devices ran out of memory ({str(error).splitlines()[0]}); raise "
+            "accumulation_steps or mesh.fsdp, or lower data.batch_size."
+        ) from error
+
+    if result.eval_loss is not None:
+        print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)
+    sample = continue_text(result.model, result.tokenizer, "\n", 256, 0.8, 0.95, config.seed)
+    print(f"\nSample:\n{sample.strip()}\n")
+    print(f"For more:\n  {shlex.join([*_program(), 'generate', workdir])} --prompt 'Your text'")

@@ -1,0 +1,86 @@
+"""Tokenizes raw files into a token store."""
+
+import concurrent.futures
+import itertools
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from k3jax.data.readers import Piece, read_documents
+from k3jax.data.store import open_store, read_manifest, write_store
+from k3jax.errors import name_some, require
+from k3jax.text.bpe import train_bpe
+from k3jax.text.tokenizer import Tokenizer, byte_tokenizer, find_tokenizer, load_tokenizer
+
+_TASK_CHARACTERS = 200_000
+_THREADS = 16
+
+
+def make_tokenizer(choice: str, vocab_size: int, files: list[Path], text_field: str) -> Tokenizer:
+    """`choice` is "bytes", "bpe", or where to find a tokenizer."""
+    if choice == "bytes":
+        return byte_tokenizer()
+    if choice == "bpe":
+        return train_bpe((piece.text for piece in read_documents(files, text_field)), vocab_size)
+    if "://" in choice:
+        return open_store(choice).tokenizer
+    require(
+        find_tokenizer(choice),
+        f"The tokenizer must be bytes, bpe, a tiktoken file or a folder with one, not {choice}.",
+    )
+    return load_tokenizer(choice)
+
+
+def describe_source(files: list[Path], text_field: str, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Changes whenever the tokens would."""
+    stats = [[str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files]
+    return {"files": stats, "text_field": text_field, "tokenizer": tokenizer.fingerprint}
+
+
+def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    task, size = [], 0
+    for piece in pieces:
+        task.append(piece)
+        size += len(piece.text)
+        if size >= _TASK_CHARACTERS:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    def encode(task: list[Piece]) -> np.ndarray:
+        ids = (tokenizer.encode(text) + [tokenizer.eos_id] * ends for text, ends in task)
+        return np.fromiter(itertools.chain.from_iterable(ids), np.uint32)
+
+    bar = tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False)
+    with bar, concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
+        # A few tasks at a time: `map` alone would read all of the input at once.
+        for tasks in itertools.batched(_tasks(pieces), _THREADS):
+            for ids in pool.map(encode, tasks):
+                bar.update(len(ids))
+                yield ids
+
+
+def prepare(
+    files: list[Path], location: str, tokenizer: Tokenizer, text_field: str = "text"
+) -> None:
+    """Does nothing if the store is up to date, and never replaces another finished one."""
+    source = describe_source(files, text_field, tokenizer)
+    existing = read_manifest(location)
+    if existing and existing["complete"]:
+        require(
+            existing["source"] == source,
+            f"{location} already holds a token store of other data; delete it or use a new folder.",
+        )
+        return
+    pieces = read_documents(files, text_field)
+    first = list(itertools.islice(pieces, 1))
+    require(
+        first, f"The data set is empty: there is no text in {name_some(list(map(str, files)))}."
+    )
+    write_store(location, _tokenize(itertools.chain(first, pieces), tokenizer), tokenizer, source)

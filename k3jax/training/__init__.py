@@ -1,0 +1,1 @@
+"""Training: the step, the optimiser, and the loop around them."""

@@ -1,0 +1,161 @@
+"""A training job's settings. docs/config.md describes every field."""
+
+import dataclasses
+import pkgutil
+import runpy
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from k3jax import configs
+from k3jax.data.sources import SAMPLE
+from k3jax.errors import UserError, require
+from k3jax.model.config import ModelConfig
+from k3jax.parallel.mesh import MeshConfig
+from k3jax.settings import field_types, flatten, from_dict, parse_value, unknown_key
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataConfig:
+    train: str = SAMPLE
+    eval: str | None = None  # None: the end of the training data is held out.
+    holdout: float = 0.02
+    text_field: str = "text"
+    tokenizer: str = "bytes"
+    vocab_size: int = 4096  # Of a BPE tokenizer that is trained on the data.
+    batch_size: int = 16
+    sequence_length: int = 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    learning_rate: float = 3e-3
+    warmup_fraction: float = 0.01
+    final_fraction: float = 0.1
+    weight_decay: float = 0.1
+    momentum: float = 0.95
+    adam_b1: float = 0.9
+    adam_b2: float = 0.95
+    clip_norm: float | None = 1.0
+    qk_clip: float | None = 100.0
+    balance_experts: bool = True
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    every: int = 250
+    max_tokens: int = 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int = 250
+    keep: int = 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProfileConfig:
+    start: int = 5
+    steps: int = 0
+
+
+_POSITIVE = ("positive", lambda x: x > 0)
+_FRACTION = ("from 0 to 1", lambda x: 0 <= x <= 1)
+_BELOW_ONE = ("at least 0 and below 1", lambda x: 0 <= x < 1)
+_NOT_NEGATIVE = ("0 or more", lambda x: x >= 0)
+# Any other number must be positive.
+_RANGES = {
+    "seed": ("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31),
+    "data.holdout": _BELOW_ONE,
+    # Within these, one update cannot take a weight anywhere near overflow.
+    "optimizer.learning_rate": _FRACTION,
+    "optimizer.weight_decay": _FRACTION,
+    "optimizer.warmup_fraction": _FRACTION,
+    "optimizer.final_fraction": _FRACTION,
+    "optimizer.momentum": _BELOW_ONE,
+    "optimizer.adam_b1": _BELOW_ONE,
+    "optimizer.adam_b2": _BELOW_ONE,
+    "eval.every": _NOT_NEGATIVE,
+    "checkpoint.every": _NOT_NEGATIVE,
+    "profile.steps": _NOT_NEGATIVE,
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    steps: int = 1000
+    seed: int = 0
+    log_every: int = 10
+    accumulation_steps: int = 1
+    init_from: str | None = None
+    model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
+    data: DataConfig = DataConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    profile: ProfileConfig = ProfileConfig()
+    mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+
+    def __post_init__(self) -> None:
+        for key, value in flatten(dataclasses.asdict(self)).items():
+            if type(value) in (int, float) and not key.startswith(("model.", "mesh.")):
+                description, holds = _RANGES.get(key, _POSITIVE)
+                require(holds(value), f"{key} must be {description}, not {value}.")
+        require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
+        require(
+            self.data.batch_size % self.accumulation_steps == 0,
+            f"accumulation_steps ({self.accumulation_steps}) must divide data.batch_size "
+            f"({self.data.batch_size}).",
+        )
+
+
+def preset_names() -> list[str]:
+    return sorted(module.name for module in pkgutil.iter_modules(configs.__path__))
+
+
+def get_config(preset: str | None = None) -> ConfigDict:
+    """Returns the defaults, a preset by name, or what a Python file's `get_config()` gives."""
+    if preset is None:
+        return _config_dict(dataclasses.asdict(TrainConfig())).lock()
+    if preset in preset_names():
+        return pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")()
+    path = Path(preset).expanduser()
+    require(
+        path.is_file(),
+        f"The config {preset} is neither a file nor a preset ({', '.join(preset_names())}).",
+    )
+    try:
+        build = runpy.run_path(str(path)).get("get_config")
+        config = build() if build else None
+    except Exception as error:  # The user's own code, which can fail in any way.
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        where = f"{preset}, line {frames[-1].lineno}" if frames else preset
+        raise UserError(f"{where}: {' '.join(str(error).split())}") from error
+    require(
+        isinstance(config, ConfigDict | Mapping),
+        f"{preset} must be a Python file with a get_config() that returns the config.",
+    )
+    return _config_dict(dataclasses.asdict(freeze(config))).lock()
+
+
+def _config_dict(values: dict[str, Any]) -> ConfigDict:
+    """Types are checked by `freeze`, whose messages are clearer and which takes paths as text."""
+    nested = {k: _config_dict(v) if isinstance(v, dict) else v for k, v in values.items()}
+    return ConfigDict(nested, type_safe=False)
+
+
+def override(config: ConfigDict, key: str, text: str) -> None:
+    """Applies `--config.key=text`."""
+    kinds = field_types(TrainConfig)
+    if key not in kinds:
+        raise unknown_key(key, list(kinds))
+    config.update_from_flattened_dict({key: parse_value(key, text, kinds[key])})
+
+
+def freeze(config: Any) -> TrainConfig:
+    """Checks a ConfigDict, a nested dict or a preset's name."""
+    config = get_config(config) if isinstance(config, str) else config
+    return from_dict(TrainConfig, config.to_dict() if isinstance(config, ConfigDict) else config)

@@ -1,0 +1,204 @@
+"""`k3jax.train`: the loop around the training step."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import time
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.loading import load_weights
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.checkpoints.trees import on_devices
+from k3jax.data.batches import Batch, evaluation_batches, training_batches
+from k3jax.errors import require
+from k3jax.model import accounting
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model, create_model
+from k3jax.parallel.mesh import make_mesh
+from k3jax.parallel.sharding import BATCH, shards, spec
+from k3jax.text.tokenizer import Tokenizer
+from k3jax.training.config import TrainConfig, freeze
+from k3jax.training.job import Job, initial_model_config, open_job
+from k3jax.training.metrics import PEAK_FLOPS, Recorder, run_log
+from k3jax.training.optimizer import init_optimizer
+from k3jax.training.signals import deferred_stop
+from k3jax.training.step import TrainState, eval_step, train_step
+
+log = logging.getLogger(__name__)
+
+MOST_SKIPPED_IN_A_ROW = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainResult:
+    model: Model
+    tokenizer: Tokenizer
+    eval_loss: float | None  # In nats a token. None if nothing was held out.
+
+
+def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
+    """Trains in the run folder `workdir`, resuming from its latest checkpoint if it has one.
+
+    `config` is a ConfigDict from `get_config`, a nested dict, or a preset's name. On SIGTERM or
+    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised.
+
+    Raises:
+        ValueError: The config, the data or the folder is unusable, or the run has diverged.
+    """
+    config = freeze(config)
+    run = RunFolder(workdir)
+    with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))):
+        _check_mesh(config, resuming=run.latest_step() is not None)
+        with run.locked(), run_log(run):
+            job = open_job(config, run)
+            _describe(job, run)
+            state, eval_loss = _initial_state(job, run), None
+            if job.start < config.steps:
+                state, eval_loss = _run_steps(job, run, state)
+            elif job.eval:
+                eval_loss = _evaluate(state.model, job)
+    return TrainResult(state.model, job.tokenizer, eval_loss)
+
+
+def abstract_state(config: ModelConfig) -> TrainState:
+    """The shapes, dtypes and shardings of a run's state on the current mesh."""
+    model = accounting.abstract_model(config)
+    return on_devices(TrainState(model, jax.eval_shape(init_optimizer, model)))
+
+
+def _check_mesh(config: TrainConfig, resuming: bool) -> None:
+    """Fails before the data is read, which can take long."""
+    parts = shards(BATCH) * config.accumulation_steps
+    require(
+        config.data.batch_size % parts == 0,
+        f"data.batch_size ({config.data.batch_size}) must be a multiple of {parts}: "
+        f"{shards(BATCH)} device(s) times {config.accumulation_steps} accumulation step(s).",
+    )
+    if not (resuming and config.init_from):  # The source may be gone by now.
+        model = initial_model_config(config)
+        accounting.abstract_model(dataclasses.replace(model, vocab_size=model.vocab_size or 1))
+
+
+def _describe(job: Job, run: RunFolder) -> None:
+    data, mesh = job.config.data, jax.sharding.get_mesh()
+    total, active = (accounting.count_parameters(job.model, active) for active in (False, True))
+    passes = job.config.steps * data.batch_size / len(job.train)
+    log.info(f"Run folder: {run.path}")
+    log.info(
+        f"Model: {total:,} parameters in {job.model.dtype}; a token uses {active:,} besides the "
+        "embedding and the head"
+    )
+    log.info(
+        f"Devices: {mesh.size} x {jax.devices()[0].device_kind}, as "
+        f"data={mesh.shape['data']}, fsdp={mesh.shape['fsdp']}"
+    )
+    log.info(f"Kernels: {accounting.describe_kernels(job.model)}")
+    log.info(
+        f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
+        f"{job.tokenizer.vocab_size:,}; {job.config.steps:,} steps make {passes:.2g} passes"
+    )
+
+
+def _initial_state(job: Job, run: RunFolder) -> TrainState:
+    config = job.config
+    if job.start:
+        finished = job.start == config.steps
+        log.info("The run ended at step %d." if finished else "Resuming from step %d.", job.start)
+        targets = abstract_state(job.model)._asdict()
+        return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets))
+    if config.init_from:
+        log.info("Starting from the model in %s.", config.init_from)
+        model = load_weights(config.init_from, job.model, jnp.float32)
+    else:
+        model = create_model(job.model, config.seed)
+    return TrainState(model, jax.jit(init_optimizer)(model))
+
+
+def _evaluate(model: Model, job: Job) -> float:
+    assert job.eval
+    config = job.config
+    rows = max(1, config.eval.max_tokens // config.data.sequence_length)
+    losses, weight = [], 0.0
+    for batch in evaluation_batches(
+        job.eval, config.data.batch_size // config.accumulation_steps, rows
+    ):
+        losses.append(eval_step(model, jax.device_put(batch, spec(BATCH))))
+        weight += float(batch["weights"].sum())
+    return float(np.sum(jax.device_get(losses), dtype=np.float64) / weight)
+
+
+def _speed(job: Job, tokens: int, seconds: float) -> dict[str, float]:
+    speed = {"tokens_per_second": tokens / seconds}
+    if peak := PEAK_FLOPS.get(jax.devices()[0].device_kind):
+        flops = accounting.training_flops_per_token(job.model, job.config.data.sequence_length)
+        speed["mfu"] = speed["tokens_per_second"] * flops / (peak * jax.device_count())
+    return speed
+
+
+def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState, float | None]:
+    config, data = job.config, job.config.data
+    step_tokens = data.batch_size * data.sequence_length
+    micro_batches = (config.accumulation_steps, -1, data.sequence_length)
+
+    def to_devices(batch: Batch) -> Any:
+        return jax.device_put(
+            {k: x.reshape(micro_batches) for k, x in batch.items()}, spec(None, BATCH)
+        )
+
+    batches = map(to_devices, training_batches(job.train, data.batch_size, config.seed, job.start))
+    batch = next(batches)
+    log.info("Compiling the training step.")
+    take_step = train_step.lower(state, batch, 0, config.optimizer, config.steps).compile()
+    profiled = range(config.profile.start, config.profile.start + config.profile.steps)
+    eval_loss, skipped_in_a_row, timed_steps, seconds = None, 0, 0, 0.0
+
+    with (
+        deferred_stop() as stop_requested,
+        orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
+        Recorder(run, job.start, config.steps) as recorder,
+        contextlib.ExitStack() as profiler,
+    ):
+        for step in range(job.start + 1, config.steps + 1):
+            if step - job.start in profiled[:1]:
+                profiler.enter_context(jax.profiler.trace(run.tensorboard))
+            started = time.perf_counter()
+            state, results = take_step(state, batch, step)
+            batch = next(batches)  # While the devices work.
+            metrics = {name: value.item() for name, value in jax.device_get(results).items()}
+            timed_steps, seconds = timed_steps + 1, seconds + time.perf_counter() - started
+            if step - job.start in profiled[-1:]:
+                profiler.close()
+            recorder.advance(metrics["loss"])
+
+            skipped_in_a_row = skipped_in_a_row + 1 if metrics.pop("skipped") else 0
+            if skipped_in_a_row:
+                log.warning("Step %d was skipped: its loss or a gradient is not finite.", step)
+            last, stopping = step == config.steps, stop_requested()
+
+            def due(every: int, step: int = step, last: bool = last) -> bool:
+                return last or (every > 0 and step % every == 0)
+
+            if job.eval and due(config.eval.every):
+                metrics["eval_loss"] = eval_loss = _evaluate(state.model, job)
+            if due(config.log_every) or "eval_loss" in metrics or skipped_in_a_row:
+                speed = _speed(job, timed_steps * step_tokens, seconds)
+                recorder.write({"step": step, "tokens": step * step_tokens, **metrics, **speed})
+                timed_steps, seconds = 0, 0.0
+            require(
+                skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, config.steps),
+                f"The run has diverged: none of the last {skipped_in_a_row} steps was finite, and "
+                "none was applied; start again with a lower optimizer.learning_rate.",
+            )
+            if stopping or due(config.checkpoint.every):
+                recorder.sync()
+                saver.save(step, state._asdict())
+            if stopping:
+                log.info("Stopping at step %d; the same command resumes from there.", step)
+                break
+    return state, eval_loss

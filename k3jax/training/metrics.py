@@ -1,0 +1,112 @@
+"""Where a run's figures go: metrics.jsonl, TensorBoard, and the terminal."""
+
+import contextlib
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from tensorboardX import SummaryWriter
+from tqdm.auto import tqdm
+
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+# Dense bfloat16 FLOP/s of one JAX device, as the makers publish it. A tpu7x chip is two devices.
+PEAK_FLOPS = {
+    "TPU v4": 275e12,
+    "TPU v5 lite": 197e12,
+    "TPU v5e": 197e12,
+    "TPU v5": 459e12,
+    "TPU v5p": 459e12,
+    "TPU v6 lite": 918e12,
+    "TPU v6e": 918e12,
+    "TPU7x": 2307e12 / 2,
+    "NVIDIA L4": 121e12,
+    "NVIDIA A100-SXM4-40GB": 312e12,
+    "NVIDIA A100-SXM4-80GB": 312e12,
+    "NVIDIA A100-PCIE-40GB": 312e12,
+    "NVIDIA A100 80GB PCIe": 312e12,
+    "NVIDIA H100 80GB HBM3": 989e12,
+    "NVIDIA H100 PCIe": 756e12,
+    "NVIDIA H200": 989e12,
+}
+
+
+def read_metrics(path: Path) -> list[dict[str, Any]]:
+    """Leaves out a line that a crash cut short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with contextlib.suppress(ValueError):
+            records.append(json.loads(line))
+    return records
+
+
+class Recorder:
+    """Records the steps after `start`. What a killed run logged beyond that is dropped."""
+
+    def __init__(self, run: RunFolder, start: int, steps: int):
+        kept = [record for record in read_metrics(run.metrics) if record["step"] <= start]
+        write_atomically(
+            run.metrics, "".join(json.dumps(record) + "\n" for record in kept).encode()
+        )
+        self._file = run.metrics.open("a")
+        self._board = SummaryWriter(str(run.tensorboard), purge_step=start + 1, flush_secs=10)
+        self._bar = tqdm(initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
+
+    def advance(self, loss: float) -> None:
+        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+        self._bar.update()
+
+    def write(self, record: dict[str, Any]) -> None:
+        finite = {name: value for name, value in record.items() if math.isfinite(value)}
+        self._file.write(json.dumps({name: finite.get(name) for name in record}) + "\n")
+        self._file.flush()
+        for name, value in finite.items():
+            if name != "step":
+                self._board.add_scalar(name, value, record["step"])
+        if self._bar.disable or "eval_loss" in record:
+            held_out = f", held-out loss {record['eval_loss']:.4f}" if "eval_loss" in record else ""
+            speed = f"{record['tokens_per_second']:,.0f} tokens/s"
+            log.info("Step %d: loss %.4f%s, %s", record["step"], record["loss"], held_out, speed)
+
+    def sync(self) -> None:
+        """Puts the records on disk, so that no checkpoint is ahead of them."""
+        os.fsync(self._file.fileno())
+        self._board.flush()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+        self._board.close()
+        self._file.close()
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+@contextlib.contextmanager
+def run_log(run: RunFolder) -> Iterator[None]:
+    """Sends k3jax's log to the terminal and to the run's train.log."""
+    logger = logging.getLogger("k3jax")
+    file = logging.FileHandler(run.path / "train.log", encoding="utf-8")
+    file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    before = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [*logger.handlers, _AboveTheBar(), file], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, level, logger.propagate = before
+        logger.setLevel(level)
+        file.close()

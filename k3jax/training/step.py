@@ -1,0 +1,89 @@
+"""One training step, and one evaluation step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from k3jax.checkpoints.trees import with_leaves
+from k3jax.model.model import Model
+from k3jax.model.state import Arrays, ByKind, Context, empty_statistics, merge_statistics
+from k3jax.training.balancing import balanced_bias
+from k3jax.training.config import OptimizerConfig
+from k3jax.training.optimizer import OptimizerState, apply_gradients, learning_rate
+from k3jax.training.qk_clip import clip_heads
+
+
+class TrainState(NamedTuple):
+    model: Model
+    optimizer: OptimizerState
+
+
+def summed_loss(model: Model, batch: Arrays, statistics: bool = False) -> tuple[Array, ByKind]:
+    """The weighted sum of the next-token losses of a batch of [B, T] arrays."""
+    context = Context(batch["segment_ids"], statistics=statistics)
+    hidden, _, counted = model.hidden(batch["tokens"], context)
+    return jnp.sum(model.cross_entropy(hidden, batch["targets"]) * batch["weights"]), counted
+
+
+@jax.jit
+def eval_step(model: Model, batch: Arrays) -> Array:
+    return summed_loss(model, batch)[0]
+
+
+def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByKind]:
+    """Accumulates the mean loss, its gradients and the statistics over [A, B, T] micro-batches."""
+    total_weight = jnp.maximum(batches["weights"].sum(), 1)
+
+    def mean_loss(model: Model, batch: Arrays) -> tuple[Array, ByKind]:
+        loss, statistics = summed_loss(model, batch, statistics=True)
+        return loss / total_weight, statistics
+
+    def compute(batch: Arrays) -> tuple[Array, Model, ByKind]:
+        (loss, statistics), gradients = jax.value_and_grad(mean_loss, has_aux=True)(model, batch)
+        return loss, gradients, statistics
+
+    def accumulate(totals: Any, batch: Arrays) -> tuple[Any, None]:
+        *sums, statistics = compute(batch)
+        sums = jax.tree.map(jnp.add, list(totals[:2]), sums)
+        return (*sums, merge_statistics(totals[2], statistics)), None
+
+    if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
+        return compute({name: x[0] for name, x in batches.items()})
+    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, model), empty_statistics(model.config))
+    return jax.lax.scan(accumulate, zeros, batches)[0]
+
+
+@jax.jit(static_argnames=("config", "steps"), donate_argnames="state")
+def train_step(
+    state: TrainState, batches: Arrays, step: Array, config: OptimizerConfig, steps: int
+) -> tuple[TrainState, Arrays]:
+    """Takes update number `step` of `steps`, unless its loss or a gradient is not finite."""
+    loss, gradients, statistics = loss_and_gradients(state.model, batches)
+    norm = optax.tree.norm(gradients)
+    if config.clip_norm:
+        gradients = optax.tree.scale(
+            config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients
+        )
+    rate = learning_rate(config, step, steps)
+    model, optimizer = apply_gradients(config, state.model, gradients, state.optimizer, rate)
+    metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
+
+    if "mla" in statistics:
+        metrics["max_logit"] = statistics["mla"]["max_logit"].max()
+        if config.qk_clip:
+            model = clip_heads(model, statistics["mla"]["max_logit"], config.qk_clip)
+    if "moe" in statistics:
+        load, histogram = statistics["moe"]["load"], statistics["moe"]["histogram"]
+        relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
+        metrics |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
+        if config.balance_experts:
+            bias = model.stack.moe.body.router.bias[...]
+            bias = balanced_bias(bias, histogram, model.config.experts_per_token)
+            model = with_leaves(model, {"stack.moe.body.router.bias": bias})
+
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    state = optax.tree.where(finite, TrainState(model, optimizer), state)
+    return state, metrics | {"skipped": ~finite}

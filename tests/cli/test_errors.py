@@ -1,0 +1,71 @@
+"""Bad input ends in one sentence, before anything is compiled."""
+
+import jax
+import pytest
+
+from k3jax.cli.main import main
+
+CASES = {
+    "train --config.stepz=3": "no config key stepz; did you mean steps?",
+    "train --config.batch_size=3": "did you mean data.batch_size?",
+    "train --config.steps=ten": "steps must be a whole number, not 'ten'",
+    "train --config.steps": "needs a value",
+    "train --config.steps=0": "steps must be positive",
+    "train --config.optimizer.learning_rate=nan": "must be a number",
+    "train --config.optimizer.learning_rate=1e30": "from 0 to 1",
+    "train --config.model.layers=KXM": "letters K (KDA) and M (MLA)",
+    "train --config.model.experts_per_token=9": "cannot exceed",
+    "train --config.model.vocab_size=100": "tokenizer has 512 ids",
+    "train --config=huge": "neither a file nor a preset (k3, kimi_linear,",
+    "train --config=typo.py": "typo.py, line 4",
+    "train --config=empty.txt": "with a get_config()",
+    "train --config.data.train=empty.txt": "data set is empty",
+    "train --config.data.eval=empty.txt": "data set is empty",
+    "train --config.data.train=nowhere/*.txt": "No file matches",
+    "train --config.data.train=other.jsonl": "only ['body']",
+    "train --config.data.tokenizer=gpt2": "must be bytes, bpe",
+    "train --config.data.batch_size=12": "multiple of 8",
+    "train --config.accumulation_steps=3": "must divide data.batch_size",
+    "train --config.mesh.fsdp=3": "do not fit the 8 cpu device(s)",
+    "train --config.mesh.fsdp=8 --config.model.width=100": "mesh.fsdp=8 does not divide the model",
+    "train --config.mesh.tensor=2": "mesh.tensor must be 1",
+    "train --config.init_from=nowhere": "There is no folder nowhere",
+    "train --workdir=empty.txt": "is a file",
+    "train --workdir=.": "not a run folder but holds metrics.jsonl",
+    "train --workdir=gs://bucket/run": "local or mounted disk",
+    "prepare other.jsonl --output=store --tokenizer=bpe": "only ['body']",
+    "prepare other.jsonl --output=store --tokenizer=bpe --vocab_size=300": "at least 512",
+    "prepare other.jsonl --output=empty.txt --text_field=body": "empty.txt",
+    "generate nowhere": "There is no folder nowhere",
+}
+
+
+@pytest.fixture
+def compilations():
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda: 1)()
+    assert seen.pop()  # The listener does hear them.
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("command", CASES)
+def test_bad_input(command, tmp_path, monkeypatch, capsys, compilations):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.txt").touch()
+    (tmp_path / "metrics.jsonl").write_text("someone else's")
+    (tmp_path / "other.jsonl").write_text('{"body": "text"}')
+    (tmp_path / "typo.py").write_text(
+        "import k3jax\ndef get_config():\n    config = k3jax.get_config()\n    config.stepz = 3\n"
+    )
+    assert main(command.split()) == 1
+    [line] = capsys.readouterr().err.splitlines()
+    assert CASES[command] in line
+    assert not compilations
+    assert (tmp_path / "metrics.jsonl").read_text() == "someone else's"

@@ -1,0 +1,68 @@
+"""Which tokenizer and which tokens a run gets."""
+
+import shutil
+
+import pytest
+
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.cli.main import main
+from k3jax.errors import UserError
+from k3jax.training.config import freeze
+from k3jax.training.job import open_job
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.txt").write_text("abcdefghi " * 99 + "the end!\n")
+    (tmp_path / "b.txt").write_text("something else\n")
+
+
+def job(**data):
+    run = RunFolder("run")
+    with run.locked():
+        return open_job(freeze({"data": {"sequence_length": 2000} | data}), run)
+
+
+def text(job, windows):
+    row = windows[0]
+    return job.tokenizer.decode([row["tokens"][0], *row["targets"][row["weights"] > 0]])
+
+
+def test_with_no_eval_data_the_end_is_held_out_and_not_trained_on():
+    opened = job(train="a.txt", holdout=0.01)
+    assert text(opened, opened.train) == "abcdefghi " * 99
+    assert text(opened, opened.eval) == "the end!\n[EOS]"
+    assert job(train="a.txt", holdout=0).eval is None
+
+
+def test_a_store_brings_its_tokenizer_to_the_model_and_to_raw_eval_data(capsys):
+    assert main(["prepare", "a.txt", "--output=store", "--tokenizer=bpe", "--vocab_size=520"]) == 0
+    assert "of 1 document(s), with a vocabulary of 520" in capsys.readouterr().out
+    opened = job(train="store", eval="b.txt")
+    assert (opened.model.vocab_size, opened.model.stop_ids) == (520, (265,))
+    assert text(opened, opened.eval) == "something else\n[EOS]"
+    assert job(train="b.txt", tokenizer="store/tiktoken.model").model.vocab_size == 520
+    with pytest.raises(UserError, match="another tokenizer"):
+        job(train="b.txt", eval="store")
+
+
+def test_before_the_first_checkpoint_data_may_change_and_is_tokenized_only_if_it_did(tmp_path):
+    stored = tmp_path / "run" / "tokens" / "train" / "store.json"
+    job(train="a.txt")
+    written = stored.stat().st_mtime_ns
+    job(train="a.txt", batch_size=2)
+    assert stored.stat().st_mtime_ns == written
+    opened = job(train="b.txt", holdout=0)
+    assert text(opened, opened.train) == "something else\n[EOS]"
+
+
+def test_after_a_checkpoint_a_store_with_other_tokens_is_refused(tmp_path):
+    main(["prepare", "a.txt", "--output=store"])
+    job(train="store")
+    (tmp_path / "run" / "checkpoints" / "5").mkdir(parents=True)
+    assert job(train=f"{tmp_path}/store/").start == 5
+    shutil.rmtree("store")
+    main(["prepare", "b.txt", "--output=store"])
+    with pytest.raises(UserError, match="no longer holds the data"):
+        job(train="store")

@@ -1,0 +1,246 @@
+"""Whole runs, started as a user starts them, and stopped as a scheduler stops them."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import k3jax
+from k3jax.checkpoints.trees import named_leaves
+from k3jax.cli.main import main
+from k3jax.data.sources import SAMPLE, find_files
+from k3jax.errors import UserError
+from k3jax.training import loop
+from k3jax.training.metrics import read_metrics
+from tests.helpers import ROOT, TOY, assert_trees_close
+
+STEPS = 60
+PLAY = find_files(SAMPLE)[0].read_text()
+
+
+class Workspace:
+    """A folder with data, a config file, and a compilation cache that its processes share."""
+
+    def __init__(self, path):
+        self.path, self.config_file = path, path / "job.py"
+        speeches = PLAY[:60_000].split("\n\n")
+        (path / "train.jsonl").write_text("\n".join(json.dumps({"text": s}) for s in speeches))
+        (path / "eval.txt").write_text(PLAY[-2000:])
+        settings = {
+            "steps": STEPS,
+            "log_every": 1,
+            "model": TOY | {"vocab_size": None, "layers": "KM"},
+            "data": {"train": f"{path}/*.jsonl", "eval": f"{path}/eval.txt", "sequence_length": 32},
+            "optimizer": {"learning_rate": 0.01},
+            "eval": {"every": 20},
+            "checkpoint": {"every": 4},
+        }
+        self.config_file.write_text(f"def get_config():\n    return {settings!r}\n")
+        self.environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": str(path / "cache"),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+
+    def config(self, **changes):
+        config = k3jax.get_config(str(self.config_file))
+        config.update_from_flattened_dict(changes)
+        return config
+
+    def start(self, *command):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=self.path, env=self.environment, **pipes)
+
+    def train(self, name, *options):
+        return self.start(sys.executable, ROOT / "train.py", "--config=job.py", f"--workdir={name}", *options)
+
+
+def finish(process, status=0):
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode == status, output
+    assert "Traceback" not in output
+    return output
+
+
+def wait_until(condition, process):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def records(run):
+    return [{k: v for k, v in r.items() if k != "tokens_per_second"} for r in read_metrics(run / "metrics.jsonl")]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("runs"))
+
+
+@pytest.fixture(scope="module")
+def unbroken(workspace):
+    output = finish(workspace.train("unbroken", "--config.profile.steps", "2"))
+    return workspace.path / "unbroken", output
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken[0], tmp_path / "copy")
+
+
+def test_a_run_learns_and_records_it(unbroken):
+    run, output = unbroken
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert [(r["step"], r["tokens"]) for r in lines] == [(i, 512 * i) for i in range(1, STEPS + 1)]
+    assert [r["step"] for r in lines if "eval_loss" in r] == [20, 40, 60]
+    assert lines[0]["loss"] > 6
+    assert lines[-1]["loss"] < 3.2
+    assert f"Held-out loss: {lines[-1]['eval_loss']:.4f}" in output
+    assert "Kernels: KDA xla, MLA xla" in (run / "train.log").read_text()
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["56", "60"]
+    assert list((run / "tensorboard").glob("plugins/profile/*/*.xplane.pb"))
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    for name in ("loss", "grad_norm", "expert_load_max", "max_logit", "tokens_per_second"):
+        np.testing.assert_allclose([e.value for e in board.Scalars(name)], [r[name] for r in lines], 1e-6)
+
+
+def test_the_loaded_model_has_the_held_out_loss_that_was_reported(workspace, unbroken):
+    model, tokenizer = k3jax.load(unbroken[0], jnp.float32), k3jax.load_tokenizer(unbroken[0])
+    ids = [*tokenizer.encode((workspace.path / "eval.txt").read_text().strip("\n") + "\n"), 257]
+    inputs, targets = (np.pad(x, (0, -len(x) % 32)).reshape(-1, 32) for x in (ids[:-1], ids[1:]))
+    logits = np.asarray(model(inputs), np.float64)
+    losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    assert losses.ravel()[: len(ids) - 1].mean() == pytest.approx(records(unbroken[0])[-1]["eval_loss"], abs=1e-5)
+
+    rounded, name = named_leaves(k3jax.load(unbroken[0])), "stack.moe.body.router.bias"
+    assert rounded["head"].dtype == jnp.bfloat16
+    assert np.asarray(rounded[name]).any()
+    np.testing.assert_array_equal(rounded[name], named_leaves(model)[name])
+
+
+def test_the_printed_command_generates_more(workspace, unbroken):
+    command = shlex.split(unbroken[1].splitlines()[-1])
+    output = finish(workspace.start(*command, "--max_new_tokens=200", "--seed=1"))
+    assert output.startswith("Your text")
+    assert len(output) > len("Your text\n")
+
+
+def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(workspace, unbroken):
+    run = workspace.path / "broken"
+
+    def step():
+        return len(records(run))
+
+    moments = [
+        lambda: (run / "tokens").exists(),
+        lambda: step() >= 10 and any((run / "checkpoints").glob("*tmp*")),  # In mid-save.
+        lambda: step() >= 23,
+    ]
+    for moment in moments:
+        process = workspace.train("broken")
+        wait_until(moment, process)
+        process.kill()
+        finish(process, -signal.SIGKILL)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+
+    process = workspace.train("broken", "--config.checkpoint.every=0")
+    wait_until(lambda: step() >= 33, process)
+    process.send_signal(signal.SIGSTOP)
+    with pytest.raises(UserError, match="Another trainer is running"):
+        k3jax.train(workspace.config(), run)
+    process.terminate()
+    process.send_signal(signal.SIGCONT)
+    finish(process, 143)
+    stopped = step()
+    assert stopped < STEPS
+
+    assert f"Resuming from step {stopped}." in finish(workspace.train("broken"))
+    assert records(run) == records(unbroken[0])
+    assert_trees_close(k3jax.load(run, jnp.float32), k3jax.load(unbroken[0], jnp.float32), 0)
+    board = EventAccumulator(str(run / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("loss")] == list(range(1, STEPS + 1))
+
+
+def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(workspace, unbroken, copy, capsys):
+    shutil.rmtree(copy / "checkpoints" / "60")
+    data = workspace.path / "train.jsonl"
+    data.rename(data.with_suffix(".away"))
+    try:
+        result = k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy)
+    finally:
+        data.with_suffix(".away").rename(data)
+    assert "has changed or gone" in capsys.readouterr().err
+    assert_trees_close(records(copy), records(unbroken[0]), 1e-4)
+    assert result.eval_loss == records(copy)[-1]["eval_loss"]
+
+
+def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(workspace, unbroken, tmp_path, monkeypatch):
+    batches = loop.training_batches
+    poisoned = lambda *args: (b | {"weights": b["weights"] * np.nan} for b in batches(*args))  # noqa: E731
+    monkeypatch.setattr(loop, "training_batches", poisoned)
+    with pytest.raises(UserError, match="diverged"):
+        k3jax.train(workspace.config(**{"mesh.fsdp": 4, "init_from": unbroken[0]}), tmp_path)
+    assert [record["loss"] for record in records(tmp_path)] == [None] * 10
+    assert_trees_close(k3jax.load(tmp_path, jnp.float32), k3jax.load(unbroken[0], jnp.float32), 0)
+
+
+def test_mfu_is_reported_where_the_peak_is_known(workspace, copy, monkeypatch):
+    monkeypatch.setitem(loop.PEAK_FLOPS, "cpu", 1e9)
+    shutil.rmtree(copy / "checkpoints" / "60")
+    model = k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy).model
+    sizes = {name: x.size for name, x in named_leaves(model).items()}
+    used = sum(size / (2 if "experts" in name else 1) for name, size in sizes.items()) - sizes["embedding"]
+    attention = 2 * (8 + 4 + 8) * 32 / 2 + 2 * 3 * 16 * 16
+    last = read_metrics(copy / "metrics.jsonl")[-1]
+    assert last["mfu"] == pytest.approx(6 * (used + attention) * last["tokens_per_second"] / 8e9)
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("model.width=64", "model.width=32 (not 64)"),
+        ("seed=1", "seed=0 (not 1)"),
+        ("data.batch_size=8", "data.batch_size=16 (not 8)"),
+        ("data.train=other.txt", "data.train="),
+        ("optimizer.learning_rate=0.5", "learning_rate=0.01 (not 0.5)"),
+        ("steps=10", "already at step 60"),
+    ],
+)
+def test_a_config_that_contradicts_the_folder_is_refused(workspace, copy, capsys, option, message):
+    def contents():
+        return {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert main(["train", f"--config={workspace.config_file}", f"--workdir={copy}", f"--config.{option}"]) == 1
+    assert message in capsys.readouterr().err
+    assert contents() == before
+
+
+def test_a_damaged_checkpoint_or_a_newer_format_is_explained(copy):
+    shutil.rmtree(copy / "checkpoints" / "60" / "model")
+    with pytest.raises(UserError, match="cannot be read"):
+        k3jax.load(copy)
+    (copy / "run.json").write_text('{"format_version": 99}')
+    with pytest.raises(UserError, match="upgrade k3jax"):
+        k3jax.load(copy)
+
+
+@pytest.mark.slow
+def test_shakespeare_char_beats_nanogpt(outside_data, tmp_path):
+    text = (outside_data / "data" / "tinyshakespeare.txt").read_text()
+    config = k3jax.get_config("shakespeare_char")
+    config.data.train, config.data.eval = tmp_path / "train.txt", tmp_path / "eval.txt"
+    config.data.train.write_text(text[:1_003_854])
+    config.data.eval.write_text(text[1_003_854:])
+    assert k3jax.train(config, tmp_path / "run").eval_loss <= 1.70

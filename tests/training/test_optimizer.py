@@ -1,0 +1,97 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+
+import k3jax
+from k3jax.checkpoints.trees import named_leaves, with_leaves
+from k3jax.training.config import OptimizerConfig
+from k3jax.training.muon import muon_update
+from k3jax.training.optimizer import apply_gradients, init_optimizer, learning_rate
+from tests.helpers import assert_trees_close, relative_error, toy_model
+
+PER_HEAD = [
+    f"stack.{kind}.body.{name}" for kind in ("kda", "mla") for name in ("query", "key", "value")
+]
+ADAMW = ("norm", "taps", "a_log", "dt_bias", "read.query", "embedding", "head")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def test_three_updates_match_optax_on_every_weight():
+    model, config, rate = toy_model(), OptimizerConfig(), 0.01
+    bias = "stack.moe.body.router.bias"
+
+    def as_optax_takes_them(tree):
+        """Each matrix gets a leading axis for its heads."""
+        arrays = {name: np.asarray(x) for name, x in named_leaves(tree).items() if name != bias}
+        return {k: np.stack(np.split(x, 2 if k in PER_HEAD else 1, -1)) for k, x in arrays.items()}
+
+    params = as_optax_takes_them(model)
+    matrices = optax.contrib.MuonDimensionNumbers(-2, -1)
+    oracle = optax.chain(
+        optax.partition(
+            {
+                "adam": optax.scale_by_adam(0.9, 0.95),
+                "muon": optax.contrib.muon(
+                    -1.0,
+                    consistent_rms=0.2,
+                    muon_weight_dimension_numbers=lambda p: jax.tree.map(lambda _: matrices, p),
+                ),
+            },
+            {name: "adam" if name.endswith(ADAMW) else "muon" for name in params},
+        ),
+        optax.add_decayed_weights(0.1, {name: not name.endswith(ADAMW[:-2]) for name in params}),
+        optax.scale(-rate),
+    )
+    before, state, oracle_state = params, init_optimizer(model), oracle.init(params)
+    ours, theirs = jax.jit(apply_gradients, static_argnums=0), jax.jit(oracle.update)
+    for seed in range(3):
+        grads = with_leaves(
+            model, {k: normal(*x.shape, seed=seed) for k, x in named_leaves(model).items()}
+        )
+        model, state = ours(config, model, grads, state, rate)
+        updates, oracle_state = theirs(as_optax_takes_them(grads), oracle_state, params)
+        params = jax.tree.map(np.add, params, updates)
+
+    moved = [
+        jax.tree.map(np.subtract, after, before) for after in (as_optax_takes_them(model), params)
+    ]
+    assert_trees_close(*moved, 1e-3)
+    np.testing.assert_array_equal(named_leaves(model)[bias], named_leaves(toy_model())[bias])
+
+
+def test_one_heads_huge_gradient_changes_no_heads_update():
+    gradient = normal(2, 32, 4 * 8)
+    scaled = gradient * np.repeat([1, 1000, 1, 1], 8).astype(np.float32)
+    assert (
+        relative_error(muon_update(scaled, 4, "float32"), muon_update(gradient, 4, "float32"))
+        < 1e-4
+    )
+    assert (
+        relative_error(muon_update(scaled, 1, "float32"), muon_update(gradient, 1, "float32")) > 0.1
+    )
+    assert not np.asarray(muon_update(0 * gradient, 4, "float32")).any()
+
+
+@pytest.mark.parametrize(
+    ("spec", "heads"), [(P(None, None, "fsdp"), 3), (P(None, None, None, "fsdp"), 1)]
+)
+def test_a_sharded_stack_gives_the_same_update_and_is_never_gathered(spec, heads):
+    momentum = normal(3, 5, 16, 24)
+    with jax.set_mesh(k3jax.make_mesh(fsdp=4)):
+        sharded = jax.device_put(momentum, spec)
+        update = muon_update(sharded, heads, "float32")
+        assert "all-gather" not in muon_update.lower(sharded, heads, "float32").compile().as_text()
+    assert relative_error(update, muon_update(momentum, heads, "float32")) < 1e-4
+
+
+def test_the_rate_warms_up_over_a_hundredth_and_then_follows_a_cosine():
+    config = OptimizerConfig(learning_rate=1.0)
+    rates = learning_rate(config, jnp.array([1, 5, 10, 340, 505, 1000]), 1000)
+    np.testing.assert_allclose(rates, [0.1, 0.5, 1, 0.775, 0.55, 0.1], rtol=1e-5)
+    assert learning_rate(config, 1, 1) == 1

@@ -1,0 +1,55 @@
+"""The whole training step, compiled for TPUs that are not here."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+import k3jax
+from k3jax.parallel.sharding import BATCH, spec
+from k3jax.training.config import freeze
+from k3jax.training.loop import abstract_state
+from k3jax.training.step import train_step
+from tests.helpers import toy_batch, tpu_devices
+
+pytestmark = pytest.mark.slow  # Each takes about three minutes on two cores.
+
+HBM_BYTES = {"v5e": 16e9, "v6e": 32e9}
+
+
+def compile_step(preset, devices):
+    config = freeze(preset)
+    model = dataclasses.replace(config.model, vocab_size=config.data.vocab_size)
+    shape = (
+        config.accumulation_steps,
+        config.data.batch_size // config.accumulation_steps,
+        config.data.sequence_length,
+    )
+    mesh = k3jax.make_mesh(devices, **dataclasses.asdict(config.mesh))
+    with jax.set_mesh(mesh):
+        sharding = jax.NamedSharding(mesh, spec(None, BATCH))
+        batch = {
+            k: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
+            for k, x in toy_batch().items()
+        }
+        return train_step.lower(
+            abstract_state(model), batch, 1, config.optimizer, config.steps
+        ).compile()
+
+
+@pytest.mark.parametrize(("chip", "count"), [("v5e", 1), ("v6e", 1), ("v5e", 4)])
+def test_small_holds_our_kernels_and_fits(chip, count):
+    compiled = compile_step("small", tpu_devices(chip)[:count])
+    kernels = " ".join(re.findall(r'%(\S+) = .*"tpu_custom_call"', compiled.as_text()))
+    for name in ("kda_forward", "kda_backward", "splash_mha_fwd", "splash_mha_dkv", "gmm", "tgmm"):
+        assert name in kernels
+    memory = compiled.memory_analysis()
+    outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+    print(f"{total / 1e9:.1f} GB on each of {count} {chip}")
+    assert total < 0.9 * HBM_BYTES[chip]
+
+
+def test_tiny_compiles_for_a_tpu_with_the_xla_path():
+    assert "kda_forward" not in compile_step("tiny", tpu_devices("v5e")).as_text()
