@@ -15,7 +15,11 @@ def choose_grouped_matmul() -> str:
 
 
 def grouped_matmul(
-    x: Array, weights: Array, sizes: Array, implementation: str | None = None, interpret: bool = False
+    x: Array,
+    weights: Array,
+    sizes: Array,
+    implementation: str | None = None,
+    interpret: bool = False,
 ) -> Array:
     """x [N, K], sorted into groups of `sizes` [E] rows, times weights [E, K, M] -> [N, M].
 

@@ -27,7 +27,9 @@ def _tiling(most: int, m: int, k: int, n: int) -> tuple[int, int, int]:
 
 
 # By the operands' bytes. Built once, because the kernel is traced anew for each function.
-_TILINGS: dict[int, Any] = {size: functools.partial(_tiling, MOST_COLUMNS * 2 // size) for size in (2, 4)}
+_TILINGS: dict[int, Any] = {
+    size: functools.partial(_tiling, MOST_COLUMNS * 2 // size) for size in (2, 4)
+}
 
 
 def megablox_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:

@@ -60,7 +60,9 @@ class Workspace:
         return subprocess.Popen(command, cwd=self.path, env=self.environment, **pipes)
 
     def train(self, name, *options):
-        return self.start(sys.executable, ROOT / "train.py", "--config=job.py", f"--workdir={name}", *options)
+        return self.start(
+            sys.executable, ROOT / "train.py", "--config=job.py", f"--workdir={name}", *options
+        )
 
 
 def finish(process, status=0):
@@ -79,7 +81,10 @@ def wait_until(condition, process):
 
 
 def records(run):
-    return [{k: v for k, v in r.items() if k != "tokens_per_second"} for r in read_metrics(run / "metrics.jsonl")]
+    return [
+        {k: v for k, v in r.items() if k != "tokens_per_second"}
+        for r in read_metrics(run / "metrics.jsonl")
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +116,9 @@ def test_a_run_learns_and_records_it(unbroken):
     assert list((run / "tensorboard").glob("plugins/profile/*/*.xplane.pb"))
     board = EventAccumulator(str(run / "tensorboard")).Reload()
     for name in ("loss", "grad_norm", "expert_load_max", "max_logit", "tokens_per_second"):
-        np.testing.assert_allclose([e.value for e in board.Scalars(name)], [r[name] for r in lines], 1e-6)
+        np.testing.assert_allclose(
+            [e.value for e in board.Scalars(name)], [r[name] for r in lines], 1e-6
+        )
 
 
 def test_the_loaded_model_has_the_held_out_loss_that_was_reported(workspace, unbroken):
@@ -119,8 +126,12 @@ def test_the_loaded_model_has_the_held_out_loss_that_was_reported(workspace, unb
     ids = [*tokenizer.encode((workspace.path / "eval.txt").read_text().strip("\n") + "\n"), 257]
     inputs, targets = (np.pad(x, (0, -len(x) % 32)).reshape(-1, 32) for x in (ids[:-1], ids[1:]))
     logits = np.asarray(model(inputs), np.float64)
-    losses = np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]
-    assert losses.ravel()[: len(ids) - 1].mean() == pytest.approx(records(unbroken[0])[-1]["eval_loss"], abs=1e-5)
+    losses = (
+        np.log(np.exp(logits).sum(-1)) - np.take_along_axis(logits, targets[..., None], -1)[..., 0]
+    )
+    assert losses.ravel()[: len(ids) - 1].mean() == pytest.approx(
+        records(unbroken[0])[-1]["eval_loss"], abs=1e-5
+    )
 
     rounded, name = named_leaves(k3jax.load(unbroken[0])), "stack.moe.body.router.bias"
     assert rounded["head"].dtype == jnp.bfloat16
@@ -172,7 +183,9 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(workspace, 
     assert [event.step for event in board.Scalars("loss")] == list(range(1, STEPS + 1))
 
 
-def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(workspace, unbroken, copy, capsys):
+def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(
+    workspace, unbroken, copy, capsys
+):
     shutil.rmtree(copy / "checkpoints" / "60")
     data = workspace.path / "train.jsonl"
     data.rename(data.with_suffix(".away"))
@@ -185,7 +198,9 @@ def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(workspace, unb
     assert result.eval_loss == records(copy)[-1]["eval_loss"]
 
 
-def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(workspace, unbroken, tmp_path, monkeypatch):
+def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
+    workspace, unbroken, tmp_path, monkeypatch
+):
     batches = loop.training_batches
     poisoned = lambda *args: (b | {"weights": b["weights"] * np.nan} for b in batches(*args))  # noqa: E731
     monkeypatch.setattr(loop, "training_batches", poisoned)
@@ -200,7 +215,10 @@ def test_mfu_is_reported_where_the_peak_is_known(workspace, copy, monkeypatch):
     shutil.rmtree(copy / "checkpoints" / "60")
     model = k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy).model
     sizes = {name: x.size for name, x in named_leaves(model).items()}
-    used = sum(size / (2 if "experts" in name else 1) for name, size in sizes.items()) - sizes["embedding"]
+    used = (
+        sum(size / (2 if "experts" in name else 1) for name, size in sizes.items())
+        - sizes["embedding"]
+    )
     attention = 2 * (8 + 4 + 8) * 32 / 2 + 2 * 3 * 16 * 16
     last = read_metrics(copy / "metrics.jsonl")[-1]
     assert last["mfu"] == pytest.approx(6 * (used + attention) * last["tokens_per_second"] / 8e9)
@@ -222,7 +240,17 @@ def test_a_config_that_contradicts_the_folder_is_refused(workspace, copy, capsys
         return {path: path.read_bytes() for path in copy.rglob("*") if path.is_file()}
 
     before = contents()
-    assert main(["train", f"--config={workspace.config_file}", f"--workdir={copy}", f"--config.{option}"]) == 1
+    assert (
+        main(
+            [
+                "train",
+                f"--config={workspace.config_file}",
+                f"--workdir={copy}",
+                f"--config.{option}",
+            ]
+        )
+        == 1
+    )
     assert message in capsys.readouterr().err
     assert contents() == before
 

@@ -37,10 +37,15 @@ def test_three_updates_match_optax_on_every_weight():
         optax.partition(
             {
                 "adam": optax.scale_by_adam(0.9, 0.95),
-                "muon": optax.contrib.muon(
-                    -1.0,
-                    consistent_rms=0.2,
-                    muon_weight_dimension_numbers=lambda p: jax.tree.map(lambda _: matrices, p),
+                # Optax's own Muon momentum is bias-corrected, which Moonshot's is not.
+                "muon": optax.chain(
+                    optax.trace(0.95, nesterov=True),
+                    optax.contrib.muon(
+                        -1.0,
+                        beta=0.0,
+                        consistent_rms=0.2,
+                        muon_weight_dimension_numbers=lambda p: jax.tree.map(lambda _: matrices, p),
+                    ),
                 ),
             },
             {name: "adam" if name.endswith(ADAMW) else "muon" for name in params},
