@@ -101,10 +101,11 @@ def _flat(x: Array) -> Array:
     return jnp.concatenate(list(x), axis=1)
 
 
-def _sum_rows(terms: Array, x: Array, dtype: jnp.dtype) -> Array:
-    """Row t sums the rows of x [H, C, D] that terms[t] marks, to 16 bits or more."""
+def _sum_rows(terms: Array, x: Array, dtype: jnp.dtype, split: bool = True) -> Array:
+    """Row t sums the rows of x [H, C, D] that terms[t] marks, to 16 bits or more if `split`."""
     terms = terms.astype(jnp.float32).astype(dtype)
-    if dtype == jnp.float32:
+    if dtype == jnp.float32 or not split:
+        x = x.astype(dtype)
         return _by_head(matmul(terms, _flat(x)))
     high = x.astype(dtype)
     parts = jnp.concatenate([high, (x - high).astype(dtype)], axis=1)
@@ -170,11 +171,12 @@ def _backward_kernel(
     biased, sigmoid, tile_decay = _decay(refs, masks, lower_bound)
     saved = Saved(*(ref[...] for ref in saved_refs))
     backward = jax.vmap(functools.partial(tpu_chunk.backward, masks=masks))
-    d_q, d_k, d_v, d_running, grads.beta[...], d_state_ref[...] = backward(
+    d_q, d_k, d_v, terms, grads.beta[...], d_state_ref[...] = backward(
         q, k, tile_decay, saved, d_out, d_state_ref[...]
     )
     t, s = indices()
-    d_decay = _sum_rows(same & (s >= t), d_running, q.dtype)
+    d_decay = _sum_rows(same & (s >= t), terms.from_here, q.dtype) + terms.always
+    d_decay += _sum_rows(s < t, terms.before, q.dtype, split=False)
     d_logit = _flat(d_decay * (sigmoid * (1 - sigmoid)))
     grads.rate[...] += lower_bound * jnp.sum(d_logit * _flat(biased), axis=0, keepdims=True)
     d_gate = d_logit * (lower_bound * refs.rate[...])

@@ -57,6 +57,14 @@ class Operands(NamedTuple):
     remainder: Array  # [1, K]: the decay from the last anchor to the chunk's end.
 
 
+class DecayTerms(NamedTuple):
+    """The parts of a token's log-decay gradient, by which rows of its document are summed."""
+
+    from_here: Array  # [C, K]: its own row and the later ones.
+    before: Array  # [C, K]: the earlier rows, whose writes it decays on their way to the state.
+    always: Array  # [1, K]: the incoming state's share of the outgoing one.
+
+
 def matmul(a: Array, b: Array, contract: tuple[int, int] = (1, 0)) -> Array:
     precision = "highest" if a.dtype == jnp.float32 else None
     dimensions = (((contract[0],), (contract[1],)), ((), ()))
@@ -212,8 +220,8 @@ def forward(
 
 def backward(
     q: Array, k: Array, tile_decay: Array, saved: Saved, d_out: Array, d_state: Array, masks: Masks
-) -> tuple[Array, ...]:
-    """Returns the gradients of q, k, v, the running log-decay, 1 / beta and the incoming state."""
+) -> tuple[Any, ...]:
+    """Returns the gradients of q, k, v, the log-decay, 1 / beta and the incoming state."""
     dtype = q.dtype
     q, k = q.astype(jnp.float32), k.astype(jnp.float32)
     q_scale, k_scale = _inverse_length(q), _inverse_length(k)
@@ -242,7 +250,7 @@ def backward(
     d_writers = keep(masks.writes, matmul(saved.written, d_rounded))
 
     by_tile = []
-    d_seen = d_writers * to_end
+    d_seen: Any = 0.0
     for i, tile in reversed(list(enumerate(TILES))):
         d_products = jnp.concatenate([d_p[tile], d_n[tile]])
         d_rows = matmul(d_products, _pad_rows(columns[i]))
@@ -251,19 +259,23 @@ def backward(
         d_key = d_rows[TILE:] + d_readers[1][tile] * from_start
         rows = jnp.concatenate([x.queries[tile], x.keys[tile]])
         d_seen += matmul(d_products[:, : tile.stop], rows, (0, 0))
-        by_tile.append((d_query, d_key, d_seen[tile]))
+        by_tile.append((d_query, d_key, d_seen[tile], d_writers[tile] * to_end))
         if i:
             d_seen = d_seen[: tile.start] * x.steps[i - 1]
-    d_queries, d_keys, d_columns = map(jnp.concatenate, zip(*reversed(by_tile), strict=True))
+            to_end *= x.steps[i - 1]
+    d_queries, d_keys, d_columns, d_stored = map(
+        jnp.concatenate, zip(*reversed(by_tile), strict=True)
+    )
 
     # A pair's term enters at its row and leaves at its column. Using the rounded operands makes
     # the two the same number, so they cancel to float32 precision even in bfloat16.
-    d_decay = d_queries * x.queries + d_keys * x.keys - d_columns * x.columns
     d_kept = d_state * kept
-    d_end = jnp.sum(d_writers * writers + d_kept * saved.state, axis=0, keepdims=True)
-    d_decay = jnp.concatenate(
-        [d_decay[:-8], d_decay[-8:] + jnp.where(indices(8)[0] == 7, d_end, 0)]
+    d_decay = DecayTerms(
+        d_queries * x.queries + d_keys * x.keys - d_columns * x.columns,
+        d_writers * writers,
+        jnp.sum(d_kept * saved.state, axis=0, keepdims=True),
     )
+    d_columns += d_stored
 
     def unnormalize(d_unit: Array, unit: Array, scale: Array) -> Array:
         return (d_unit - unit * jnp.sum(d_unit * unit, axis=1, keepdims=True)) * scale
