@@ -1,6 +1,7 @@
 """The text tensors of a folder of safetensors files, by name, with MXFP4 decoded."""
 
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 TEXT_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 _FLOATS = ("BF16", "F16", "F32", "F64")
+# transformers saves a dense layer's MLP under the name of the expert layers' block.
+_MISNAMED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
 def _open(path: Path) -> Any:
@@ -48,7 +51,7 @@ class Tensors:
         skipped = 0
         for file in [_open(folder / name) for name in _file_names(folder)]:
             for key in file.keys():  # noqa: SIM118  It is not a dict.
-                name = key.removeprefix(TEXT_PREFIX)
+                name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
                 require(name not in self._stored, f"{folder} holds the tensor {name} twice.")
                 if name.startswith(VISION_PREFIXES):
                     skipped += 1

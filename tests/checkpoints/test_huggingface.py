@@ -94,6 +94,14 @@ def test_a_wrong_config_is_named(folder, changes, message):
         k3jax.load(folder)
 
 
+def test_dense_layers_named_as_transformers_saves_them_read_the_same(folder):
+    tensors = load_file(folder / "model.safetensors")
+    renamed = {name.replace(".mlp.", ".block_sparse_moe."): x for name, x in tensors.items()}
+    assert renamed.keys() != tensors.keys()
+    save_file(renamed, folder / "model.safetensors")
+    assert_trees_close(k3jax.load(folder), golden("k3-text")[0], 0)
+
+
 def test_a_config_saved_on_windows_reads_the_same(folder):
     path = folder / "config.json"
     path.write_text(path.read_text(), encoding="utf-16", newline="\r\n")
