@@ -72,6 +72,44 @@ def _tile_size(chunk: int, lower_bound: float | None) -> int:
     return max((size for size in sizes if size * -lower_bound <= TILE_DECAY), default=1)
 
 
+def _product_forward(
+    q: Array, k: Array, row_exponent: Array, column_exponent: Array, dtype: jnp.dtype
+) -> tuple[Array, tuple[Array, ...]]:
+    row_factor, column_factor = jnp.exp(row_exponent), jnp.exp(column_exponent)
+    rows = jnp.concatenate([q * row_factor, k * row_factor], axis=-2).astype(dtype)
+    columns = (k * column_factor).astype(dtype)
+    return matmul(rows, columns.mT, dtype), (rows, columns, row_factor, column_factor)
+
+
+def _product_backward(
+    dtype: jnp.dtype, residuals: tuple[Array, ...], d_product: Array
+) -> tuple[Array, ...]:
+    """A pair's term enters the decay's gradient at its row and leaves at its column.
+
+    Taken from the rounded operands, the two are one number and cancel. Autodiff's would not.
+    """
+    rows, columns, row_factor, column_factor = residuals
+    d_rows, d_columns = matmul(d_product, columns, dtype), matmul(d_product.mT, rows, dtype)
+    d_q, d_k = jnp.split(d_rows, 2, axis=-2)
+    return (
+        d_q * row_factor,
+        d_k * row_factor + d_columns * column_factor,
+        jnp.add(*jnp.split(d_rows * rows, 2, axis=-2)),
+        d_columns * columns,
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _product(
+    q: Array, k: Array, row_exponent: Array, column_exponent: Array, dtype: jnp.dtype
+) -> Array:
+    """Decayed queries above decayed keys, times the keys as columns: [..., 2 C, C]."""
+    return _product_forward(q, k, row_exponent, column_exponent, dtype)[0]
+
+
+_product.defvjp(_product_forward, _product_backward)
+
+
 def _scores(
     q: Array, k: Array, log_decay: Array, same: Array, lower_bound: float | None, dtype: jnp.dtype
 ) -> tuple[Array, Array]:
@@ -80,9 +118,7 @@ def _scores(
     t, s = np.indices((chunk, chunk))
 
     def product(row_exponent: Array, column_exponent: Array, pairs: np.ndarray) -> Array:
-        rows = jnp.exp(row_exponent)
-        columns = k * jnp.exp(column_exponent)
-        both = matmul(jnp.concatenate([q * rows, k * rows], axis=-2), columns.mT, dtype)
+        both = _product(q, k, row_exponent, column_exponent, dtype)
         return jnp.where(jnp.concatenate([same & pairs] * 2, axis=-2), both, 0)
 
     parts = []
