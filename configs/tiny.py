@@ -7,5 +7,6 @@ import k3jax
 
 def get_config() -> ConfigDict:
     config = k3jax.get_config()
-    config.steps = 500
+    config.steps = 400
+    config.optimizer.update(learning_rate=6e-3, final_fraction=0.02)
     return config

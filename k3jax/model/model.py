@@ -18,8 +18,10 @@ from k3jax.model.weights import Table, cast, key_stream, normal
 from k3jax.parallel.sharding import BATCH, mesh_of, per_shard, shard, shards
 from pallas_kernels.arrays import matmul, pad_tokens
 from pallas_kernels.delta_attention.inputs import number_documents
+from pallas_kernels.devices import target_platform
 
 LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
+CPU_LOSS_CHUNK = 256  # Few enough to stay in the cache.
 
 
 class Model(nnx.Module):
@@ -88,7 +90,8 @@ class Model(nnx.Module):
                 is_target = chunk[1][:, None] == jnp.arange(logits.shape[-1])
                 return jax.nn.logsumexp(logits, -1) - jnp.sum(logits, -1, where=is_target)
 
-            count = -(-targets.size // LOSS_CHUNK)
+            most = CPU_LOSS_CHUNK if target_platform() == "cpu" else LOSS_CHUNK
+            count = -(-targets.size // most)
             flat = (hidden.reshape(targets.size, -1), targets.ravel())
             chunks = tuple(pad_tokens(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
             return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None

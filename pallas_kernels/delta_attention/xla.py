@@ -61,7 +61,9 @@ def _sum_decay(terms: Array | np.ndarray, log_decay: Array) -> Array:
 
     Exponents are summed directly: differences of running sums would lose the small ones.
     """
-    return _exact_matmul(jnp.asarray(terms, log_decay.dtype), log_decay)
+    # With one `terms` for the whole batch, XLA would transpose the decays, which costs more.
+    terms = jnp.broadcast_to(terms, (*log_decay.shape[:-1], terms.shape[-1]))
+    return _exact_matmul(terms.astype(log_decay.dtype), log_decay)
 
 
 def _tile_size(chunk: int, lower_bound: float | None) -> int:

@@ -64,7 +64,7 @@ def test_padding_reaches_no_gradient_and_the_pad_token_learns_nothing():
 
 
 def test_the_chunked_loss_is_the_plain_one(monkeypatch):
-    monkeypatch.setattr(model_module, "LOSS_CHUNK", 50)
+    monkeypatch.setattr(model_module, "CPU_LOSS_CHUNK", 50)
     model, targets = toy_model(), toy_batch(rows=7)["targets"]
     hidden = np.random.default_rng(0).normal(size=(*targets.shape, 32)).astype(np.float32)
 
