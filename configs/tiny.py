@@ -7,6 +7,6 @@ import k3jax
 
 def get_config() -> ConfigDict:
     config = k3jax.get_config()
-    config.steps = 400
+    config.steps = 300
     config.optimizer.update(learning_rate=6e-3, final_fraction=0.02)
     return config
