@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -70,6 +71,9 @@ def _split_overrides(arguments: Sequence[str]) -> tuple[list[str], list[tuple[st
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, whatever the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         rest, overrides = (
             _split_overrides(arguments) if arguments[:1] == ["train"] else (arguments, [])
