@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import numbers
 import os
 import types
 import typing
@@ -55,6 +56,12 @@ def from_dict[T](cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T
     return cls(**fields)
 
 
+def check_types(settings: Any, prefix: str) -> None:
+    """For a frozen dataclass that is built directly. Lists become tuples, and 1e3 becomes 1000."""
+    for name, kind in typing.get_type_hints(type(settings)).items():
+        object.__setattr__(settings, name, _checked(prefix + name, getattr(settings, name), kind))
+
+
 def _unwrap_optional(kind: Any) -> tuple[Any, bool]:
     optional = isinstance(kind, types.UnionType)
     return (typing.get_args(kind)[0] if optional else kind), optional
@@ -71,8 +78,8 @@ def _checked(key: str, value: Any, kind: Any) -> Any:
         value = os.fspath(value)
     elif kind is float and type(value) is int:
         value = float(value)
-    elif kind is int and isinstance(value, float) and value.is_integer():
-        value = int(value)
+    elif kind is int and isinstance(value, numbers.Real) and not isinstance(value, int):
+        value = int(float(value)) if float(value).is_integer() else value
     fits = isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
     require(
         fits and (kind is not float or math.isfinite(value)),

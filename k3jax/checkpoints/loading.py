@@ -12,7 +12,7 @@ from k3jax.checkpoints import huggingface
 from k3jax.checkpoints.hf_config import read_config
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.checkpoints.trees import on_devices
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
 from k3jax.model.weights import cast
@@ -26,11 +26,13 @@ def _folder(source: Source) -> Path:
         folder.is_dir(),
         f"There is no folder {source}; give a run folder or a downloaded Hugging Face folder.",
     )
-    require(
-        RunFolder(folder).exists() or (folder / "config.json").exists(),
-        f"{source} holds no model: it has neither a run's run.json nor a Hugging Face config.json.",
+    if RunFolder(folder).exists() or (folder / "config.json").exists():
+        return folder
+    run = next((above for above in folder.resolve().parents if RunFolder(above).exists()), None)
+    raise UserError(
+        f"{source} holds no model: it has neither a run's run.json nor a Hugging Face config.json"
+        + (f"; give the run folder, {run}." if run else ".")
     )
-    return folder
 
 
 def load_config(source: Source) -> ModelConfig:

@@ -25,7 +25,11 @@ def _parser() -> argparse.ArgumentParser:
         "Train a model, or resume the run in a folder.",
         "Set any config key with --config.KEY=VALUE, as in --config.data.train='books/*.txt'.",
     )
-    train.add_argument("--config", default="tiny", help="a preset or a Python file (default: tiny)")
+    train.add_argument(
+        "--config",
+        default="tiny",
+        help="a preset, a Python file, or a run folder to resume (default: tiny)",
+    )
     train.add_argument("--workdir", help="the run folder (default: runs/ and the config's name)")
 
     generate = command("generate", "Continue a text.")
@@ -49,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         default="bytes",
         help="bytes (the default), bpe, a tiktoken file, or a store, run or model folder with one",
     )
-    prepare.add_argument("--vocab_size", type=int, default=4096, help="for bpe (default: 4096)")
+    prepare.add_argument("--vocab_size", type=int, help="for bpe (default: 4096)")
     prepare.add_argument("--text_field", default="text", help="of each record (default: text)")
     return parser
 
@@ -78,7 +82,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         rest, overrides = (
             _split_overrides(arguments) if arguments[:1] == ["train"] else (arguments, [])
         )
-        options = _parser().parse_args(rest, argparse.Namespace(overrides=overrides))
+        options, unknown = _parser().parse_known_args(rest, argparse.Namespace(overrides=overrides))
+        if unknown:
+            mend = f"see k3jax {options.command} --help"
+            if options.command == "train":
+                mend = f"config keys are set as in {OVERRIDE}steps=100"
+            raise UserError(f"{options.command} does not take {' '.join(unknown)}; {mend}.")
         # Imported only now, so that --help does not wait for JAX.
         importlib.import_module(f"k3jax.cli.{options.command}").run(options)
     except (UserError, OSError) as error:

@@ -6,11 +6,17 @@ import shlex
 from k3jax.data.prepare import make_tokenizer, prepare
 from k3jax.data.sources import find_files
 from k3jax.data.store import open_store
+from k3jax.errors import require
 
 
 def run(options: argparse.Namespace) -> None:
+    require(
+        options.vocab_size is None or options.tokenizer == "bpe",
+        "--vocab_size is the size of a new BPE; add --tokenizer=bpe, or leave it out.",
+    )
+    vocab_size = 4096 if options.vocab_size is None else options.vocab_size
     files = list(dict.fromkeys(path for pattern in options.inputs for path in find_files(pattern)))
-    tokenizer = make_tokenizer(options.tokenizer, options.vocab_size, files, options.text_field)
+    tokenizer = make_tokenizer(options.tokenizer, vocab_size, files, options.text_field)
     prepare(files, options.output, tokenizer, options.text_field)
     manifest = open_store(options.output).manifest
     print(

@@ -11,7 +11,7 @@ import jax
 
 from k3jax.cli.generate import continue_text
 from k3jax.errors import UserError
-from k3jax.training.config import get_config, override
+from k3jax.training.config import get_config, override, preset_names
 from k3jax.training.loop import train
 
 
@@ -29,7 +29,8 @@ def run(options: argparse.Namespace) -> None:
     config = get_config(options.config)
     for key, text in options.overrides:
         override(config, key, text)
-    workdir = options.workdir or f"runs/{Path(options.config).stem}"
+    is_run = options.config not in preset_names() and Path(options.config).is_dir()
+    workdir = options.workdir or (options.config if is_run else f"runs/{Path(options.config).stem}")
     try:
         result = train(config, workdir)
     except jax.errors.JaxRuntimeError as error:

@@ -75,7 +75,8 @@ def prepare(
     if existing and existing["complete"]:
         require(
             existing["source"] == source,
-            f"{location} already holds a token store of other data; delete it or use a new folder.",
+            f"{location} already holds a token store, made from other or older files or with other "
+            "options; delete it or use a new folder.",
         )
         return
     pieces = read_documents(files, text_field)

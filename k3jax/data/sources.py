@@ -8,6 +8,23 @@ from k3jax.errors import require
 SAMPLE = "sample:shakespeare"
 _CORPUS = Path(__file__).parent / "corpus"
 _IN_FOLDERS = (".txt", ".txt.gz", ".jsonl", ".jsonl.gz", ".ndjson", ".json.gz", ".parquet")
+_IN_RUNS = (
+    *("run.json", "metrics.jsonl", "train.log"),
+    *("checkpoints", "tensorboard", "tokenizer", "tokens"),
+)
+
+
+def _is_manifest(path: Path) -> bool:
+    return path.is_file() and b'"format_version"' in path.read_bytes()
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether k3jax wrote this file. A run folder or a token store may lie among the data."""
+    return any(
+        _is_manifest(part.parent / "store.json")
+        or (part.name in _IN_RUNS and _is_manifest(part.parent / "run.json"))
+        for part in (path, *path.parents)
+    )
 
 
 def find_files(pattern: str) -> list[Path]:
@@ -20,14 +37,14 @@ def find_files(pattern: str) -> list[Path]:
     path = _CORPUS if pattern == SAMPLE else Path(pattern).expanduser()
     if path.is_dir():
         visible = (p for p in path.rglob("*") if "/." not in f"/{p.relative_to(path).as_posix()}")
-        found = [p for p in visible if p.name.lower().endswith(_IN_FOLDERS)]
+        found = [p for p in visible if p.name.lower().endswith(_IN_FOLDERS) and not _is_ours(p)]
         require(
             found, f"{pattern} holds no .txt, .jsonl or .parquet file; name its files by a glob."
         )
     elif path.exists():  # Before globbing, since a real name may hold brackets.
         found = [path]
     else:
-        found = [Path(name) for name in glob.glob(str(path), recursive=True)]
+        found = [p for p in map(Path, glob.glob(str(path), recursive=True)) if not _is_ours(p)]
     files = sorted(p.absolute() for p in found if p.is_file())
     require(files, f"No file matches {pattern}; check the path, from {Path.cwd()}.")
     return files

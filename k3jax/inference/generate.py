@@ -46,7 +46,12 @@ def generate(
             "prompts must be a list of non-empty lists of ids, like [tokenizer.encode(text)].",
         )
         check_ids(row, model.config)
-    require(max_new_tokens >= 0, f"max_new_tokens must be 0 or more, not {max_new_tokens}.")
+    for name, value in {"max_new_tokens": max_new_tokens, "seed": seed}.items():
+        require(
+            isinstance(value, int | np.integer) and 0 <= value < 2**32,
+            f"{name} must be a whole number from 0 to 2^32 - 1, not {value!r}.",
+        )
+    require(not np.isscalar(stop_ids), f"stop_ids must be a list of ids, not {stop_ids!r}.")
     require(0 <= temperature < math.inf, f"temperature must be 0 or more, not {temperature}.")
     require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
     stops = set(model.config.stop_ids if stop_ids is None else stop_ids)
@@ -56,7 +61,7 @@ def generate(
 
     with mesh_of(model):
         spare_rows = [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))
-        logits, cache = _prefill(model, rows + spare_rows, max_new_tokens)
+        logits, cache = _prefill(model, rows + spare_rows, int(max_new_tokens))
         key, ones = jax.random.key(seed), np.ones(len(logits), np.int32)
         running = set(range(len(rows)))
         for step in range(max_new_tokens):

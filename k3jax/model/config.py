@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from k3jax.errors import require
+from k3jax.settings import check_types
 
 # How the model is run, as against what it is: the same weights work under any of these.
 EXECUTION_KEYS = ("dtype", "scan_layers", "kernels")
@@ -56,6 +57,7 @@ class ModelConfig:
     kernels: str = "auto"
 
     def __post_init__(self) -> None:
+        check_types(self, "model.")
         may_be_zero = ("dense_layers", "experts", "shared_experts", "shared_key_size", "pad_id")
         for name, value in vars(self).items():
             if isinstance(value, bool) or not isinstance(value, int | float):
@@ -84,6 +86,13 @@ class ModelConfig:
             value = getattr(self, name)
             require(
                 value in allowed, f"model.{name} must be {' or '.join(allowed)}, not {value!r}."
+            )
+        if self.kernels == "interpret" and "K" in self.layers:
+            size, bound = self.kda_head_size, self.decay_lower_bound
+            require(
+                size == 128 and bound is not None and bound >= -5,
+                "model.kernels=interpret runs the TPU kernel, which needs model.kda_head_size=128 "
+                f"and a model.decay_lower_bound of -5 or more, not {size} and {bound}.",
             )
 
     @property

@@ -16,6 +16,7 @@ from k3jax.model.stack import Stack
 from k3jax.model.state import ByKind, Cache, Context
 from k3jax.model.weights import Table, cast, key_stream, normal
 from k3jax.parallel.sharding import BATCH, mesh_of, per_shard, shard, shards
+from k3jax.settings import from_dict
 from pallas_kernels.arrays import matmul, pad_tokens
 from pallas_kernels.delta_attention.inputs import number_documents
 from pallas_kernels.devices import target_platform
@@ -111,9 +112,19 @@ class Model(nnx.Module):
         return self.logits(last), Cache(layers, cache.lengths + lengths)
 
 
+def create_model(config: Any, seed: int = 0) -> Model:
+    """A model with random float32 weights, born sharded on the current mesh.
+
+    `config` is a ModelConfig, or the `model` section of a training config.
+    """
+    if not isinstance(config, ModelConfig):
+        require(hasattr(config, "items"), f"config must be a ModelConfig, not {config!r}.")
+        config = from_dict(ModelConfig, config, "model.")
+    return _create_model(config, seed)
+
+
 @jax.jit(static_argnums=0)
-def create_model(config: ModelConfig, seed: int = 0) -> Model:
-    """A model with random float32 weights, born sharded on the current mesh."""
+def _create_model(config: ModelConfig, seed: int) -> Model:
     return Model(config, jax.random.key(seed))
 
 

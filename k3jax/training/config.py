@@ -1,6 +1,7 @@
 """A training job's settings. docs/config.md describes every field."""
 
 import dataclasses
+import os
 import pkgutil
 import runpy
 import traceback
@@ -11,6 +12,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from k3jax import configs
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.sources import SAMPLE
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
@@ -116,13 +118,15 @@ def preset_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(configs.__path__))
 
 
-def get_config(preset: str | None = None) -> ConfigDict:
-    """Returns the defaults, a preset by name, or what a Python file's `get_config()` gives."""
+def get_config(preset: str | os.PathLike[str] | None = None) -> ConfigDict:
+    """Returns the defaults, a preset by name, a Python file's `get_config()`, or a run folder's."""
     if preset is None:
         return _config_dict(dataclasses.asdict(TrainConfig())).lock()
     if preset in preset_names():
         return pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")()
     path = Path(preset).expanduser()
+    if (run := RunFolder(path)).exists() and (stored := run.read().get("config")):
+        return _config_dict(dataclasses.asdict(freeze(stored))).lock()
     require(
         path.is_file(),
         f"The config {preset} is neither a file nor a preset ({', '.join(preset_names())}).",
@@ -132,7 +136,7 @@ def get_config(preset: str | None = None) -> ConfigDict:
         config = build() if build else None
     except Exception as error:  # The user's own code, which can fail in any way.
         frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        where = f"{preset}, line {frames[-1].lineno}" if frames else preset
+        where = f"{preset}, line {frames[-1].lineno}" if frames else str(preset)
         raise UserError(f"{where}: {' '.join(str(error).split())}") from error
     require(
         isinstance(config, ConfigDict | Mapping),
@@ -156,6 +160,6 @@ def override(config: ConfigDict, key: str, text: str) -> None:
 
 
 def freeze(config: Any) -> TrainConfig:
-    """Checks a ConfigDict, a nested dict or a preset's name."""
-    config = get_config(config) if isinstance(config, str) else config
+    """Checks a ConfigDict, a nested dict or what `get_config` takes."""
+    config = get_config(config) if isinstance(config, str | os.PathLike) else config
     return from_dict(TrainConfig, config.to_dict() if isinstance(config, ConfigDict) else config)

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import shutil
+from pathlib import Path
 from typing import Any
 
 import tensorstore as ts
@@ -29,6 +30,7 @@ CHANGEABLE = (
     *("steps", "log_every", "accumulation_steps", "eval.", "checkpoint.", "profile.", "mesh."),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
+PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +59,11 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
         model = _executed_as(from_dict(ModelConfig, manifest["model"], "model."), config)
     else:
         tokenizer = _choose_tokenizer(config)
-        model = _fit_to_tokenizer(initial_model_config(config), tokenizer)
+        model = _fit_to_tokenizer(initial_model_config(config), tokenizer, config.init_from)
 
     patterns = {"train": config.data.train, "eval": config.data.eval}
     stores = {
-        split: _open_split(split, pattern, config, run, tokenizer, resuming=start > 0)
+        split: _open_split(split, pattern, config, run, tokenizer, manifest if start else None)
         for split, pattern in patterns.items()
         if pattern
     }
@@ -69,8 +71,8 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
     for split, digest in digests.items():
         require(
             not start or manifest["data"][split] == digest,
-            f"{patterns[split]} no longer holds the data that {run.path} was trained with; restore "
-            "it, or start a new run with init_from.",
+            f"{patterns[split]} does not hold the data that {run.path} was trained with; set "
+            f"data.{split} to that data, or start a new run with init_from.",
         )
     train, held_out = _streams(stores, config.data.holdout)
     if not start:
@@ -108,15 +110,22 @@ def _check_agreement(
 ) -> None:
     stored = from_dict(TrainConfig, manifest["config"])
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
+
+    def may_have_moved(key: str) -> bool:
+        """Data is then known by its contents. The other two paths are no longer read."""
+        if key not in PATH_KEYS or not (before[key] and now[key]):
+            return False
+        return key in PATH_KEYS[:2] or Path(before[key]).name == Path(now[key]).name
+
     differences = [
         f"{key}={before[key]} (not {now[key]})"
         for key in now
-        if before[key] != now[key] and not key.startswith(CHANGEABLE)
+        if before[key] != now[key] and not key.startswith(CHANGEABLE) and not may_have_moved(key)
     ]
     require(
         not differences,
-        f"{run.path} was trained with {name_some(differences)}; resume it with those settings, "
-        "or use another workdir.",
+        f"{run.path} was trained with {name_some(differences, 6)}; resume it with its own "
+        f"settings, by --config={run.path}, or use another workdir.",
     )
     require(
         config.steps >= start,
@@ -138,12 +147,13 @@ def _choose_tokenizer(config: TrainConfig) -> Tokenizer:
     return make_tokenizer(data.tokenizer, data.vocab_size, find_files(data.train), data.text_field)
 
 
-def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer) -> ModelConfig:
+def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | None) -> ModelConfig:
     size = model.vocab_size or tokenizer.vocab_size
+    mend = f"set data.tokenizer to that of {source}" if source else "leave model.vocab_size unset"
     require(
         size >= tokenizer.vocab_size,
-        f"The tokenizer has {tokenizer.vocab_size} ids, but the model's vocab_size is {size}; use "
-        "the model's own tokenizer, or leave model.vocab_size unset.",
+        f"The tokenizer has {tokenizer.vocab_size} ids, but the model's vocab_size is {size}; "
+        f"{mend}.",
     )
     return dataclasses.replace(
         model,
@@ -159,9 +169,12 @@ def _open_split(
     config: TrainConfig,
     run: RunFolder,
     tokenizer: Tokenizer,
-    resuming: bool,
+    resumed: dict[str, Any] | None,
 ) -> TokenStore:
-    """Opens a token store, or makes one in the run folder out of raw files."""
+    """Opens a token store, or makes one in the run folder out of raw files.
+
+    `resumed` is the run's manifest, if it has a checkpoint.
+    """
     if read_manifest(pattern):
         store = open_store(pattern)
         require(
@@ -172,12 +185,14 @@ def _open_split(
         return store
     location, text_field = str(run.tokens / split), config.data.text_field
     made = read_manifest(location) or {}
-    if resuming and made.get("complete"):
-        try:
-            source = describe_source(find_files(pattern), text_field, tokenizer)
-        except UserError:
-            source = None
-        if source != made["source"]:
+    if resumed and made.get("complete") and made["sha256"] == resumed["data"][split]:
+        if not _looks_like(pattern, made["source"]):
+            trained_on = resumed["config"]["data"][split]
+            require(
+                pattern == trained_on,
+                f"{run.path} was trained with data.{split}={trained_on}, and {pattern} does not "
+                "hold the same files; name those, or use another workdir.",
+            )
             log.warning("%s has changed or gone; the run keeps the tokens it began with.", pattern)
     else:
         files = find_files(pattern)
@@ -185,6 +200,15 @@ def _open_split(
             shutil.rmtree(location, ignore_errors=True)
         prepare(files, location, tokenizer, text_field)
     return open_store(location)
+
+
+def _looks_like(pattern: str, source: dict[str, Any]) -> bool:
+    """Whether the files have the same names and sizes, as they do after a copy or a move."""
+    try:
+        found = [(path.name, path.stat().st_size) for path in find_files(pattern)]
+    except UserError:
+        return False
+    return found == [(Path(path).name, size) for path, size, _ in source["files"]]
 
 
 def _streams(

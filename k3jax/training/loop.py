@@ -113,7 +113,7 @@ def _initial_state(job: Job, run: RunFolder) -> TrainState:
         targets = abstract_state(job.model)._asdict()
         return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets))
     if config.init_from:
-        log.info("Starting from the model in %s.", config.init_from)
+        log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
         model = load_weights(config.init_from, job.model, jnp.float32)
     else:
         model = create_model(job.model, config.seed)
@@ -155,7 +155,9 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
     batch = next(batches)
     log.info("Compiling the training step.")
     take_step = train_step.lower(state, batch, 0, config.optimizer, config.steps).compile()
-    profiled = range(config.profile.start, config.profile.start + config.profile.steps)
+    # Counted from this start, and brought forward if the run would end first.
+    first = max(1, min(config.profile.start, config.steps - job.start - config.profile.steps + 1))
+    profiled = range(first, first + config.profile.steps)
     eval_loss, skipped_in_a_row, timed_steps, seconds = None, 0, 0, 0.0
 
     with (

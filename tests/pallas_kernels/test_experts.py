@@ -1,8 +1,12 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_kernels.arrays import matmul
+from pallas_kernels.experts import xla
 from pallas_kernels.experts.api import grouped_matmul
 from tests.helpers import assert_trees_close
 
@@ -41,3 +45,25 @@ def test_memory_does_not_grow_with_rows_times_groups():
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(128) < 1.5 * temporary_bytes(4)
+
+
+def test_work_does_not_grow_with_rows_times_groups(monkeypatch):
+    done = []
+
+    def counted(a, b, dtype):
+        jax.debug.callback(lambda: done.append(a.size * b.shape[1]))
+        return matmul(a, b, dtype)
+
+    monkeypatch.setattr(xla, "matmul", counted)
+    rows, size = 2048, 8
+    for groups in (2, 128):
+        sizes = np.random.default_rng(0).multinomial(rows, np.ones(groups) / groups)
+        out, pullback = jax.vjp(
+            functools.partial(grouped_matmul, sizes=jnp.array(sizes)),
+            jnp.ones((rows, size)),
+            jnp.ones((groups, size, size)),
+        )
+        jax.block_until_ready(pullback(out))
+        jax.effects_barrier()
+        assert 1 <= sum(done) / (3 * rows * size * size) < 1.5
+        done.clear()

@@ -64,5 +64,40 @@ def test_after_a_checkpoint_a_store_with_other_tokens_is_refused(tmp_path):
     assert job(train=f"{tmp_path}/store/").start == 5
     shutil.rmtree("store")
     main(["prepare", "b.txt", "--output=store"])
-    with pytest.raises(UserError, match="no longer holds the data"):
+    with pytest.raises(UserError, match="does not hold the data"):
         job(train="store")
+
+
+@pytest.mark.parametrize("kind", ["raw", "store"])
+def test_data_may_move_but_not_change(tmp_path, kind):
+    (tmp_path / "here").mkdir()
+    shutil.copy("a.txt", "here")
+    main(["prepare", "a.txt", "--output=here/store"])
+    name = {"raw": "a.txt", "store": "store"}[kind]
+    before = job(train=f"here/{name}")
+    trained_on = text(before, before.train)
+    (tmp_path / "run" / "checkpoints" / "5").mkdir(parents=True)
+    shutil.copytree("here", "there", copy_function=shutil.copy)
+    shutil.rmtree("here")
+    with pytest.raises(UserError, match="does not hold the"):
+        job(train="b.txt")
+    for path in (f"there/{name}", "there/a.txt", "there/store"):
+        after = job(train=path)
+        assert (after.start, text(after, after.train)) == (5, trained_on)
+    with pytest.raises(UserError, match=r"data.eval=None \(not"):
+        job(train="there/store", eval="b.txt")
+
+
+@pytest.mark.parametrize("pattern", [".", "**"])
+def test_runs_and_stores_among_the_data_are_not_data(tmp_path, pattern):
+    main(["prepare", "a.txt", "--output=store"])
+    job(train=pattern)
+    (tmp_path / "run" / "metrics.jsonl").write_text('{"step": 1}')
+    (tmp_path / "run" / "c.txt").write_text("the user's own")
+    opened = job(train=pattern, holdout=0)
+    assert text(opened, opened.train).endswith("something else\n[EOS]the user's own\n[EOS]")
+
+
+def test_a_run_folder_serves_as_its_own_config(tmp_path):
+    config = job(train="a.txt", batch_size=2).config
+    assert freeze(tmp_path / "run") == config

@@ -255,6 +255,16 @@ def test_a_config_that_contradicts_the_folder_is_refused(workspace, copy, capsys
     assert contents() == before
 
 
+def test_a_full_disk_ends_the_run_in_a_sentence_and_keeps_the_last_checkpoint(workspace, copy):
+    shutil.rmtree(copy / "checkpoints" / "60")
+    shutil.rmtree(copy / "tensorboard")
+    train = [sys.executable, ROOT / "train.py", f"--config={copy}", "--config.checkpoint.every=1"]
+    # 64 blocks hold the metrics but not the weights.
+    output = finish(workspace.start("sh", "-c", 'ulimit -f 64; exec "$@"', "sh", *train), 1)
+    assert "resumes from step 56" in output.splitlines()[-1]
+    assert records(copy)[-1]["step"] == 58
+
+
 def test_a_damaged_checkpoint_or_a_newer_format_is_explained(copy):
     shutil.rmtree(copy / "checkpoints" / "60" / "model")
     with pytest.raises(UserError, match="cannot be read"):

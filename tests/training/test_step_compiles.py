@@ -43,7 +43,7 @@ def test_small_holds_our_kernels_and_fits(chip, count):
     compiled = compile_step("small", tpu_devices(chip)[:count])
     kernels = " ".join(re.findall(r'%(\S+) = .*"tpu_custom_call"', compiled.as_text()))
     for name in ("kda_forward", "kda_backward", "splash_mha_fwd", "splash_mha_dkv", "gmm", "tgmm"):
-        assert name in kernels
+        assert re.search(f"(?<![a-z]){name}", kernels), name
     memory = compiled.memory_analysis()
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
