@@ -1,15 +1,34 @@
 """Which chip a computation is being traced for."""
 
+from typing import Any
+
 import jax
+from jax.experimental.pallas import triton
+
+
+def _target_device() -> Any:
+    """The mesh comes first so that compiling for an absent chip picks that chip's kernels."""
+    device = jax.sharding.get_abstract_mesh().abstract_device or jax.config.jax_default_device
+    return jax.devices(device)[0] if device is None or isinstance(device, str) else device
 
 
 def target_platform() -> str:
-    """Returns "cpu", "gpu" or "tpu": the mesh's platform, or with no mesh the default device's.
-
-    The mesh comes first so that compiling for an absent chip picks that chip's kernels.
-    """
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    if device is None:
-        device = jax.config.jax_default_device or jax.devices()[0]
-    platform = device if isinstance(device, str) else device.platform
+    """Returns "cpu", "gpu" or "tpu": the mesh's platform, or with no mesh the default device's."""
+    platform = _target_device().platform
     return "gpu" if platform in ("cuda", "rocm") else platform
+
+
+def unfit_device(platform: str) -> str | None:
+    """Says why the Pallas kernels for "tpu" or "gpu" cannot be compiled here, if they cannot."""
+    name = platform.upper()
+    if target_platform() != platform:
+        return f"the {name} kernel needs a mesh of {name}s, or interpret=True"
+    if platform == "gpu":
+        try:
+            capability = triton.get_gpu_info().compute_capability
+        except ValueError:  # Neither NVIDIA's nor known to JAX.
+            capability = 0
+        if capability < 80:
+            kind = _target_device().device_kind
+            return f"the GPU kernel needs NVIDIA's Ampere or later, for bfloat16, not a {kind}"
+    return None

@@ -1,1 +1,1 @@
-"""Kimi Delta Attention (KDA): a reference, an XLA path and TPU kernels behind one signature."""
+"""Kimi Delta Attention (KDA): a reference, an XLA path and kernels, behind one signature."""

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from pallas_kernels.delta_attention import reference, tpu, xla
-from pallas_kernels.devices import target_platform
+from pallas_kernels.delta_attention import gpu, reference, tpu, xla
+from pallas_kernels.devices import target_platform, unfit_device
 
-IMPLEMENTATIONS = ("reference", "xla", "tpu")
+IMPLEMENTATIONS = ("reference", "xla", "tpu", "gpu")
+_LIMITS = {"tpu": tpu.unsupported, "gpu": gpu.unsupported}
 
 
 def choose_kda(
@@ -19,10 +20,21 @@ def choose_kda(
 ) -> tuple[str, str | None]:
     """Returns the implementation that `kda` picks on the current mesh, and why if it falls back."""
     platform = target_platform()
-    if platform == "tpu":
-        reason = tpu.unsupported(key_size, value_size, jnp.dtype(dtype), lower_bound)
-        return ("xla", reason) if reason else ("tpu", None)
-    return "xla", "there is no GPU kernel" if platform == "gpu" else None
+    if platform not in _LIMITS:
+        return "xla", None
+    reason = _LIMITS[platform](key_size, value_size, jnp.dtype(dtype), lower_bound)
+    reason = unfit_device(platform) or reason
+    return ("xla", reason) if reason else (platform, None)
+
+
+def check_implementation(
+    op: str, name: str, names: tuple[str, ...], limit: str | None, interpret: Any
+) -> None:
+    """One that is asked for by name never falls back. `limit` is why it cannot do the job."""
+    if name not in names:
+        raise ValueError(f"{op} has no {name!r} implementation; use one of {names}.")
+    if name in _LIMITS and (reason := limit or (None if interpret else unfit_device(name))):
+        raise ValueError(f"{op}: {reason}. implementation='xla' can do this job.")
 
 
 def kda(
@@ -59,27 +71,23 @@ def kda(
         initial_state: [B, H, K, V], for each row's first document. Zeros by default.
         segment_ids: [B, T]. A change starts a new document. 0 is padding, which is skipped as if
             it were not there, and whose output is 0.
-        implementation: "reference", "xla" or "tpu". One that cannot do the job raises ValueError.
-            None picks the fastest that can, for the mesh's device.
+        implementation: "reference", "xla", "tpu" or "gpu". One that cannot do the job raises
+            ValueError. None picks the fastest that can, for the mesh's device.
         interpret: Whether to run the Pallas kernels in the interpreter, which works on any device.
 
     Returns:
         The output [B, T, H, V], and the float32 state [B, H, K, V] after the last real token.
     """
-    _check(q, k, v, gate, beta, a_log, dt_bias, lower_bound, initial_state, segment_ids)
+    if q.ndim != 4 or v.ndim != 4:
+        raise ValueError(f"kda: q and v must be [B, T, H, D], not {q.shape} and {v.shape}.")
+    check_arguments(
+        "kda", q, k, v, gate, beta, a_log, dt_bias, lower_bound, initial_state, segment_ids
+    )
     job = (q.shape[-1], v.shape[-1], q.dtype, lower_bound)
     if implementation is None:
         implementation = "reference" if q.shape[1] == 1 else choose_kda(*job)[0]
-    elif implementation not in IMPLEMENTATIONS:
-        raise ValueError(
-            f"kda has no {implementation!r} implementation; use one of {IMPLEMENTATIONS}."
-        )
-    elif implementation == "tpu":
-        reason = tpu.unsupported(*job)
-        if not (reason or interpret or target_platform() == "tpu"):
-            reason = "the TPU kernel needs a mesh of TPUs, or interpret=True"
-        if reason:
-            raise ValueError(f"kda: {reason}. implementation='xla' can do this job.")
+    limit = _LIMITS[implementation](*job) if implementation in _LIMITS else None
+    check_implementation("kda", implementation, IMPLEMENTATIONS, limit, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
     return _run(arrays, lower_bound, implementation, interpret)
 
@@ -93,12 +101,13 @@ def _run(
         # Short chunks do the least arithmetic; accelerators gain more from fewer, larger steps.
         "xla": functools.partial(xla.chunked_kda, chunk=16 if target_platform() == "cpu" else 64),
         "tpu": functools.partial(tpu.fused_kda, interpret=interpret),
+        "gpu": functools.partial(gpu.fused_kda, interpret=interpret),
     }
 
     def local(*arrays: Any) -> tuple[Array, Array]:
         *inputs, state, segment_ids = arrays
         q, _, v, *_ = inputs
-        if state is None:
+        if state is None and (implementation != "tpu" or q.size == 0):
             shape = (len(q), *q.shape[2:], v.shape[-1])
             state = jnp.zeros_like(q, jnp.float32, shape)
         if q.size == 0:
@@ -118,7 +127,8 @@ def _run(
     return jax.shard_map(local, out_specs=(tokens, state), check_vma=False)(*arrays)
 
 
-def _check(
+def check_arguments(
+    op: str,
     q: Array,
     k: Array,
     v: Array,
@@ -127,30 +137,29 @@ def _check(
     a_log: Array,
     dt_bias: Array,
     lower_bound: float | None,
-    initial_state: Array | None,
-    segment_ids: Array | None,
+    state: Array | None,
+    segment_ids: Array | None = None,
 ) -> None:
-    if q.ndim != 4 or v.ndim != 4:
-        raise ValueError(f"kda: q and v must be [B, T, H, D], not {q.shape} and {v.shape}.")
-    batch, length, heads, size = q.shape
+    *leading, heads, size = q.shape
+    state_name = "initial_state" if op == "kda" else "state"
     expected = {
         "k": (k, q.shape),
-        "v": (v, (batch, length, heads, v.shape[-1])),
+        "v": (v, (*leading, heads, v.shape[-1])),
         "gate": (gate, q.shape),
-        "beta": (beta, (batch, length, heads)),
+        "beta": (beta, (*leading, heads)),
         "a_log": (a_log, (heads,)),
         "dt_bias": (dt_bias, (heads, size)),
-        "initial_state": (initial_state, (batch, heads, size, v.shape[-1])),
-        "segment_ids": (segment_ids, (batch, length)),
+        state_name: (state, (len(q), heads, size, v.shape[-1])),
+        "segment_ids": (segment_ids, tuple(leading)),
     }
     for name, (array, shape) in expected.items():
         if array is not None and array.shape != shape:
-            raise ValueError(f"kda: with q {q.shape}, {name} must be {shape}, not {array.shape}.")
+            raise ValueError(f"{op}: with q {q.shape}, {name} must be {shape}, not {array.shape}.")
     if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float32, jnp.float64):
         # float16 is left out because the decay factors reach e^40.
         raise ValueError(
-            "kda: q, k and v must all be bfloat16, float32 or float64, "
+            f"{op}: q, k and v must all be bfloat16, float32 or float64, "
             f"not {q.dtype}, {k.dtype} and {v.dtype}."
         )
     if lower_bound is not None and not -math.inf < lower_bound < 0:
-        raise ValueError(f"kda: lower_bound must be negative, or None, not {lower_bound}.")
+        raise ValueError(f"{op}: lower_bound must be negative, or None, not {lower_bound}.")

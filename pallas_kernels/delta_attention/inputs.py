@@ -4,14 +4,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.arrays import pad_tokens
+
 L2_EPSILON = 1e-6
 # The most that a tile of tokens may decay, in nats. Centred, its factors stay within e^±40, which
 # leaves float32 and bfloat16 (limit e^88) room for very small and very large gradients.
 TILE_DECAY = 80.0
+TILE = 16  # In the Pallas kernels.
+LOWEST_BOUND = -TILE_DECAY / TILE
+# The kernels' backward passes divide by beta, so a real token's beta is held above this.
+SMALLEST_BETA = 1e-9
 
 
 def l2_normalize(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
+
+
+def log_decay(biased_gate: Array, a_log: Array, lower_bound: float | None) -> Array:
+    if lower_bound is None:
+        return -jnp.exp(a_log) * jax.nn.softplus(biased_gate)
+    return lower_bound * jax.nn.sigmoid(jnp.exp(a_log) * biased_gate)
 
 
 def activate(
@@ -23,30 +35,61 @@ def activate(
     """
     wide = jnp.promote_types(q.dtype, jnp.float32)
     q, k, gate, a_log, dt_bias = (x.astype(wide) for x in (q, k, gate, a_log, dt_bias))
-    if lower_bound is None:
-        log_decay = -jnp.exp(a_log) * jax.nn.softplus(gate + dt_bias)
-    else:
-        log_decay = lower_bound * jax.nn.sigmoid(jnp.exp(a_log) * (gate + dt_bias))
-    return l2_normalize(q) * q.shape[-1] ** -0.5, l2_normalize(k), log_decay
+    decay = log_decay(gate + dt_bias, a_log, lower_bound)
+    return l2_normalize(q) * q.shape[-1] ** -0.5, l2_normalize(k), decay
+
+
+def document_starts(segment_ids: Array) -> Array:
+    """Marks the first token of each document but a row's first: [B, T] -> [B, T].
+
+    Padding is skipped over, so a document that it interrupts carries on.
+    """
+    length = segment_ids.shape[1]
+
+    def delayed(x: Array, count: int) -> Array:
+        return jnp.pad(x[:, : length - count], [(0, 0), (count, 0)])
+
+    # The id of the latest real token, by looking eight times as far back in each pass. A pass is
+    # one fusion, where an associative scan would be dozens of tiny ops.
+    before, span = delayed(segment_ids, 1), 1
+    while span < length:
+        known = before
+        for count in range(span, min(8 * span, length), span):
+            before = jnp.where(before != 0, before, delayed(known, count))
+        span *= 8
+    return (segment_ids != 0) & (before != 0) & (segment_ids != before)
 
 
 def number_documents(segment_ids: Array) -> Array:
-    """Numbers each row's documents from 0: [B, T] -> [B, T].
-
-    Padding is skipped over, so it takes the number of the real token before it, and a document
-    that it interrupts carries on.
-    """
-    latest = jax.lax.associative_scan(lambda a, b: jnp.where(b != 0, b, a), segment_ids, axis=1)
-    before = jnp.pad(latest[:, :-1], [(0, 0), (1, 0)])
-    return jnp.cumsum((latest != before) & (before != 0), axis=1, dtype=jnp.int32)
+    """Numbers each row's documents from 0. Padding takes the number of the token before it."""
+    return jnp.cumsum(document_starts(segment_ids), axis=1, dtype=jnp.int32)
 
 
 def documents_by_chunk(segment_ids: Array, chunk: int) -> Array:
     """[B, T] -> [B, T / chunk, chunk], where 0 is the document that owns the incoming state."""
-    documents = number_documents(segment_ids).reshape(len(segment_ids), -1, chunk)
-    return documents - jnp.pad(documents[:, :-1, -1:], [(0, 0), (1, 0), (0, 0)])
+    starts = document_starts(segment_ids).reshape(len(segment_ids), -1, chunk)
+    return jnp.cumsum(starts, axis=2, dtype=jnp.int32)
 
 
 def clear_padding(x: Array, segment_ids: Array) -> Array:
     """Zeroes x [B, T, ...] at padded positions, whatever they hold."""
     return jnp.where(jnp.expand_dims(segment_ids != 0, range(2, x.ndim)), x, 0)
+
+
+def make_tags(segment_ids: Array, chunk: int) -> Array:
+    """Twice each token's `documents_by_chunk`, plus 1 unless it is padding, in whole chunks."""
+    segment_ids = pad_tokens(segment_ids, chunk)
+    return 2 * documents_by_chunk(segment_ids, chunk).reshape(segment_ids.shape) + (
+        segment_ids != 0
+    )
+
+
+def kernel_beta(beta: Array, segment_ids: Array | None) -> Array:
+    beta = beta.astype(jnp.float32)
+    beta += jax.lax.stop_gradient(jnp.maximum(beta, SMALLEST_BETA) - beta)
+    return beta if segment_ids is None else clear_padding(beta, segment_ids)
+
+
+def beta_gradient(d_inverse: Array, beta: Array) -> Array:
+    """From the gradient of 1 / beta, which is what the kernels find."""
+    return -d_inverse / jnp.maximum(beta, SMALLEST_BETA) ** 2

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.delta_attention.inputs import activate, clear_padding, number_documents
+from pallas_kernels.delta_attention.inputs import activate, clear_padding, document_starts
 
 
 def recurrent_kda(
@@ -25,7 +25,7 @@ def recurrent_kda(
     q, k, v, gate, beta = (clear_padding(x, segment_ids) for x in (q, k, v, gate, beta))
     q, k, log_decay = activate(q, k, gate, a_log[:, None], dt_bias, lower_bound)
     decay = jnp.exp(clear_padding(log_decay, segment_ids))
-    starts = jnp.diff(number_documents(segment_ids), axis=1, prepend=0) > 0
+    starts = document_starts(segment_ids)
 
     def step(state: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         # Sums of products, not matmuls, which accelerators would round to bfloat16.

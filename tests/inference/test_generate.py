@@ -72,6 +72,9 @@ def test_samples_follow_the_distribution(temperature, top_p, want):
         ([[64]], {}, "outside"),
         ([[1]], {"temperature": -1}, "temperature"),
         ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"max_new_tokens": 4.0}, "whole number"),
+        ([[1]], {"seed": 10**30}, "whole number"),
+        ([[1]], {"stop_ids": 2}, "list of ids"),
     ],
 )
 def test_bad_requests_are_refused(model, prompts, options, message):

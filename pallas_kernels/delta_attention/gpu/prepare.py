@@ -1,0 +1,61 @@
+"""The forward kernel that is parallel over chunks."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.delta_attention.gpu.chunk import (
+    CHUNK,
+    Prepared,
+    Tokens,
+    indices,
+    inverse_length,
+    keep,
+    level,
+    levels,
+    matmul,
+    read_channels,
+    read_tags,
+    state_factors,
+)
+
+
+def _solve(n: Array, beta: Array, dtype: jnp.dtype) -> Array:
+    """Returns (I + beta N)^-1 beta, by merging ever larger diagonal blocks."""
+    t, s = indices()
+    solver = jnp.where(t == s, beta[None], keep(level(1), -n * beta[:, None] * beta[None]))
+    for half in (2, 4, 8, 16, 32):
+        solver -= matmul(matmul(solver, keep(level(half), n), dtype), solver, dtype)
+    return solver
+
+
+def prepare_kernel(
+    refs: Tokens, tags_ref: Any, out: Prepared, *, lower_bound: float, channels: int
+) -> None:
+    dtype, size = refs.q.dtype, refs.q.shape[1]
+    documents = read_tags(tags_ref[...])
+    scales = (inverse_length(refs.q, documents) * size**-0.5, inverse_length(refs.k, documents))
+
+    def add_channels(i: Array, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        scores, n, diagonal = sums
+        block = pl.ds(i * channels, channels)
+        x = read_channels(refs, block, scales, documents, lower_bound)
+        since_start, until_end, out.kept[block] = state_factors(x, documents, dtype)
+        out.queries[:, block] = (x.q * since_start).astype(dtype)
+        out.keys[:, block] = (x.k * since_start).astype(dtype)
+        out.writers[:, block] = (x.k * until_end).astype(dtype)
+        for each in levels(documents):
+            rows, columns = each.factors(x, dtype)
+            scores += keep(each.pairs, matmul(x.q * rows, x.k * columns, dtype, (1, 1)))
+            n += keep(each.pairs, matmul(x.k * rows, x.k * columns, dtype, (1, 1)))
+        return scores, n, diagonal + jnp.sum(x.q * x.k, axis=1)
+
+    zeros = jnp.zeros((CHUNK, CHUNK), jnp.float32)
+    start = (zeros, zeros, jnp.zeros(CHUNK, jnp.float32))
+    scores, n, diagonal = jax.lax.fori_loop(0, size // channels, add_channels, start)
+    t, s = indices()
+    out.scores[...] = jnp.where(t == s, diagonal[:, None], scores).astype(dtype)
+    out.solver[...] = _solve(n, refs.beta[...], dtype).astype(dtype)

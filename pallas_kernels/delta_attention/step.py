@@ -1,0 +1,96 @@
+"""The public op for decoding: KDA on one token a row."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, P
+
+from pallas_kernels.delta_attention import tpu
+from pallas_kernels.delta_attention.api import check_arguments, check_implementation
+from pallas_kernels.delta_attention.inputs import activate
+from pallas_kernels.devices import target_platform
+
+
+def kda_step(
+    q: Array,
+    k: Array,
+    v: Array,
+    gate: Array,
+    beta: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array,
+    lower_bound: float | None = -5.0,
+    reset: Array | None = None,
+    active: Array | None = None,
+    implementation: str | None = None,
+    interpret: Any = False,
+) -> tuple[Array, Array]:
+    """`kda` for one token, in float32. Under a jit that donates `state`, it is updated in place.
+
+    The TPU kernel has no gradient; `kda` has.
+
+    Args:
+        q: Queries [B, H, K].
+        k: Keys [B, H, K].
+        v: Values [B, H, V].
+        gate: Decay logits [B, H, K].
+        beta: Write strengths [B, H].
+        a_log: [H].
+        dt_bias: [H, K].
+        state: [B, H, K, V].
+        lower_bound: As for `kda`.
+        reset: [B]. These rows start from an empty state, whatever `state` holds.
+        active: [B]. The other rows have no token: their output is 0, and only `reset` changes them.
+        implementation: "xla" or "tpu". None picks by the mesh's device.
+        interpret: Whether to run the Pallas kernel in the interpreter.
+
+    Returns:
+        The output [B, H, V] and the new float32 state.
+    """
+    if q.ndim != 3 or v.ndim != 3:
+        raise ValueError(f"kda_step: q and v must be [B, H, D], not {q.shape} and {v.shape}.")
+    check_arguments("kda_step", q, k, v, gate, beta, a_log, dt_bias, lower_bound, state)
+    reset = jnp.zeros(len(q), bool) if reset is None else jnp.asarray(reset, bool)
+    active = jnp.ones(len(q), bool) if active is None else jnp.asarray(active, bool)
+    if not reset.shape == active.shape == (len(q),):
+        shapes = f"{reset.shape} and {active.shape}"
+        raise ValueError(f"kda_step: reset and active must be {(len(q),)}, not {shapes}.")
+    limit = tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype)
+    if implementation is None:
+        implementation = "tpu" if target_platform() == "tpu" and not limit else "xla"
+    check_implementation("kda_step", implementation, ("xla", "tpu"), limit, interpret)
+    arrays = (q, k, v, gate, beta, a_log, dt_bias, state, reset, active)
+    return _run(arrays, lower_bound, implementation, interpret)
+
+
+def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array]:
+    q, k, v, gate, beta, a_log, dt_bias, state, reset, active = arrays
+    q, k, log_decay = activate(q, k, gate, a_log[:, None], dt_bias, lower_bound)
+    q, k, v, log_decay, beta = (
+        jnp.where(active[:, None, None], x, 0) for x in (q, k, v, log_decay, beta[..., None])
+    )
+    state = jnp.where(reset[:, None, None, None], 0, state) * jnp.exp(log_decay)[..., None]
+    # Sums of products, not matmuls, which accelerators would round to bfloat16.
+    written = beta * (v - jnp.sum(state * k[..., None], axis=-2))
+    out = jnp.sum(state * q[..., None], axis=-2) + jnp.sum(q * k, -1, keepdims=True) * written
+    return out.astype(v.dtype), state + k[..., None] * written[..., None, :]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _run(
+    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Any
+) -> tuple[Array, Array]:
+    local: Any = functools.partial(_plain_step, lower_bound=lower_bound)
+    if implementation == "tpu" and arrays[0].size:
+        local = functools.partial(tpu.fused_step, lower_bound=lower_bound, interpret=interpret)
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return local(*arrays)
+    batch, heads, size = jax.typeof(arrays[0]).sharding.spec
+    if size:
+        raise ValueError("kda_step: only the batch and head axes of q may be sharded.")
+    both = P(batch, heads)
+    specs = (*[both] * 5, P(heads), P(heads), both, P(batch), P(batch))
+    return jax.shard_map(local, out_specs=both, check_vma=False)(*map(jax.reshard, arrays, specs))

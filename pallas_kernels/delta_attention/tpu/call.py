@@ -1,0 +1,141 @@
+"""Calls the TPU kernels. Arrays are read as [B, T, H * D], which is how projections write them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.delta_attention.inputs import (
+    LOWEST_BOUND,
+    beta_gradient,
+    kernel_beta,
+    make_tags,
+)
+from pallas_kernels.delta_attention.tpu.backward import backward_kernel
+from pallas_kernels.delta_attention.tpu.blocks import Blocks, Grid, Inputs, Saved
+from pallas_kernels.delta_attention.tpu.forward import forward_kernel
+from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
+from pallas_kernels.delta_attention.tpu.tiles import LIFT
+
+FORWARD = Blocks(step=32, group=8, delay=0.25)
+BACKWARD = Blocks(step=16, group=4, delay=0.5)
+
+
+class _Options(NamedTuple):
+    lower_bound: float
+    interpret: Any
+    forward: Blocks
+    backward: Blocks
+
+
+def unsupported(
+    key_size: int, value_size: int, dtype: jnp.dtype, lower_bound: float | None
+) -> str | None:
+    """Says why the kernels cannot take this job, if they cannot."""
+    if lower_bound is None or lower_bound < LOWEST_BOUND:
+        return f"the TPU kernel needs a lower_bound of {LOWEST_BOUND} or more, not {lower_bound}"
+    if key_size != HEAD_SIZE or value_size != HEAD_SIZE:
+        sizes = f"keys of {key_size} and values of {value_size}"
+        return f"the TPU kernel needs heads of {HEAD_SIZE}, not {sizes}"
+    if dtype not in (jnp.bfloat16, jnp.float32):
+        return f"the TPU kernel needs bfloat16 or float32, not {dtype}"
+    return None
+
+
+def _like(x: Array, shape: tuple[int, ...] | None = None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape or x.shape, x.dtype)
+
+
+def _present(specs: Any, arrays: Any) -> Any:
+    """Drops the specs of the arrays that are None."""
+    return jax.tree.map(lambda spec, x: None if x is None else spec, specs, arrays)
+
+
+def _forward(
+    inputs: Inputs, tags: Array | None, options: _Options, save: bool
+) -> tuple[Array, Array, Saved | None]:
+    grid = Grid(inputs, options.forward, reverse=False)
+    saved = Saved(*[_like(inputs.q, grid.saved_shape)] * 4) if save else None
+    state = jax.ShapeDtypeStruct((*inputs.beta.shape[:2], HEAD_SIZE, HEAD_SIZE), jnp.float32)
+    return grid.call(
+        functools.partial(forward_kernel, grid=grid, lower_bound=options.lower_bound),
+        name="kda_forward",
+        in_specs=_present((grid.inputs, grid.tags), (inputs, tags)),
+        out_specs=(grid.tokens, pl.BlockSpec(memory_space=pl.ANY), grid.saved if save else None),
+        out_shape=(_like(inputs.v), state, saved),
+        interpret=options.interpret,
+    )(inputs, tags)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _kda(inputs: Inputs, tags: Array | None, options: _Options) -> tuple[Array, Array]:
+    return _forward(inputs, tags, options, save=False)[:2]
+
+
+def _kda_forward(
+    inputs: Inputs, tags: Array | None, options: _Options
+) -> tuple[tuple[Array, Array], Any]:
+    out, state, saved = _forward(inputs, tags, options, save=True)
+    return (out, state), (inputs._replace(v=None), tags, saved)
+
+
+def _kda_backward(
+    options: _Options, residuals: Any, cotangents: tuple[Array, Array]
+) -> tuple[Inputs, None]:
+    inputs, tags, saved = residuals
+    d_out, d_state = cotangents
+    grid = Grid(inputs, options.backward, reverse=True)
+    by_row = _like(inputs.rate, (len(d_out), *inputs.rate.shape))
+    shapes = jax.tree.map(_like, inputs._replace(v=d_out))._replace(rate=by_row, bias=by_row)
+    operands = (inputs._replace(beta=None, state=None), tags, saved, d_out, d_state)
+    [grads] = grid.call(
+        functools.partial(backward_kernel, grid=grid, lower_bound=options.lower_bound),
+        name="kda_backward",
+        in_specs=_present((grid.inputs, grid.tags, grid.saved, grid.tokens, grid.state), operands),
+        out_specs=[_present(grid.inputs._replace(rate=grid.row_sum, bias=grid.row_sum), shapes)],
+        out_shape=[shapes],
+        interpret=options.interpret,
+    )(*operands)
+    d_beta = beta_gradient(grads.beta * (LIFT * HEAD_SIZE**-0.5), inputs.beta)
+    return grads._replace(beta=d_beta, rate=grads.rate.sum(0), bias=grads.bias.sum(0)), None
+
+
+_kda.defvjp(_kda_forward, _kda_backward)
+
+
+def fused_kda(
+    q: Array,
+    k: Array,
+    v: Array,
+    gate: Array,
+    beta: Array,
+    a_log: Array,
+    dt_bias: Array,
+    state: Array | None,
+    segment_ids: Array | None,
+    lower_bound: float,
+    interpret: Any,
+    blocks: tuple[Blocks, Blocks] = (FORWARD, BACKWARD),
+) -> tuple[Array, Array]:
+    """See `pallas_kernels.kda`."""
+    batch, length, heads, _ = q.shape
+    if segment_ids is None and length % CHUNK:
+        segment_ids = jnp.ones((batch, length), jnp.int32)
+    tags = None if segment_ids is None else make_tags(segment_ids, CHUNK)[:, None]
+    q, k, v, gate = (pad_tokens(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
+    inputs = Inputs(
+        q,
+        k,
+        v,
+        gate,
+        beta=pad_tokens(kernel_beta(beta, segment_ids), CHUNK).mT[:, :, None],
+        rate=jnp.repeat(jnp.exp(a_log.astype(jnp.float32)), HEAD_SIZE)[None],
+        bias=dt_bias.astype(jnp.float32).reshape(1, -1),
+        state=None if state is None else state.astype(jnp.float32),
+    )
+    out, state = _kda(inputs, tags, _Options(lower_bound, interpret, *blocks))
+    return out[:, :length].reshape(batch, length, heads, -1), state
