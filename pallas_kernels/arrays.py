@@ -17,6 +17,11 @@ def precision(dtype: jnp.dtype) -> str | None:
     return None if dtype == jnp.bfloat16 else "highest"
 
 
+def split_for_matmul(x: Array, dtype: jnp.dtype) -> list[Array]:
+    """Parts that add up to x and, each rounded to `dtype`, still hold 16 bits of it or more."""
+    return [x] if dtype == jnp.float32 else [x, x - x.astype(dtype)]
+
+
 def pad_tokens(x: Array, multiple: int, axis: int = 1) -> Array:
     """Appends zeros, which as segment ids mark padding, up to a multiple of `multiple`."""
     return jnp.pad(x, [(0, -size % multiple * (i == axis)) for i, size in enumerate(x.shape)])

@@ -107,7 +107,7 @@ def _run(
     def local(*arrays: Any) -> tuple[Array, Array]:
         *inputs, state, segment_ids = arrays
         q, _, v, *_ = inputs
-        if state is None and (implementation != "tpu" or q.size == 0):
+        if state is None and (implementation not in _LIMITS or q.size == 0):
             shape = (len(q), *q.shape[2:], v.shape[-1])
             state = jnp.zeros_like(q, jnp.float32, shape)
         if q.size == 0:

@@ -33,9 +33,13 @@ class Launch(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    prepare: Launch = Launch(32, 4, 1)
-    scan: Launch = Launch(64, 4, 2)
-    gradients: Launch = Launch(16, 4, 1)
+    prepare: Launch
+    scan: Launch
+    gradients: Launch
+
+
+def choose_blocks(dtype: Any) -> Blocks:
+    return Blocks(Launch(32, 4, 1), Launch(64, 4, 2), Launch(16, 4, 1))
 
 
 class _Options(NamedTuple):
@@ -68,27 +72,28 @@ def _call(
 
 
 class _ByChunk:
-    """The blocks of a program that has one chunk of one head. The grid is (chunk, head, row)."""
+    """The blocks of programs that have one chunk of one head, which `parts` of them share."""
 
-    def __init__(self, tokens: Tokens):
+    def __init__(self, tokens: Tokens, parts: int = 1):
         batch, heads, length = tokens.beta.shape
-        size = tokens.q.shape[-1] // heads
-        self.grid, self.size = (length // CHUNK, heads, batch), size
-        self.tags = pl.BlockSpec((None, CHUNK), lambda c, h, b: (b, c))
-        beta = pl.BlockSpec((None, None, CHUNK), lambda c, h, b: (b, h, c))
-        channel = pl.BlockSpec((size,), lambda c, h, b: (h,))
-        self.tokens = Tokens._make([*[self.flat(size)] * 3, beta, channel, channel])
+        self.size, self.parts = tokens.q.shape[-1] // heads, parts
+        self.grid = (length // CHUNK * parts, heads, batch)
+        self.tags = self._spec((None, CHUNK), lambda b, h, c: (b, c))
+        beta = self._spec((None, None, CHUNK), lambda b, h, c: (b, h, c))
+        channel = self._spec((self.size,), lambda b, h, c: (h,))
+        self.tokens = Tokens._make([*[self.flat(self.size)] * 3, beta, channel, channel])
+
+    def _spec(self, shape: tuple[int | None, ...], at: Callable[..., Any]) -> pl.BlockSpec:
+        return pl.BlockSpec(shape, lambda program, h, b: at(b, h, program // self.parts))
 
     def flat(self, size: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, CHUNK, size), lambda c, h, b: (b, c, h))
+        return self._spec((None, CHUNK, size), lambda b, h, c: (b, c, h))
 
     def rows(self, size: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, None, CHUNK, size), lambda c, h, b: (b, h, c, 0))
+        return self._spec((None, None, CHUNK, size), lambda b, h, c: (b, h, c, 0))
 
     def each(self, *shape: int) -> pl.BlockSpec:
-        return pl.BlockSpec(
-            (None, None, None, *shape), lambda c, h, b: (b, h, c, *[0] * len(shape))
-        )
+        return self._spec((None, None, None, *shape), lambda *at: (*at, *[0] * len(shape)))
 
 
 def _prepare(tokens: Tokens, tags: Array, options: _Options) -> Prepared:
@@ -153,8 +158,9 @@ def _gradients(
     cotangents: tuple[Array, Array, Array],
     options: _Options,
 ) -> Tokens:
-    blocks, launch = _ByChunk(tokens), options.blocks.gradients
     batch, heads, chunks, value_size, size = trace.states.shape
+    launch = options.blocks.gradients
+    blocks = _ByChunk(tokens, parts=max(size // launch.block, 1))
     states, values = blocks.each(value_size, size), blocks.flat(value_size)
     sums = ShapeDtypeStruct((batch, heads, chunks, size), jnp.float32)
     shapes = [ShapeDtypeStruct(x.shape, x.dtype) for x in tokens[:4]]
@@ -223,7 +229,7 @@ def fused_kda(
     beta: Array,
     a_log: Array,
     dt_bias: Array,
-    state: Array,
+    state: Array | None,
     segment_ids: Array | None,
     lower_bound: float,
     interpret: Any,
@@ -233,6 +239,8 @@ def fused_kda(
     batch, length, heads, size = q.shape
     if segment_ids is None:
         segment_ids = jnp.ones((batch, length), jnp.int32)
+    if state is None:
+        state = jnp.zeros((batch, heads, size, v.shape[-1]), jnp.float32)
     q, k, v, gate = (pad_tokens(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
     tokens = Tokens(
         q,
@@ -242,6 +250,6 @@ def fused_kda(
         rate=jnp.repeat(jnp.exp(a_log.astype(jnp.float32)), size),
         bias=dt_bias.astype(jnp.float32).ravel(),
     )
-    options = _Options(lower_bound, interpret, blocks or Blocks())
+    options = _Options(lower_bound, interpret, blocks or choose_blocks(q.dtype))
     out, state = _kda(tokens, v, state.astype(jnp.float32), make_tags(segment_ids, CHUNK), options)
     return out[:, :length].reshape(batch, length, heads, -1), state

@@ -5,6 +5,7 @@ belongs to one level: inside a tile of 16, across the middle of 32, or across th
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +49,7 @@ def matmul(a: Array, b: Array, dtype: Any, contract: tuple[int, int] = (1, 0)) -
 
 
 def keep(mask: Array, x: Array) -> Array:
+    # A Python 0 would be lowered to Triton with the mask's type.
     return jnp.where(mask, x, jnp.zeros((), x.dtype))
 
 
@@ -56,7 +58,7 @@ def indices() -> tuple[Array, Array]:
     return t, s
 
 
-def level(half: int) -> Array:
+def level(half: int | Array) -> Array:
     """Marks the pairs s < t that lie in the two halves of an aligned block of 2 * half tokens."""
     t, s = indices()
     return (s < t) & (half <= t ^ s) & (t ^ s < 2 * half)
@@ -113,25 +115,29 @@ def sum_decay(terms: Array, x: Channels, dtype: jnp.dtype) -> Array:
 class Level(NamedTuple):
     pairs: Array  # [C, C]: the pairs s < t that it covers.
     terms: Array  # [C, C]: the decays between each token and its anchor.
-    inside_tiles: bool
-
-    def factors(self, x: Channels, dtype: jnp.dtype) -> tuple[Array, Array]:
-        """The factors of the rows and of the columns."""
-        exponent = sum_decay(self.terms, x, dtype)
-        if self.inside_tiles:
-            return jnp.exp2(exponent + CENTRE), jnp.exp2(-CENTRE - exponent)
-        factor = jnp.exp2(exponent)  # Anchored between the halves, so at most 1.
-        return factor, factor
+    rows: Array  # [C, block]: the rows' factors.
+    columns: Array
+    sign: Array  # Of a column's exponent: inside a tile, the anchor lies before it.
 
 
-def levels(documents: Documents) -> list[Level]:
-    t, s = indices()
-    tile = documents.same & (t ^ s < TILE)
-    found = [Level(tile & (s < t), tile & (s <= t), inside_tiles=True)]
-    for half in (TILE, 2 * TILE):
+def over_levels[Sums](
+    add: Callable[[Level, Sums], Sums], sums: Sums, x: Channels, documents: Documents, dtype: Any
+) -> Sums:
+    """A real loop, so that only one level's masks take up registers and shared memory."""
+
+    def step(number: Array, sums: Sums) -> Sums:
+        t, s = indices()
+        inside_tiles, half = number == 0, (TILE // 2) << number
+        tile = documents.same & (t ^ s < TILE)
         towards_border = (t ^ s < half) & ((t & half != 0) == (s <= t))
-        found.append(Level(documents.same & level(half), towards_border, inside_tiles=False))
-    return found
+        pairs = jnp.where(inside_tiles, tile & (s < t), documents.same & level(half))
+        terms = jnp.where(inside_tiles, tile & (s <= t), towards_border)
+        # Anchored on the border between two halves, neither factor exceeds 1.
+        exponent = sum_decay(terms, x, dtype) + CENTRE * inside_tiles.astype(jnp.float32)
+        sign = 1 - 2 * inside_tiles.astype(jnp.float32)
+        return add(Level(pairs, terms, jnp.exp2(exponent), jnp.exp2(sign * exponent), sign), sums)
+
+    return jax.lax.fori_loop(0, (CHUNK // TILE).bit_length(), step, sums)
 
 
 def state_factors(x: Channels, documents: Documents, dtype: jnp.dtype) -> tuple[Array, ...]:

@@ -15,7 +15,8 @@ from pallas_kernels.delta_attention.gpu.chunk import (
     inverse_length,
     keep,
     level,
-    levels,
+    over_levels,
+    Level,
     matmul,
     read_channels,
     read_tags,
@@ -47,10 +48,12 @@ def prepare_kernel(
         out.queries[:, block] = (x.q * since_start).astype(dtype)
         out.keys[:, block] = (x.k * since_start).astype(dtype)
         out.writers[:, block] = (x.k * until_end).astype(dtype)
-        for each in levels(documents):
-            rows, columns = each.factors(x, dtype)
-            scores += keep(each.pairs, matmul(x.q * rows, x.k * columns, dtype, (1, 1)))
-            n += keep(each.pairs, matmul(x.k * rows, x.k * columns, dtype, (1, 1)))
+
+        def add_level(each: Level, sums: list[Array]) -> list[Array]:
+            products = (matmul(z * each.rows, x.k * each.columns, dtype, (1, 1)) for z in (x.q, x.k))
+            return [total + keep(each.pairs, z) for total, z in zip(sums, products, strict=True)]
+
+        scores, n = over_levels(add_level, [scores, n], x, documents, dtype)
         return scores, n, diagonal + jnp.sum(x.q * x.k, axis=1)
 
     zeros = jnp.zeros((CHUNK, CHUNK), jnp.float32)

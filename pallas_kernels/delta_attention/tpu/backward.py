@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels.arrays import split_for_matmul
 from pallas_kernels.delta_attention.inputs import TILE
 from pallas_kernels.delta_attention.tpu.blocks import Grid, Inputs, Saved, Unit
 from pallas_kernels.delta_attention.tpu.masks import Masks, read_tags
@@ -22,7 +23,6 @@ from pallas_kernels.delta_attention.tpu.registers import (
     matmul,
     operand,
     pad_rows,
-    split_for_matmul,
     stack_rows,
     sum_rows,
 )

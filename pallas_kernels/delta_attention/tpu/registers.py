@@ -53,11 +53,6 @@ def short_matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
     return jnp.concatenate([first[..., :CHUNK], second[..., CHUNK:]])
 
 
-def split_for_matmul(x: Array, dtype: jnp.dtype) -> list[Array]:
-    """Parts that add up to x and, each rounded to `dtype`, still hold 16 bits of it or more."""
-    return [x] if dtype == jnp.float32 else [x, x - x.astype(dtype)]
-
-
 def sum_rows(terms: Sequence[tuple[Array, Array]], dtype: jnp.dtype) -> Array:
     """For each (mask [C, C], x [G, C, D]), row t adds up the rows of x that mask[t] marks."""
     weights = jnp.concatenate([mask.astype(jnp.float32) for mask, _ in terms], axis=1)

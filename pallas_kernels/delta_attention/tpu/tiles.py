@@ -17,6 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.arrays import split_for_matmul
 from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, TILE
 from pallas_kernels.delta_attention.tpu.masks import Masks
 from pallas_kernels.delta_attention.tpu.registers import (
@@ -25,7 +26,6 @@ from pallas_kernels.delta_attention.tpu.registers import (
     indices,
     keep,
     operand,
-    split_for_matmul,
     stack_rows,
     sum_rows,
 )
