@@ -65,7 +65,9 @@ def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -
     shapes = job.shapes(jax.NamedSharding(mesh, jax.P()))
 
     def forward(segment_ids: Any, *inputs: Any) -> Any:
-        blocks = gpu.choose_blocks(dtype)._replace(**{k: gpu.Launch(*v) for k, v in launches.items()})
+        blocks = gpu.choose_blocks(dtype)._replace(
+            **{k: gpu.Launch(*v) for k, v in launches.items()}
+        )
         return job.ours(inputs, segment_ids, "gpu", blocks)
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -119,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--launches",
         type=json.loads,
-        help='block, warps and stages to try, as in \'{"scan": [32, 2, 3]}\'',
+        help="block, warps and stages to try, as in '{\"scan\": [32, 2, 3]}'",
     )
     parser.add_argument("--here", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)

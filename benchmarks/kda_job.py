@@ -1,4 +1,4 @@
-"""The job that every KDA benchmark runs, and each JAX implementation of it.
+"""The job that every KDA benchmark runs.
 
 It normalises q and k, turns the gate into a decay bounded at -5, and starts from an empty state.
 Each implementation gets its arrays in the layout that it reads, so none pays for a transpose.
@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -75,13 +74,10 @@ class Job:
         arrays: Any = (*(x.reshape(by_head) for x in inputs[:4]), *inputs[4:])
         ids = segment_ids if self.packed else None
         if blocks is None:
-            out, _ = kda(*arrays[:7], LOWER_BOUND, None, ids, implementation, interpret)  # type: ignore[call-arg]
+            out, _ = kda(
+                *arrays, segment_ids=ids, implementation=implementation, interpret=interpret
+            )
         else:
             kernels: Any = {"tpu": tpu, "gpu": gpu}[implementation]
             out, _ = kernels.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
         return out.reshape(inputs[2].shape)
-
-    def heads_first(self, x: Array) -> Array:
-        """[B, T, H * D] -> [H, B, T, D], and [B, T, H] -> [H, B, T]: tokamax's layout."""
-        by_head = x if x.shape[-1] == self.heads else x.reshape(*x.shape[:2], self.heads, self.size)
-        return jnp.moveaxis(by_head, 2, 0)

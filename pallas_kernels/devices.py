@@ -18,17 +18,20 @@ def target_platform() -> str:
     return "gpu" if platform in ("cuda", "rocm") else platform
 
 
+def gpu_capability() -> int:
+    """The target's CUDA compute capability, as 90 for an H100, or 0 if it has none."""
+    try:
+        return triton.get_gpu_info().compute_capability
+    except ValueError:
+        return 0
+
+
 def unfit_device(platform: str) -> str | None:
     """Says why the Pallas kernels for "tpu" or "gpu" cannot be compiled here, if they cannot."""
     name = platform.upper()
     if target_platform() != platform:
         return f"the {name} kernel needs a mesh of {name}s, or interpret=True"
-    if platform == "gpu":
-        try:
-            capability = triton.get_gpu_info().compute_capability
-        except ValueError:  # Neither NVIDIA's nor known to JAX.
-            capability = 0
-        if capability < 80:
-            kind = _target_device().device_kind
-            return f"the GPU kernel needs NVIDIA's Ampere or later, for bfloat16, not a {kind}"
+    if platform == "gpu" and gpu_capability() < 80:
+        kind = _target_device().device_kind
+        return f"the GPU kernel needs NVIDIA's Ampere or later, for bfloat16, not a {kind}"
     return None

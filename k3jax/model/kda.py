@@ -18,7 +18,7 @@ from k3jax.model.weights import (
     output_matrix,
     project,
 )
-from pallas_kernels import kda
+from pallas_kernels import kda, kda_step
 
 
 def short_convolution(window: Array, taps: Array, segment_ids: Array | None) -> Array:
@@ -97,19 +97,27 @@ class KDA(nnx.Module):
             short_convolution(window, taps[...], context.segment_ids).reshape(by_head)
             for window, taps in zip(windows, filters, strict=True)
         )
-        out, state = kda(
-            q,
-            k,
-            v,
-            project(project(x, self.decay_down), self.decay_up).reshape(by_head),
-            jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32)),
-            self.a_log[...],
-            self.dt_bias[...].reshape(by_head[2:]),
-            lower_bound=config.decay_lower_bound,
-            initial_state=cache.get("state"),
-            segment_ids=context.segment_ids,
-            **config.kernel_options,
-        )
+        decay = project(project(x, self.decay_down), self.decay_up).reshape(by_head)
+        beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
+        tokens = (q, k, v, decay, beta)
+        options = config.kernel_options | {
+            "a_log": self.a_log[...],
+            "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
+            "lower_bound": config.decay_lower_bound,
+        }
+        if cache and length == 1:
+            active = context.real(x)[:, 0]
+            out, state = kda_step(
+                *(z[:, 0] for z in tokens), state=cache["state"], active=active, **options
+            )
+            out = out[:, None]
+        else:
+            out, state = kda(
+                *tokens,
+                initial_state=cache.get("state"),
+                segment_ids=context.segment_ids,
+                **options,
+            )
         if cache:
             latest = context.real(x).sum(1)[:, None, None] + jnp.arange(history)[:, None]
             kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]

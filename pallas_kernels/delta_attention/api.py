@@ -23,6 +23,8 @@ def choose_kda(
     if platform not in _LIMITS:
         return "xla", None
     reason = _LIMITS[platform](key_size, value_size, jnp.dtype(dtype), lower_bound)
+    if platform == "gpu" and jnp.dtype(dtype) == jnp.float32:
+        reason = "in float32 the GPU kernel has no tensor cores to use"
     reason = unfit_device(platform) or reason
     return ("xla", reason) if reason else (platform, None)
 

@@ -5,6 +5,12 @@ over chunks (`prepare`, `gradients`), and one that walks the chunks in order wit
 that need the state (`scan`).
 """
 
-from pallas_kernels.delta_attention.gpu.call import Blocks, Launch, choose_blocks, fused_kda, unsupported
+from pallas_kernels.delta_attention.gpu.call import (
+    Blocks,
+    Launch,
+    choose_blocks,
+    fused_kda,
+    unsupported,
+)
 
 __all__ = ["Blocks", "Launch", "choose_blocks", "fused_kda", "unsupported"]

@@ -22,6 +22,7 @@ from pallas_kernels.delta_attention.inputs import (
     l2_normalize,
     make_tags,
 )
+from pallas_kernels.devices import gpu_capability, target_platform
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -38,8 +39,18 @@ class Blocks(NamedTuple):
     gradients: Launch
 
 
+def _is_large_gpu() -> bool:
+    """Whether a block may have 227 kB of shared memory. The interpreter has no limit."""
+    return target_platform() != "gpu" or 90 <= gpu_capability() < 110
+
+
 def choose_blocks(dtype: Any) -> Blocks:
-    return Blocks(Launch(32, 4, 1), Launch(64, 4, 2), Launch(16, 4, 1))
+    """Chosen by the compiler's report of shared memory and spills, not by timing."""
+    if dtype == jnp.float32:
+        return Blocks(Launch(16, 8, 1), Launch(32, 8, 1), Launch(16, 8, 1))
+    # Hopper's matmuls take 64 rows. Before it, 32 spill less, and an L4 has no room for more.
+    values = 64 if _is_large_gpu() else 32
+    return Blocks(Launch(16, 4, 1), Launch(values, 4, 2), Launch(16, 4, 1))
 
 
 class _Options(NamedTuple):
@@ -59,6 +70,8 @@ def unsupported(
         return f"the GPU kernel needs heads of 32, 64 or 128, not {sizes}"
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"the GPU kernel needs bfloat16 or float32, not {dtype}"
+    if dtype == jnp.float32 and not _is_large_gpu():
+        return "the GPU kernel needs bfloat16, or for float32 the shared memory of an H100"
     return None
 
 
@@ -72,28 +85,25 @@ def _call(
 
 
 class _ByChunk:
-    """The blocks of programs that have one chunk of one head, which `parts` of them share."""
+    """The blocks of a program that has one chunk of one head."""
 
-    def __init__(self, tokens: Tokens, parts: int = 1):
+    def __init__(self, tokens: Tokens):
         batch, heads, length = tokens.beta.shape
-        self.size, self.parts = tokens.q.shape[-1] // heads, parts
-        self.grid = (length // CHUNK * parts, heads, batch)
-        self.tags = self._spec((None, CHUNK), lambda b, h, c: (b, c))
-        beta = self._spec((None, None, CHUNK), lambda b, h, c: (b, h, c))
-        channel = self._spec((self.size,), lambda b, h, c: (h,))
+        self.grid, self.size = (length // CHUNK, heads, batch), tokens.q.shape[-1] // heads
+        self.tags = pl.BlockSpec((None, CHUNK), lambda c, h, b: (b, c))
+        beta = pl.BlockSpec((None, None, CHUNK), lambda c, h, b: (b, h, c))
+        channel = pl.BlockSpec((self.size,), lambda c, h, b: (h,))
         self.tokens = Tokens._make([*[self.flat(self.size)] * 3, beta, channel, channel])
 
-    def _spec(self, shape: tuple[int | None, ...], at: Callable[..., Any]) -> pl.BlockSpec:
-        return pl.BlockSpec(shape, lambda program, h, b: at(b, h, program // self.parts))
-
     def flat(self, size: int) -> pl.BlockSpec:
-        return self._spec((None, CHUNK, size), lambda b, h, c: (b, c, h))
+        return pl.BlockSpec((None, CHUNK, size), lambda c, h, b: (b, c, h))
 
     def rows(self, size: int) -> pl.BlockSpec:
-        return self._spec((None, None, CHUNK, size), lambda b, h, c: (b, h, c, 0))
+        return pl.BlockSpec((None, None, CHUNK, size), lambda c, h, b: (b, h, c, 0))
 
     def each(self, *shape: int) -> pl.BlockSpec:
-        return self._spec((None, None, None, *shape), lambda *at: (*at, *[0] * len(shape)))
+        whole = [0] * len(shape)
+        return pl.BlockSpec((None, None, None, *shape), lambda c, h, b: (b, h, c, *whole))
 
 
 def _prepare(tokens: Tokens, tags: Array, options: _Options) -> Prepared:
@@ -160,7 +170,7 @@ def _gradients(
 ) -> Tokens:
     batch, heads, chunks, value_size, size = trace.states.shape
     launch = options.blocks.gradients
-    blocks = _ByChunk(tokens, parts=max(size // launch.block, 1))
+    blocks = _ByChunk(tokens)
     states, values = blocks.each(value_size, size), blocks.flat(value_size)
     sums = ShapeDtypeStruct((batch, heads, chunks, size), jnp.float32)
     shapes = [ShapeDtypeStruct(x.shape, x.dtype) for x in tokens[:4]]

@@ -9,15 +9,15 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.delta_attention.gpu.chunk import (
     CHUNK,
+    Level,
     Prepared,
     Tokens,
     indices,
     inverse_length,
     keep,
     level,
-    over_levels,
-    Level,
     matmul,
+    over_levels,
     read_channels,
     read_tags,
     state_factors,
@@ -50,7 +50,9 @@ def prepare_kernel(
         out.writers[:, block] = (x.k * until_end).astype(dtype)
 
         def add_level(each: Level, sums: list[Array]) -> list[Array]:
-            products = (matmul(z * each.rows, x.k * each.columns, dtype, (1, 1)) for z in (x.q, x.k))
+            products = (
+                matmul(z * each.rows, x.k * each.columns, dtype, (1, 1)) for z in (x.q, x.k)
+            )
             return [total + keep(each.pairs, z) for total, z in zip(sums, products, strict=True)]
 
         scores, n = over_levels(add_level, [scores, n], x, documents, dtype)

@@ -1,0 +1,74 @@
+"""What the TPU estimate compiles. Each target returns a function and its arguments' shapes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from benchmarks import peers
+from benchmarks.kda_job import Job, with_gradients
+from k3jax.model.kda import KDA
+from k3jax.model.state import Context
+from k3jax.model.weights import cast
+from k3jax.training.config import freeze
+from pallas_kernels import kda_step
+from pallas_kernels.delta_attention.tpu import Blocks
+
+type Target = tuple[Callable[..., Any], list[Any]]
+
+
+def ours(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) -> Target:
+    """`sizes` are those of a `Job`. `blocks` has a `Blocks` for each direction, as lists."""
+    job = Job(**sizes)
+    chosen = blocks and tuple(Blocks(*each) for each in blocks)
+
+    def forward(segment_ids: Array, *inputs: Array) -> Array:
+        return job.ours(inputs, segment_ids, "tpu", chosen)
+
+    shapes = job.shapes()
+    return (with_gradients(forward), [*shapes, shapes[3]]) if backward else (forward, shapes)
+
+
+def tokamax(backward: bool = False, **sizes: Any) -> Target:
+    job = Job(**sizes)
+    shapes = job.shapes()
+    shapes[1:6] = (
+        jax.eval_shape(functools.partial(peers.to_heads_first, job), x) for x in shapes[1:6]
+    )
+    return peers.tokamax(job, backward), [*shapes, shapes[3]] if backward else shapes
+
+
+def decode(steps: int, batch: int = 32, heads: int = 96, implementation: str = "tpu") -> Target:
+    """Several steps. The state is not donated here, so the first also copies it."""
+
+    def run(state: Array, tokens: list[Any], a_log: Array, dt_bias: Array) -> Any:
+        outs = []
+        for *token, reset in tokens:
+            arrays: Any = (*token, a_log, dt_bias, state)
+            out, state = kda_step(*arrays, reset=reset, implementation=implementation)
+            outs.append(out)
+        return outs, state
+
+    token = [ShapeDtypeStruct((batch, heads, 128), jnp.bfloat16)] * 4
+    token += [ShapeDtypeStruct((batch, heads), jnp.float32), ShapeDtypeStruct((batch,), bool)]
+    weights = [ShapeDtypeStruct(shape, jnp.float32) for shape in ((heads,), (heads, 128))]
+    return run, [ShapeDtypeStruct((batch, heads, 128, 128), jnp.float32), [token] * steps, *weights]
+
+
+def layer(
+    backward: bool = False, width: int = 2304, heads: int = 32, tokens: int = 8192, **changes: Any
+) -> Target:
+    """K3's whole KDA layer on packed documents, by default at Kimi Linear's size."""
+    config = dataclasses.replace(freeze("k3").model, width=width, kda_heads=heads, **changes)
+    module = jax.eval_shape(lambda: cast(KDA(config, jax.random.key(0)), jnp.bfloat16))
+
+    def forward(segment_ids: Array, module: KDA, x: Array) -> Array:
+        return module(x, Context(segment_ids), {})[0]
+
+    x = ShapeDtypeStruct((1, tokens, width), jnp.bfloat16)
+    shapes = [ShapeDtypeStruct((1, tokens), jnp.int32), module, x]
+    return (with_gradients(forward), [*shapes, x]) if backward else (forward, shapes)
