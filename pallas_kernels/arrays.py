@@ -3,6 +3,12 @@
 import jax.numpy as jnp
 from jax import Array
 
+LANES = 128  # Of a TPU's vector registers.
+
+
+def largest_divisor(n: int, limit: int) -> int:
+    return max(d for d in range(1, max(limit, 1) + 1) if n % d == 0)
+
 
 def matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
     """Rounds the operands to `dtype` and sums in float32, alike on every device."""

@@ -1,6 +1,7 @@
 """The Kimi Delta Attention layer: projections and a short convolution around the KDA kernel."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,32 +12,16 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.state import Arrays, Context
 from k3jax.model.weights import (
     gain,
-    inverse_rms,
     key_stream,
     matrix,
     normal,
     output_matrix,
     project,
 )
+from k3jax.parallel.sharding import per_shard
 from pallas_kernels import kda, kda_step
-
-
-def short_convolution(window: Array, taps: Array, segment_ids: Array | None) -> Array:
-    """A causal depthwise filter, then SiLU. It does not look back past a document's start.
-
-    Args:
-        window: [B, W - 1 + T, C]: the inputs, behind the W - 1 that came before them.
-        taps: [W, C]. The last multiplies the current token.
-        segment_ids: [B, T]. The earlier inputs belong to the first document.
-    """
-    history = len(taps) - 1
-    length = window.shape[1] - history
-    terms = [window[:, i : i + length].astype(jnp.float32) * tap for i, tap in enumerate(taps)]
-    if segment_ids is not None:
-        owner = jnp.pad(segment_ids, [(0, 0), (history, 0)], mode="edge")
-        for i in range(history):
-            terms[i] = jnp.where((owner[:, i : i + length] == segment_ids)[..., None], terms[i], 0)
-    return jax.nn.silu(sum(terms[1:], terms[0])).astype(window.dtype)
+from pallas_kernels.convolution.api import short_convolution
+from pallas_kernels.gated_norm.api import gated_norm
 
 
 def _initial_decay_bias(key: Array, size: int, lower_bound: float | None) -> Array:
@@ -81,45 +66,25 @@ class KDA(nnx.Module):
 
     def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
         config = self.config
-        batch, length, _ = x.shape
-        by_head = (batch, length, config.kda_heads, config.kda_head_size)
-        history = config.conv_size - 1
-
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
+        histories: Any = jnp.unstack(cache["history"], axis=1) if cache else [None] * 3
+
+        def convolve(taps: list[Array], inputs: Any, histories: Any, ids: Any) -> tuple[Any, None]:
+            each = zip(inputs, taps, histories, strict=True)
+            return [
+                short_convolution(*arrays, ids, **config.kernel_options) for arrays in each
+            ], None
+
+        taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
+        convolved, _ = per_shard(convolve, taps, inputs, histories, context.segment_ids)
+        out, state = self._attend(x, convolved, context, cache.get("state"))
         if cache:
-            windows = [
-                jnp.concatenate([cache["history"][:, i], z], 1) for i, z in enumerate(inputs)
-            ]
-        else:
-            windows = [jnp.pad(z, [(0, 0), (history, 0), (0, 0)]) for z in inputs]
-        filters = (self.query_taps, self.key_taps, self.value_taps)
-        q, k, v = (
-            short_convolution(window, taps[...], context.segment_ids).reshape(by_head)
-            for window, taps in zip(windows, filters, strict=True)
-        )
-        decay = project(project(x, self.decay_down), self.decay_up).reshape(by_head)
-        beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
-        tokens = (q, k, v, decay, beta)
-        options = config.kernel_options | {
-            "a_log": self.a_log[...],
-            "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
-            "lower_bound": config.decay_lower_bound,
-        }
-        if cache and length == 1:
-            active = context.real(x)[:, 0]
-            out, state = kda_step(
-                *(z[:, 0] for z in tokens), state=cache["state"], active=active, **options
+            latest = (
+                context.real(x).sum(1)[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
             )
-            out = out[:, None]
-        else:
-            out, state = kda(
-                *tokens,
-                initial_state=cache.get("state"),
-                segment_ids=context.segment_ids,
-                **options,
+            windows = (
+                jnp.concatenate(pair, axis=1) for pair in zip(histories, inputs, strict=True)
             )
-        if cache:
-            latest = context.real(x).sum(1)[:, None, None] + jnp.arange(history)[:, None]
             kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]
             cache = {"state": state, "history": jnp.stack(kept, axis=1)}
 
@@ -127,6 +92,29 @@ class KDA(nnx.Module):
             gate = project(x, self.gate)
         else:
             gate = project(project(x, self.gate_down), self.gate_up)
-        out = out * inverse_rms(out, config.norm_epsilon) * self.output_norm[...]
-        out = out.reshape(gate.shape) * jax.nn.sigmoid(gate.astype(jnp.float32))
-        return project(out.astype(x.dtype), self.output), cache, {}
+
+        def normalize(weight: Array, out: Array, gate: Array) -> tuple[Array, None]:
+            return gated_norm(out, gate, weight, config.norm_epsilon, **config.kernel_options), None
+
+        out, _ = per_shard(normalize, self.output_norm[...], out.reshape(gate.shape), gate)
+        return project(out, self.output), cache, {}
+
+    def _attend(
+        self, x: Array, convolved: list[Array], context: Context, state: Array | None
+    ) -> tuple[Array, Array]:
+        config = self.config
+        by_head = (*x.shape[:2], config.kda_heads, config.kda_head_size)
+        decay = project(project(x, self.decay_down), self.decay_up)
+        beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
+        tokens: Any = [*(z.reshape(by_head) for z in (*convolved, decay)), beta]
+        options = config.kernel_options | {
+            "a_log": self.a_log[...],
+            "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
+            "lower_bound": config.decay_lower_bound,
+        }
+        if state is not None and x.shape[1] == 1:
+            options |= {"state": state, "active": context.real(x)[:, 0]}
+            return kda_step(*(z[:, 0] for z in tokens), **options)
+        return kda(
+            *tokens, **options | {"initial_state": state, "segment_ids": context.segment_ids}
+        )

@@ -9,6 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.arrays import largest_divisor
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE, by_head, flat
 
 VMEM_BYTES = 60 * 2**20
@@ -70,10 +71,6 @@ class Unit(NamedTuple):
 
     def store(self, ref: Any, x: Array) -> None:
         ref[self.tokens, self.channels] = flat(x.astype(ref.dtype))
-
-
-def largest_divisor(n: int, limit: int) -> int:
-    return max(d for d in range(1, max(limit, 1) + 1) if n % d == 0)
 
 
 class Grid:

@@ -1,0 +1,1 @@
+"""The gated norm of each head behind KDA."""
