@@ -74,15 +74,21 @@ def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -
         jax.jit(with_gradients(forward)).lower(*shapes, shapes[3]).compile()
 
 
+def find_toolkit() -> Path | None:
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = (Path(path, "cu13") for path in (nvidia and nvidia.submodule_search_locations) or ())
+    return next((path for path in folders if (path / "bin" / "ptxas").exists()), None)
+
+
 def resources(
     name: str, dtype: str = "bfloat16", size: int = 128, launches: dict[str, Any] | None = None
 ) -> list[dict[str, Any]]:
     """Compiles in another process, whose log has the figures. Raises RuntimeError if it fails."""
-    nvidia = importlib.util.find_spec("nvidia")
-    folders = (Path(path, "cu13") for path in (nvidia and nvidia.submodule_search_locations) or ())
-    toolkit = next((path for path in folders if (path / "bin" / "ptxas").exists()), None)
+    toolkit = find_toolkit()
     if toolkit is None:
-        raise RuntimeError("There is no CUDA compiler; run `uv sync --group cuda-compiler`.")
+        raise RuntimeError(
+            "There is no CUDA compiler; run `sh scripts/setup.sh --group cuda-compiler`."
+        )
     environment = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",

@@ -6,6 +6,11 @@ from jax import Array
 LANES = 128  # Of a TPU's vector registers.
 
 
+def lane_groups(x: Array) -> list[slice]:
+    """Cuts the last axis into registers' widths. Worked one at a time, they spill less."""
+    return [slice(start, start + LANES) for start in range(0, x.shape[-1], LANES)]
+
+
 def largest_divisor(n: int, limit: int) -> int:
     return max(d for d in range(1, max(limit, 1) + 1) if n % d == 0)
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, pad_tokens
+from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_tokens
 
 HALO = 16  # The rows read from before a block: the fewest that bfloat16 allows.
 MOST_REACH = 8
@@ -29,31 +29,42 @@ def suits(length: int, channels: int, reach: int) -> bool:
     return length >= LANES and channels % LANES == 0 and 0 < reach <= MOST_REACH
 
 
-def _masked(links: Array | None, back: int, x: Array) -> Array:
-    if links is None or not back:
-        return x
-    return jnp.where(jnp.tile(links & 1 << back - 1 != 0, (1, x.shape[1] // LANES)), x, 0)
+def _masks(refs: Inputs) -> list[Array | None]:
+    """For each tap, [rows, LANES] with every bit set where its input is in the row's document."""
+    backs = range(refs.taps.shape[0])
+    if refs.links is None:
+        return [None for _ in backs]
+    links = jnp.broadcast_to(refs.links[...], (LANES, refs.x.shape[0])).T
+    return [-(links >> back - 1 & 1) if back else None for back in backs]
 
 
-def _filter(refs: Inputs, is_first: Array) -> tuple[Array, list[Array], Array | None]:
-    """Returns the sum before SiLU, the input that each tap meets, and the links as a column."""
-    rows = refs.x.shape[0]
-    before = jnp.where(
-        is_first, *(ref[...].astype(jnp.float32) for ref in (refs.history, refs.before))
+def _keep(mask: Array | None, x: Array) -> Array:
+    """A select would first have to load its mask into one of the few mask registers."""
+    bits = jax.lax.bitcast_convert_type
+    return x if mask is None else bits(bits(x, jnp.int32) & mask, jnp.float32)
+
+
+def _filter(
+    refs: Inputs, lanes: slice, masks: list[Array | None], is_first: Array
+) -> tuple[Array, list[Array]]:
+    """Returns the sum before SiLU, and the input that each tap meets."""
+    history, before, x = (
+        ref[:, lanes].astype(jnp.float32) for ref in (refs.history, refs.before, refs.x)
     )
-    window = jnp.concatenate([before, refs.x[...].astype(jnp.float32)])
-    links = None if refs.links is None else jnp.broadcast_to(refs.links[...], (LANES, rows)).T
+    window = jnp.concatenate([jnp.where(is_first, history, before), x])
     inputs = [
-        _masked(links, back, (pltpu.roll(window, back, 0) if back else window)[HALO:])
-        for back in range(refs.taps.shape[0])
+        _keep(mask, (pltpu.roll(window, back, 0) if back else window)[HALO:])
+        for back, mask in enumerate(masks)
     ]
-    terms = (x * refs.taps[back : back + 1] for back, x in enumerate(inputs))
-    return functools.reduce(jnp.add, terms), inputs, links
+    terms = (x * refs.taps[back : back + 1, lanes] for back, x in enumerate(inputs))
+    return functools.reduce(jnp.add, terms), inputs
 
 
 def _forward_kernel(refs: Inputs, out_ref: Any) -> None:
-    total = _filter(refs, pl.program_id(2) == 0)[0]
-    out_ref[...] = jax.nn.silu(total).astype(out_ref.dtype)
+    masks = _masks(refs)
+    for lanes in lane_groups(out_ref):
+        total, _ = _filter(refs, lanes, masks, pl.program_id(2) == 0)
+        out_ref[:, lanes] = jax.nn.silu(total).astype(out_ref.dtype)
 
 
 def _backward_kernel(
@@ -66,27 +77,27 @@ def _backward_kernel(
         d_before_ref[...] = jnp.zeros_like(d_before_ref)
         d_taps_ref[...] = jnp.zeros_like(d_taps_ref)
 
-    total, inputs, links = _filter(refs, pl.program_id(2) == pl.num_programs(2) - 1)
-    sigmoid = jax.nn.sigmoid(total)
-    d_total = d_out_ref[...] * sigmoid * (1 + total * (1 - sigmoid))
-    terms = []
-    for back, x in enumerate(inputs):
-        tap = slice(back, back + 1)
-        d_taps_ref[tap] += jnp.sum(d_total * x, axis=0, keepdims=True)
-        term = jnp.concatenate(
-            [jnp.zeros_like(d_before_ref), _masked(links, back, d_total) * refs.taps[tap]]
-        )
-        terms.append(pltpu.roll(term, len(term) - back, 0) if back else term)
-    d_window = functools.reduce(jnp.add, terms)
-    d_x = [d_window[HALO:-HALO], d_window[-HALO:] + d_before_ref[...]]
-    d_x_ref[...] = jnp.concatenate(d_x).astype(d_x_ref.dtype)
-    d_before_ref[...] = d_window[:HALO]
+    masks, zeros = _masks(refs), jnp.zeros((HALO, LANES), jnp.float32)
+    for lanes in lane_groups(d_x_ref):
+        total, inputs = _filter(refs, lanes, masks, pl.program_id(2) == pl.num_programs(2) - 1)
+        sigmoid = jax.nn.sigmoid(total)
+        d_total = d_out_ref[:, lanes] * sigmoid * (1 + total * (1 - sigmoid))
+        terms = []
+        for back, (mask, x) in enumerate(zip(masks, inputs, strict=True)):
+            tap = slice(back, back + 1)
+            d_taps_ref[tap, lanes] += jnp.sum(d_total * x, axis=0, keepdims=True)
+            term = jnp.concatenate([zeros, _keep(mask, d_total) * refs.taps[tap, lanes]])
+            terms.append(pltpu.roll(term, len(term) - back, 0) if back else term)
+        d_window = functools.reduce(jnp.add, terms)
+        d_x = [d_window[HALO:-HALO], d_window[-HALO:] + d_before_ref[:, lanes]]
+        d_x_ref[:, lanes] = jnp.concatenate(d_x).astype(d_x_ref.dtype)
+        d_before_ref[:, lanes] = d_window[:HALO]
 
 
 def _call(inputs: Inputs, d_out: Array | None, interpret: Any) -> Any:
     batch, length, channels = inputs.x.shape
-    width = LANES * largest_divisor(channels // LANES, 8)
-    rows = LANES * largest_divisor(length // LANES, 4)
+    width = LANES * largest_divisor(channels // LANES, 32)
+    rows = LANES  # More would spill registers.
     steps = length // rows
 
     def at(step: Array) -> Array:

@@ -68,6 +68,7 @@ def kda_step(
 
 def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array]:
     q, k, v, gate, beta, a_log, dt_bias, state, reset, active = arrays
+    dtype = v.dtype
     q, k, log_decay = activate(q, k, gate, a_log[:, None], dt_bias, lower_bound)
     q, k, v, log_decay, beta = (
         jnp.where(active[:, None, None], x, 0) for x in (q, k, v, log_decay, beta[..., None])
@@ -76,7 +77,7 @@ def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array
     # Sums of products, not matmuls, which accelerators would round to bfloat16.
     written = beta * (v - jnp.sum(state * k[..., None], axis=-2))
     out = jnp.sum(state * q[..., None], axis=-2) + jnp.sum(q * k, -1, keepdims=True) * written
-    return out.astype(v.dtype), state + k[..., None] * written[..., None, :]
+    return out.astype(dtype), state + k[..., None] * written[..., None, :]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

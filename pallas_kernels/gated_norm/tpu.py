@@ -9,15 +9,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, pad_tokens
+from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_tokens
 
 
 def suits(length: int, head_size: int) -> bool:
     return length >= LANES and head_size == LANES
-
-
-def _heads(ref: Any) -> list[slice]:
-    return [slice(start, start + LANES) for start in range(0, ref.shape[1], LANES)]
 
 
 def _factors(x_ref: Any, gate_ref: Any, head: slice, epsilon: float) -> tuple[Array, Array, Array]:
@@ -30,7 +26,7 @@ def _factors(x_ref: Any, gate_ref: Any, head: slice, epsilon: float) -> tuple[Ar
 def _forward_kernel(
     x_ref: Any, gate_ref: Any, weight_ref: Any, out_ref: Any, *, epsilon: float
 ) -> None:
-    for head in _heads(x_ref):
+    for head in lane_groups(x_ref):
         _, unit, gate = _factors(x_ref, gate_ref, head, epsilon)
         out_ref[:, head] = (unit * weight_ref[...] * gate).astype(out_ref.dtype)
 
@@ -38,7 +34,7 @@ def _forward_kernel(
 def _backward_kernel(*refs: Any, epsilon: float) -> None:
     x_ref, gate_ref, weight_ref, d_out_ref, d_x_ref, d_gate_ref, d_weight_ref = refs
     d_weight = jnp.zeros_like(weight_ref)
-    for head in _heads(x_ref):
+    for head in lane_groups(x_ref):
         scale, unit, gate = _factors(x_ref, gate_ref, head, epsilon)
         d_normed = d_out_ref[:, head] * gate
         d_weight += jnp.sum(d_normed * unit, axis=0, keepdims=True)

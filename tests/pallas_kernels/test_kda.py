@@ -10,10 +10,13 @@ from jax import P
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import choose_kda, kda
+from pallas_kernels.delta_attention import gpu, tpu
+from pallas_kernels.delta_attention.inputs import number_documents
+from pallas_kernels.delta_attention.tpu import registers
 from pallas_kernels.delta_attention.xla import chunked_kda
 from tests.helpers import assert_trees_close, l2_error
 
-FAST = ["xla", "tpu"]
+FAST = ["xla", "tpu", "gpu"]
 EVERY = ["reference", *FAST]
 TOKENS = ("q", "k", "v", "gate", "beta")
 LENGTH = 300  # Several chunks and a part of one.
@@ -201,11 +204,11 @@ def test_what_padding_holds_does_not_matter(implementation):
     np.testing.assert_array_equal(after["state"][1], x["initial_state"][1])
 
 
-@pytest.mark.parametrize("implementation", [None, "tpu"])
+@pytest.mark.parametrize("implementation", [None, "tpu", "gpu"])
 def test_the_state_carries_a_sequence_across_calls(implementation):
     x = make_inputs("slow", length=150, batch=1, heads=1)
     whole, final = kda(**x, implementation="reference")
-    for cuts in [(64, 128), (37,), tuple(range(100, 150))]:
+    for cuts in [(50, 100), tuple(range(50, 150))]:
         state, outs = x["initial_state"], []
         for piece in zip(*(np.split(x[name], cuts, axis=1) for name in TOKENS), strict=True):
             options = {"implementation": implementation, "interpret": True}
@@ -240,10 +243,55 @@ def test_xla_with_the_chunk_size_of_accelerators(lower_bound):
         )
 
 
-def test_tpu_kernels_read_no_uninitialised_memory_over_several_groups_of_heads():
+def _with_blocks(initial_state, implementation, **arguments):
+    kernels = {"tpu": tpu, "gpu": gpu}[implementation]
+    return kernels.fused_kda(**arguments, state=initial_state)
+
+
+def test_tpu_kernels_read_no_uninitialised_memory_over_several_steps_and_chains():
     simulated = pltpu.InterpretParams(uninitialized_memory="nan")
-    x = make_inputs("slow", length=256, batch=1, heads=17)  # A prime above the largest group.
-    check("tpu", x, dtype="bfloat16", interpret=simulated, lower_bound=-2.0)
+    x = make_inputs("slow", length=256, batch=2, heads=6)
+    blocks = (tpu.Blocks(step=3, group=2, delay=0.5),) * 2
+    options = {"function": _with_blocks, "blocks": blocks, "lower_bound": -2.0}
+    check("tpu", x, dtype="bfloat16", interpret=simulated, **options)
+
+
+@pytest.mark.parametrize("decay", ["slow", "strong"])
+def test_tpu_kernels_as_they_are_traced_before_v6e(decay, monkeypatch):
+    monkeypatch.setattr(registers, "is_recent_chip", lambda: False)
+    blocks = (tpu.Blocks(step=4, group=2, delay=0),) * 2  # Two steps of two chunks.
+    x, segments = make_inputs(decay, length=500, batch=1), [ids((1, 200), (0, 9), (2, 291))]
+    check("tpu", x, segments, "bfloat16", function=_with_blocks, blocks=blocks, lower_bound=-5.0)
+
+
+@pytest.mark.parametrize("sizes", [(32, 64), (128, 32)])
+def test_gpu_kernels_with_other_heads_and_blocks(sizes):
+    blocks = gpu.Blocks(gpu.Launch(64, 4, 1), gpu.Launch(16, 4, 2), gpu.Launch(32, 4, 1))
+    options = {"function": _with_blocks, "blocks": blocks, "lower_bound": -3.0}
+    check("gpu", make_inputs("mixed", sizes=sizes), PACKINGS["packed"], "bfloat16", **options)
+
+
+@pytest.mark.parametrize("implementation", FAST)
+def test_no_initial_state_is_an_empty_one(implementation):
+    x = make_inputs("slow", length=128, batch=1, heads=1)
+    del x["initial_state"]
+
+    def results(name):
+        outs, pullback = jax.vjp(lambda x: kda(**x, implementation=name, interpret=True), x)
+        return outs, pullback(outs)
+
+    assert_trees_close(results(implementation), results("reference"), 1e-4)
+
+
+def test_documents_are_numbered_across_any_run_of_padding():
+    rng = np.random.default_rng(0)
+    runs = zip(rng.integers(3, size=60), rng.choice([1, 2, 7, 8, 9, 64, 700], 60), strict=True)
+    row, want, latest, number = ids(*runs), [], 0, 0
+    for segment in row:
+        number += bool(segment and latest and segment != latest)
+        latest = segment or latest
+        want.append(number)
+    np.testing.assert_array_equal(number_documents(np.array([row]))[0], want)
 
 
 def test_rows_and_heads_may_be_sharded():
@@ -270,6 +318,9 @@ def test_no_tokens_leave_the_state_alone():
         ((128, 128), {"implementation": "tpu", "lower_bound": None}, "-5.0 or more"),
         ((64, 128), {"implementation": "tpu"}, "heads of 128"),
         ((128, 128), {"implementation": "tpu"}, "interpret=True"),
+        ((128, 128), {"implementation": "gpu", "lower_bound": None}, "-5.0 or more"),
+        ((96, 128), {"implementation": "gpu"}, "heads of 32, 64 or 128"),
+        ((128, 128), {"implementation": "gpu"}, "mesh of GPUs, or interpret=True"),
         ((8, 8), {"implementation": "fast"}, "no 'fast'"),
         ((8, 8), {"lower_bound": 5.0}, "must be negative"),
         ((8, 8), {"dt_bias": np.zeros(16)}, r"dt_bias must be \(2, 8\)"),
@@ -289,3 +340,27 @@ def test_the_choice_follows_the_mesh_and_explains_a_fallback():
         name, reason = choose_kda(128, 128, "bfloat16", -8.0)
     assert name == "xla"
     assert "-8.0" in reason
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "reason"),
+    [
+        ("NVIDIA H100 80GB HBM3", "bfloat16", None),
+        ("NVIDIA L4", "bfloat16", None),
+        ("NVIDIA A100-SXM4-40GB", "float32", "float32"),
+        ("Tesla T4", "bfloat16", "not a Tesla T4"),
+        ("Tesla V100-SXM2-16GB", "bfloat16", "not a Tesla V100"),
+    ],
+)
+def test_only_recent_gpus_get_the_kernel(kind, dtype, reason):
+    chip = jax.sharding.AbstractDevice(kind, None, "cuda")
+    x = {name: z.astype(dtype) for name, z in make_inputs(length=4).items()}
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        name, why = choose_kda(128, 128, dtype, -5.0)
+        if reason is None:
+            assert (name, why) == ("gpu", None)
+        else:
+            assert name == "xla"
+            assert reason in why
+            with pytest.raises(ValueError, match=reason):
+                kda(**x, implementation="gpu")

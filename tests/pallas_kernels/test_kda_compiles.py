@@ -1,25 +1,27 @@
-"""The interpreter accepts what a TPU's compiler may not, so the kernels are compiled too."""
+"""The interpreter accepts what a chip's compiler may not, so the kernels are compiled too."""
+
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import kda
+from benchmarks import gpu_compile
+from pallas_kernels import kda, kda_step
+from pallas_kernels.convolution.api import short_convolution
+from pallas_kernels.gated_norm.api import gated_norm
 from tests.helpers import TOPOLOGIES, tpu_devices
 
 JOBS = {
-    "packed": {"dtype": "bfloat16", "length": 1000, "heads": 32, "packed": True},
-    "plain": {"dtype": "bfloat16", "length": 1024, "heads": 3, "packed": False},
-    "float32": {"dtype": "float32", "length": 256, "heads": 2, "packed": True},
+    "packed": {"dtype": "bfloat16", "length": 300, "heads": 3, "packed": True},
+    "float32": {"dtype": "float32", "length": 128, "heads": 2, "packed": False},
+    "fullest": {"dtype": "bfloat16", "length": 256, "heads": 96, "packed": True},
+    "fullest float32": {"dtype": "float32", "length": 256, "heads": 32, "packed": True},
 }
+GPU_KERNELS = ["kda_prepare", "kda_scan", "kda_reverse_scan", "kda_gradients"]
 
 
-def compile_gradient(chip, dtype, length, heads, packed):
-    mesh = jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",))
-
-    def array(dtype, *shape):
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
-
+def gradient_and_shapes(dtype, length, heads, packed):
     def loss(inputs, state, segment_ids):
         out, state = kda(*inputs, initial_state=state, segment_ids=segment_ids)
         return jnp.sum(out**2) + jnp.sum(state**2)
@@ -27,16 +29,80 @@ def compile_gradient(chip, dtype, length, heads, packed):
     inputs = [array(dtype, 2, length, heads, 128)] * 4 + [array(dtype, 2, length, heads)]
     inputs += [array("float32", heads), array("float32", heads, 128)]
     segment_ids = array("int32", 2, length) if packed else None
+    return jax.grad(loss, (0, 1)), inputs, array("float32", 2, heads, 128, 128), segment_ids
+
+
+def array(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def compile_for(chip, function, *shapes, **options):
+    mesh = jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        gradient = jax.jit(jax.grad(loss, (0, 1)))
-        return gradient.lower(inputs, array("float32", 2, heads, 128, 128), segment_ids).compile()
+        jitted = jax.jit(function, in_shardings=jax.NamedSharding(mesh, jax.P()), **options)
+        return jitted.lower(*shapes).compile()
 
 
-@pytest.mark.parametrize("job", JOBS)
+def kernels_of(compiled):
+    calls = re.findall(r'%(\S+) = .*"tpu_custom_call"', compiled.as_text())
+    return [re.search(r"(kda|conv|norm)_[a-z]+", name)[0] for name in calls]
+
+
+@pytest.mark.parametrize(
+    "job",
+    [pytest.param(job, marks=pytest.mark.slow if "fullest" in job else ()) for job in JOBS],
+)
 @pytest.mark.parametrize("chip", TOPOLOGIES)
-def test_both_kernels_are_chosen_and_compile(chip, job):
-    text = compile_gradient(chip, **JOBS[job]).as_text()
-    calls = [line.split("=")[0] for line in text.splitlines() if '"tpu_custom_call"' in line]
-    assert len(calls) == 2
-    assert "kda_forward" in calls[0]
-    assert "kda_backward" in calls[1]
+def test_both_tpu_kernels_are_chosen_and_compile(chip, job):
+    compiled = compile_for(chip, *gradient_and_shapes(**JOBS[job]))
+    assert kernels_of(compiled) == ["kda_forward", "kda_backward"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "dtype", "lower_bound"), [(3, 32, "bfloat16", -5.0), (1, 3, "float32", None)]
+)
+@pytest.mark.parametrize("chip", TOPOLOGIES)
+def test_a_step_compiles_and_updates_the_state_in_place(chip, rows, heads, dtype, lower_bound):
+    state = array("float32", rows, heads, 128, 128)
+    shapes = [array(dtype, rows, heads, 128)] * 4 + [array(dtype, rows, heads)]
+    shapes += [array("float32", heads), array("float32", heads, 128), state]
+    compiled = compile_for(chip, lambda *x: kda_step(*x, lower_bound), *shapes, donate_argnums=7)
+    assert kernels_of(compiled) == ["kda_step"]
+    memory = compiled.memory_analysis()
+    assert memory.alias_size_in_bytes == 4 * state.size > memory.temp_size_in_bytes
+
+
+@pytest.mark.parametrize("chip", TOPOLOGIES)
+def test_the_kernels_around_kda_compile(chip):
+    def loss(x, taps, weight, segment_ids):
+        x = short_convolution(x, taps, segment_ids=segment_ids)
+        return jnp.sum(gated_norm(x, x, weight, 1e-5) ** 2)
+
+    shapes = [array("bfloat16", 2, 200, 256), array("float32", 4, 256), array("float32", 128)]
+    compiled = compile_for(chip, jax.grad(loss, (0, 1, 2)), *shapes, array("int32", 2, 200))
+    assert kernels_of(compiled) == [
+        "conv_forward",
+        "norm_forward",
+        "norm_backward",
+        "conv_backward",
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend")
+@pytest.mark.parametrize("name", gpu_compile.GPUS)
+def test_the_gpu_kernels_are_chosen_and_lower_for_cuda(name):
+    chip = jax.sharding.AbstractDevice(f"NVIDIA {name}", None, "cuda")
+    function, *shapes = gradient_and_shapes(**JOBS["packed"])
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.findall(r'name = "(kda_\w+)"', text) == GPU_KERNELS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", gpu_compile.GPUS)
+def test_the_gpu_kernels_compile_and_spill_little(name):
+    if gpu_compile.find_toolkit() is None:
+        pytest.skip("the cuda-compiler dependency group is not installed")
+    rows = gpu_compile.resources(name)
+    assert [row["Kernel"] for row in rows] == GPU_KERNELS
+    assert max(row["Spilled bytes"] for row in rows) < 1024
