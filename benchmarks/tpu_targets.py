@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -60,11 +61,21 @@ def decode(steps: int, batch: int = 32, heads: int = 96, implementation: str = "
 
 
 def layer(
-    backward: bool = False, width: int = 2304, heads: int = 32, tokens: int = 8192, **changes: Any
+    backward: bool = False,
+    fused: bool = True,
+    width: int = 2304,
+    heads: int = 32,
+    tokens: int = 8192,
 ) -> Target:
-    """K3's whole KDA layer on packed documents, by default at Kimi Linear's size."""
-    config = dataclasses.replace(freeze("k3").model, width=width, kda_heads=heads, **changes)
+    """K3's whole KDA layer on packed documents, by default at Kimi Linear's size.
+
+    Unless `fused`, the convolution and the output norm are left to XLA.
+    """
+    config = dataclasses.replace(freeze("k3").model, width=width, kda_heads=heads)
     module = jax.eval_shape(lambda: cast(KDA(config, jax.random.key(0)), jnp.bfloat16))
+    if not fused:
+        for op in ("convolution", "gated_norm"):
+            mock.patch(f"pallas_kernels.{op}.tpu.suits", return_value=False).start()
 
     def forward(segment_ids: Array, module: KDA, x: Array) -> Array:
         return module(x, Context(segment_ids), {})[0]

@@ -64,7 +64,8 @@ def make_inputs(decay="random", length=LENGTH, batch=2, heads=2, sizes=(128, 128
     return {name: x.astype(jnp.bfloat16).astype(np.float32) for name, x in arrays.items()}
 
 
-@jax.jit(static_argnums=(0, 1))
+# The interpreted kernels are long programs that run for a moment.
+@jax.jit(static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0})
 def _with_gradients(function, options, inputs, segment_ids, cotangents):
     results, pullback = jax.vjp(
         lambda x: function(**x, segment_ids=segment_ids, **dict(options)), inputs

@@ -59,7 +59,7 @@ def test_both_tpu_kernels_are_chosen_and_compile(chip, job):
 
 
 @pytest.mark.parametrize(
-    ("rows", "heads", "dtype", "lower_bound"), [(3, 32, "bfloat16", -5.0), (1, 3, "float32", None)]
+    ("rows", "heads", "dtype", "lower_bound"), [(3, 32, "bfloat16", -5.0), (2, 5, "float32", None)]
 )
 @pytest.mark.parametrize("chip", TOPOLOGIES)
 def test_a_step_compiles_and_updates_the_state_in_place(chip, rows, heads, dtype, lower_bound):

@@ -135,14 +135,15 @@ def backward_kernel(
             x, seen, d_p, d_n, d_readers, d_writers, dtype
         )
         d_q = _unnormalize(d_queries * x.row_factor, q, q_scale * HEAD_SIZE**-0.5)
-        d_k = d_keys * x.row_factor + (d_columns + d_stored) * x.column_factor
+        d_k_stored = d_stored * x.column_factor
+        d_k = d_keys * x.row_factor + d_columns * x.column_factor + d_k_stored
         unit.store(grads.q, d_q)
         unit.store(grads.k, _unnormalize(d_k, k, k_scale * HEAD_SIZE**-0.5))
         # A pair's term enters at its row and leaves at its column. Taken from the rounded operands
         # the two are one number, so they cancel to float32 precision, the diagonal's included.
         queries, keys, columns = (z.astype(dtype) for z in (x.queries, x.keys, x.columns))
         from_here = d_queries * queries + d_keys * keys - d_columns * columns
-        d_decay = _sum_decay_terms(from_here, d_writers * writers, masks, dtype)
+        d_decay = _sum_decay_terms(from_here, d_k_stored * k, masks, dtype)
         yield
         d_decay += jnp.sum(d_kept * saved.state[...], axis=1, keepdims=True)
         d_logit = keep(masks.real, d_decay * (sigmoid * (1 - sigmoid)))
