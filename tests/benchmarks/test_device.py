@@ -1,0 +1,46 @@
+import json
+import sys
+
+import pytest
+
+from benchmarks import device
+
+FAKE_WORKER = """
+import json, os, signal, sys
+def say(**message): print(json.dumps(message), flush=True)
+names = ["first", "crash", "raise", "hang", "last"]
+say(machine={"device": "none"}, cases=names)
+for name in names:
+    if name in sys.argv[2:]: continue
+    if name == "crash": os.kill(os.getpid(), signal.SIGKILL)
+    if name == "raise": sys.exit(say(error="ValueError: no"))
+    if name == "hang": signal.pause()
+    say(Case=name, Result="ok")
+"""
+
+
+def test_the_other_cases_survive_a_crash_an_error_and_a_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr(device, "WORKER", [sys.executable, "-c", FAKE_WORKER])
+    monkeypatch.setattr(device, "CASE_SHARE", 0.01)
+    assert device.main([f"--output={tmp_path}"]) == 1
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert {row["Case"]: row["Result"] for row in rows} == {
+        "first": "ok",
+        "crash": "failed: crashed",
+        "raise": "failed: ValueError: no",
+        "hang": "failed: took too long",
+        "last": "ok",
+    }
+
+
+@pytest.mark.slow
+def test_every_case_runs_on_a_cpu(tmp_path):
+    assert device.main([f"--output={tmp_path}", "--minutes=30"]) == 0
+    rows = {row["Case"]: row for row in json.loads((tmp_path / "results.json").read_text())["rows"]}
+    assert {"tpu", "gpu", "xla", "decode", "training"} < rows.keys()
+    assert any("blocks" in name for name in rows)
+    assert {row["Result"] for row in rows.values()} == {"ok"}
+    for name in ("tpu", "gpu", "xla"):
+        assert 1e-4 < rows[name]["Output error"] < 1e-2  # bfloat16 leaves some.
+        assert rows[name]["Forward ms"] > 0
+    assert "| training | ok |" in (tmp_path / "results.md").read_text()
