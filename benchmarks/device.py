@@ -15,7 +15,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,7 +25,9 @@ WORKER = [sys.executable, "-m", "benchmarks.device_cases"]
 CASE_SHARE = 0.45  # The most of the whole time that one case may take.
 
 
-def _messages(process: subprocess.Popen[str], seconds: Any) -> Iterator[dict[str, Any]]:
+def _messages(
+    process: subprocess.Popen[str], seconds: Callable[[], float]
+) -> Iterator[dict[str, Any]]:
     """Until the worker ends. Raises TimeoutError if one takes longer than `seconds()`."""
     lines: queue.Queue[str] = queue.Queue()
 
@@ -49,7 +51,8 @@ def supervise(worker: list[str], only: str, seconds: float, log: IO[str]) -> dic
     its cases, and then a row for each case in turn.
     """
     deadline = time.monotonic() + seconds
-    machine, names, rows = {}, [], {}
+    machine, names = {}, []
+    rows: dict[str, Any] = {}
     while time.monotonic() < deadline:
         command = [*worker, only, *rows]
         # PyTorch needs some of the GPU's memory too.

@@ -112,8 +112,15 @@ def _check_and_time(runner: Runner, checked: Runner | None = None, packed: bool 
 
 
 def _try_blocks(implementation: str, blocks: Any) -> Row:
+    """Its errors are against the kernel's own block sizes."""
     run = ours(implementation, blocks)(_main_job(), True)
-    row = _errors(run(), _results(implementation, _main_job()))
+    try:
+        got = run()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        return {"Result": "does not fit"}
+    row = _errors(got, _results(implementation, _main_job()))
     return row | {"With backward ms": _milliseconds(run)}
 
 
@@ -122,7 +129,7 @@ def _decode() -> Row:
     _, *inputs, _ = jax.device_put(job.arrays())
     inputs[:4] = (x.reshape(job.batch, 1, job.heads, -1) for x in inputs[:4])
     state = jax.random.normal(jax.random.key(0), (job.batch, job.heads, job.size, job.size))
-    want = kda(*inputs, initial_state=state, implementation="reference")
+    want = functools.partial(kda, initial_state=state, implementation="reference")(*inputs)
     token = [*(x[:, 0] for x in inputs[:5]), *inputs[5:]]
     step = jax.jit(kda_step, donate_argnums=7)
 
@@ -148,23 +155,23 @@ def _training_step() -> Row:
 
     config = freeze("small")
     rows = config.data.batch_size // config.accumulation_steps
-    shape, sizes = (1, rows, config.data.sequence_length), {"vocab_size": config.data.vocab_size}
+    shape = (1, rows, config.data.sequence_length)
+    sizes = dataclasses.replace(config.model, vocab_size=config.data.vocab_size)
     if _on_cpu():
-        shape, sizes = (1, 1, 16), {"vocab_size": 64, "width": 32, "layers": "K", "kda_heads": 1}
-    ids = np.random.default_rng(0).integers(64, size=shape, dtype=np.int32)
-    batch = {
-        "tokens": ids,
-        "targets": ids,
-        "segment_ids": ids * 0 + 1,
-        "weights": np.ones(shape, np.float32),
-    }
-    changes: Any = sizes
-    model = k3jax.create_model(dataclasses.replace(config.model, **changes))
-    state, batch, losses = (
-        TrainState(model, jax.jit(init_optimizer)(model)),
-        jax.device_put(batch),
-        [],
+        shape = (1, 1, 16)
+        sizes = dataclasses.replace(sizes, vocab_size=64, width=32, layers="K", kda_heads=1)
+    ids = np.random.default_rng(0).integers(sizes.vocab_size or 1, size=shape, dtype=np.int32)
+    batch = jax.device_put(
+        {
+            "tokens": ids,
+            "targets": np.roll(ids, -1, axis=-1),
+            "segment_ids": np.ones_like(ids),
+            "weights": np.ones(shape, np.float32),
+        }
     )
+    model = k3jax.create_model(sizes)
+    state = TrainState(model, jax.jit(init_optimizer)(model))
+    losses: list[Any] = []
 
     def run() -> Any:
         nonlocal state

@@ -74,9 +74,12 @@ class Job:
         arrays: Any = (*(x.reshape(by_head) for x in inputs[:4]), *inputs[4:])
         ids = segment_ids if self.packed else None
         if blocks is None:
-            out, _ = kda(
-                *arrays, segment_ids=ids, implementation=implementation, interpret=interpret
-            )
+            options: Any = {
+                "segment_ids": ids,
+                "implementation": implementation,
+                "interpret": interpret,
+            }
+            out, _ = kda(*arrays, **options)
         else:
             kernels: Any = {"tpu": tpu, "gpu": gpu}[implementation]
             out, _ = kernels.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)

@@ -3,7 +3,7 @@
     python -m benchmarks.tpu_profile ours v6e backward=true heads=96
     python -m benchmarks.tpu_profile my_module:my_target tpu7x
 
-A plain name is a target in benchmarks/tpu_targets.py. The exit status is 3 if the estimate has gaps.
+A plain name is a target in benchmarks/tpu_targets.py. An estimate with gaps exits with 3.
 """
 
 import argparse

@@ -46,11 +46,12 @@ def tokamax(backward: bool = False, **sizes: Any) -> Target:
 def decode(steps: int, batch: int = 32, heads: int = 96, implementation: str = "tpu") -> Target:
     """Several steps. The state is not donated here, so the first also copies it."""
 
+    step = functools.partial(kda_step, implementation=implementation)
+
     def run(state: Array, tokens: list[Any], a_log: Array, dt_bias: Array) -> Any:
         outs = []
         for *token, reset in tokens:
-            arrays: Any = (*token, a_log, dt_bias, state)
-            out, state = kda_step(*arrays, reset=reset, implementation=implementation)
+            out, state = step(*token, a_log, dt_bias, state, reset=reset)
             outs.append(out)
         return outs, state
 

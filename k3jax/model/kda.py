@@ -107,7 +107,7 @@ class KDA(nnx.Module):
         decay = project(project(x, self.decay_down), self.decay_up)
         beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
         tokens: Any = [*(z.reshape(by_head) for z in (*convolved, decay)), beta]
-        options = config.kernel_options | {
+        options: Any = config.kernel_options | {
             "a_log": self.a_log[...],
             "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
             "lower_bound": config.decay_lower_bound,

@@ -65,15 +65,15 @@ def gradients_kernel(
         d_q += d_diagonal * x.k
         d_k += d_diagonal * x.q + d_writers
 
-        def add_level(each: Level, sums: tuple[Array, ...]) -> tuple[Array, ...]:
+        def add_level(each: Level, sums: Any) -> tuple[Array, Array, Array]:
             d_q, d_k, d_decay = sums
             factors = (x.q * each.rows, x.k * each.rows, x.k * each.columns)
             queries, keys, others = (z.astype(dtype) for z in factors)
             own_p, own_n = keep(each.pairs, d_p), keep(each.pairs, d_n)
             d_queries, d_keys = matmul(own_p, others, dtype), matmul(own_n, others, dtype)
             d_others = matmul(own_p, queries, dtype, (0, 0)) + matmul(own_n, keys, dtype, (0, 0))
-            # Inside a tile, a pair's term enters at its row and leaves at its column. From the rounded
-            # operands the two are one number, and summed in two parts they cancel to 16 bits.
+            # Inside a tile, a pair's term enters at its row and leaves at its column. From the
+            # rounded operands the two are one number, and in two parts they cancel to 16 bits.
             d_exponent = d_queries * queries + d_keys * keys + each.sign * d_others * others
             for part in split_for_matmul(d_exponent, dtype):
                 d_decay += spread(each.terms, part)
