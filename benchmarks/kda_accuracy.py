@@ -13,7 +13,7 @@ from benchmarks.kda_job import Job, with_gradients
 from benchmarks.tables import markdown_table
 
 JOB = Job(tokens=640, heads=2)
-GATE_SHIFTS = {"Random": 0, "Slow decay": -7, "Strong decay": 6, "Repeated keys": -12}
+GATE_SHIFTS = {"Random": 0, "Slow decay": -7, "Strong decay": 6, "Repeated keys": -10}
 COTANGENTS = (1e-6, 1.0, 1e4)
 
 
@@ -28,7 +28,7 @@ def _run(implementation: str, *arrays: Any) -> Any:
 def _errors(implementation: str, case: str, scale: float) -> list[float]:
     ids, q, k, v, gate, beta, a_log, bias, cotangent = JOB.arrays()
     if case == "Repeated keys":
-        k, beta = k[:, :1] + 0.05 * k, 0.9 + 0.1 * beta
+        k, beta = k[:, :1] + 0.01 * k, np.full(beta.shape, 0.99)  # The worst of those tried.
     tokens = [x.astype(JOB.dtype) for x in (q, k, v, gate + GATE_SHIFTS[case], beta)]
     arrays = [*tokens, a_log, 0 * bias, (scale * cotangent).astype(JOB.dtype)]
     got = jax.device_get(_run(implementation, ids, *arrays))

@@ -53,17 +53,15 @@ def _main_row(chip: str, backward: bool) -> Row:
 
 
 def _decode_row(chip: str) -> Row:
-    def later_step(implementation: str) -> float:
-        one, two = (_report("decode", chip, steps=n, implementation=implementation) for n in (1, 2))
-        return two["time_us"] - one["time_us"]
-
-    ours, floor = later_step("tpu"), _report("decode", chip, steps=1)["io_floor_us"]
-    row: Row = {
+    one, two = (_report("decode", chip, steps=steps) for steps in (1, 2))
+    ours, floor = two["time_us"] - one["time_us"], one["io_floor_us"]
+    plain = _report("decode", chip, steps=1, implementation="xla")["time_us"]
+    return {
         "HBM floor": round(floor),
         "Ours": round(ours),
         "Over the floor": round(ours / floor, 2),
+        "XLA": round(plain),
     }
-    return row | {"XLA": round(later_step("xla"))}
 
 
 def _layer_row(chip: str, backward: bool) -> Row:

@@ -44,9 +44,9 @@ def tokamax(backward: bool = False, **sizes: Any) -> Target:
 
 
 def decode(steps: int, batch: int = 32, heads: int = 96, implementation: str = "tpu") -> Target:
-    """Several steps. The state is not donated here, so the first also copies it."""
+    """Several steps. The state is not donated here, so before the kernel's first it is copied."""
 
-    step = functools.partial(kda_step, implementation=implementation)
+    step: Any = functools.partial(kda_step, implementation=implementation)
 
     def run(state: Array, tokens: list[Any], a_log: Array, dt_bias: Array) -> Any:
         outs = []
