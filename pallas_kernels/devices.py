@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import triton
 
 
@@ -18,8 +19,13 @@ def target_platform() -> str:
     return "gpu" if platform in ("cuda", "rocm") else platform
 
 
+def tpu_generation() -> int:
+    """The target's, as 6 for a v6e, or 0 if it is no TPU that Pallas knows."""
+    return pltpu.get_tpu_info().generation if pltpu.is_tpu_device() else 0
+
+
 def gpu_capability() -> int:
-    """The target's CUDA compute capability, as 90 for an H100, or 0 if it has none."""
+    """The target's CUDA compute capability, as 90 for an H100, or 0 if Pallas knows of none."""
     try:
         return triton.get_gpu_info().compute_capability
     except ValueError:
@@ -27,11 +33,17 @@ def gpu_capability() -> int:
 
 
 def unfit_device(platform: str) -> str | None:
-    """Says why the Pallas kernels for "tpu" or "gpu" cannot be compiled here, if they cannot."""
-    name = platform.upper()
+    """Says why our kernels for "tpu" or "gpu" cannot be compiled here, if they cannot."""
+    name, kind = platform.upper(), _target_device().device_kind
     if target_platform() != platform:
         return f"the {name} kernel needs a mesh of {name}s, or interpret=True"
+    if platform == "tpu" and tpu_generation() < 5:
+        return f"the TPU kernel needs the VMEM of a v5e or later, not a {kind}"
     if platform == "gpu" and gpu_capability() < 80:
-        kind = _target_device().device_kind
-        return f"the GPU kernel needs NVIDIA's Ampere or later, for bfloat16, not a {kind}"
+        return f"the GPU kernel needs a chip that Pallas knows as Ampere or later, not a {kind}"
     return None
+
+
+def tpu_or_xla() -> str:
+    """The implementation of an op that has a kernel of ours for TPUs alone."""
+    return "xla" if unfit_device("tpu") else "tpu"

@@ -17,6 +17,7 @@ from k3jax.model.accounting import abstract_model
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
 TOPOLOGIES = {"v5e": "v5e:2x2", "v5p": "v5p:2x2x1", "v6e": "v6e:2x2", "tpu7x": "tpu7x:2x2x1"}
+OLD_TOPOLOGIES = {"v3": "v3:2x2", "v4": "v4:2x2x1"}  # Too little VMEM for our kernels.
 TOY = {
     "vocab_size": 64,
     "width": 32,
@@ -39,7 +40,7 @@ TOY = {
 def tpu_devices(chip):
     """Devices that can be compiled for, but not run on."""
     pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
-    return topologies.get_topology_desc(TOPOLOGIES[chip], "tpu").devices
+    return topologies.get_topology_desc((TOPOLOGIES | OLD_TOPOLOGIES)[chip], "tpu").devices
 
 
 @functools.cache

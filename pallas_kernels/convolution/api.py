@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.convolution import tpu
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import tpu_or_xla
 
 
 def _same_document(segment_ids: Array, back: int) -> Array:
@@ -40,7 +40,7 @@ def short_convolution(
         history = jnp.zeros((batch, reach, channels), x.dtype)
     backs = range(1, reach + 1)
     same = None if segment_ids is None else [_same_document(segment_ids, back) for back in backs]
-    if (implementation or target_platform()) == "tpu" and tpu.suits(length, channels, reach):
+    if (implementation or tpu_or_xla()) == "tpu" and tpu.suits(length, channels, reach):
         return tpu.fused_convolution(x, taps, history, same, interpret)
 
     window = jnp.concatenate([history, x], axis=1)

@@ -75,16 +75,15 @@ def kda(
             it were not there, and whose output is 0.
         implementation: "reference", "xla", "tpu" or "gpu". One that cannot do the job raises
             ValueError. None picks the fastest that can, for the mesh's device.
-        interpret: Whether to run the Pallas kernels in the interpreter, which works on any device.
+        interpret: Whether to run "tpu" or "gpu" in the interpreter, which works on any device.
 
     Returns:
         The output [B, T, H, V], and the float32 state [B, H, K, V] after the last real token.
     """
     if q.ndim != 4 or v.ndim != 4:
         raise ValueError(f"kda: q and v must be [B, T, H, D], not {q.shape} and {v.shape}.")
-    check_arguments(
-        "kda", q, k, v, gate, beta, a_log, dt_bias, lower_bound, initial_state, segment_ids
-    )
+    lower_bound = static_bound("kda", lower_bound)
+    check_arguments("kda", q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
     job = (q.shape[-1], v.shape[-1], q.dtype, lower_bound)
     if implementation is None:
         implementation = "reference" if q.shape[1] == 1 else choose_kda(*job)[0]
@@ -138,7 +137,6 @@ def check_arguments(
     beta: Array,
     a_log: Array,
     dt_bias: Array,
-    lower_bound: float | None,
     state: Array | None,
     segment_ids: Array | None = None,
 ) -> None:
@@ -163,5 +161,14 @@ def check_arguments(
             f"{op}: q, k and v must all be bfloat16, float32 or float64, "
             f"not {q.dtype}, {k.dtype} and {v.dtype}."
         )
-    if lower_bound is not None and not -math.inf < lower_bound < 0:
+
+
+def static_bound(op: str, lower_bound: Any) -> float | None:
+    """The kernels are compiled for one bound."""
+    if lower_bound is None:
+        return None
+    if isinstance(lower_bound, jax.core.Tracer):
+        raise ValueError(f"{op}: lower_bound cannot be traced; make it a static argument of jit.")
+    if not -math.inf < float(lower_bound) < 0:
         raise ValueError(f"{op}: lower_bound must be negative, or None, not {lower_bound}.")
+    return float(lower_bound)

@@ -37,4 +37,4 @@ def recurrent_kda(
 
     tokens = tuple(x.swapaxes(0, 1) for x in (q, k, v, decay, beta, starts))
     state, out = jax.lax.scan(step, state.astype(q.dtype), tokens)
-    return out.swapaxes(0, 1).astype(v.dtype), state
+    return clear_padding(out.swapaxes(0, 1), segment_ids).astype(v.dtype), state

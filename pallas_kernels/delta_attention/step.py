@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from pallas_kernels.delta_attention import tpu
-from pallas_kernels.delta_attention.api import check_arguments, check_implementation
+from pallas_kernels.delta_attention.api import check_arguments, check_implementation, static_bound
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import tpu_or_xla
 
 
 def kda_step(
@@ -29,8 +29,6 @@ def kda_step(
     interpret: Any = False,
 ) -> tuple[Array, Array]:
     """`kda` for one token, in float32. Under a jit that donates `state`, it is updated in place.
-
-    The TPU kernel has no gradient; `kda` has.
 
     Args:
         q: Queries [B, H, K].
@@ -52,7 +50,10 @@ def kda_step(
     """
     if q.ndim != 3 or v.ndim != 3:
         raise ValueError(f"kda_step: q and v must be [B, H, D], not {q.shape} and {v.shape}.")
-    check_arguments("kda_step", q, k, v, gate, beta, a_log, dt_bias, lower_bound, state)
+    if state is None:
+        raise ValueError("kda_step: state cannot be None; an empty one is zeros of [B, H, K, V].")
+    lower_bound = static_bound("kda_step", lower_bound)
+    check_arguments("kda_step", q, k, v, gate, beta, a_log, dt_bias, state)
     reset = jnp.zeros(len(q), bool) if reset is None else jnp.asarray(reset, bool)
     active = jnp.ones(len(q), bool) if active is None else jnp.asarray(active, bool)
     if not reset.shape == active.shape == (len(q),):
@@ -60,7 +61,7 @@ def kda_step(
         raise ValueError(f"kda_step: reset and active must be {(len(q),)}, not {shapes}.")
     limit = tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype)
     if implementation is None:
-        implementation = "tpu" if target_platform() == "tpu" and not limit else "xla"
+        implementation = "xla" if limit else tpu_or_xla()
     check_implementation("kda_step", implementation, ("xla", "tpu"), limit, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, state, reset, active)
     return _run(arrays, lower_bound, implementation, interpret)
@@ -86,7 +87,9 @@ def _run(
 ) -> tuple[Array, Array]:
     local: Any = functools.partial(_plain_step, lower_bound=lower_bound)
     if implementation == "tpu" and arrays[0].size:
-        local = functools.partial(tpu.fused_step, lower_bound=lower_bound, interpret=interpret)
+        plain, options = local, {"lower_bound": lower_bound, "interpret": interpret}
+        local = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
+        local.defjvp(functools.partial(jax.jvp, plain))  # Gradients are left to XLA.
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return local(*arrays)
     batch, heads, size = jax.typeof(arrays[0]).sharding.spec

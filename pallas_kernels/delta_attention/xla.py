@@ -175,7 +175,7 @@ def chunked_kda(
         written = matmul(_invert_unit_lower(beta * n), beta * (v - predicted), dtype)
         out = recalled + matmul(p, written, dtype)
         state = state * since_start[..., -1, :, None] + matmul((k * until_end).mT, written, dtype)
-        return state, out.astype(v.dtype)
+        return state, jnp.where(real, out, 0).astype(v.dtype)
 
     def split(x: Array) -> Array:
         """[B, T, H, D] -> [T / C, B, H, C, D]."""

@@ -4,14 +4,16 @@ import jax
 from jax import Array
 
 from pallas_kernels.arrays import precision
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import target_platform, tpu_generation
 from pallas_kernels.experts import tpu, xla
 
 
 def choose_grouped_matmul() -> str:
     """`ragged_dot` runs everywhere, but on a CPU it multiplies every row by every group's matrix,
     and inside a whole training step it aborts the compiler for TPU v6e (libtpu 0.0.53)."""
-    return {"cpu": "xla", "tpu": "tpu", "gpu": "ragged_dot"}[target_platform()]
+    if target_platform() == "gpu":
+        return "ragged_dot"
+    return "tpu" if tpu_generation() >= 4 else "xla"  # megablox does not compile before v4.
 
 
 def grouped_matmul(

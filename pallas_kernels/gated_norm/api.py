@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import tpu_or_xla
 from pallas_kernels.gated_norm import tpu
 
 
@@ -29,7 +29,7 @@ def gated_norm(
             does not suit are left to XLA either way.
         interpret: Whether to run the TPU kernel in the interpreter.
     """
-    if (implementation or target_platform()) == "tpu" and tpu.suits(x.shape[1], len(weight)):
+    if (implementation or tpu_or_xla()) == "tpu" and tpu.suits(x.shape[1], len(weight)):
         return tpu.fused_norm(x, gate, weight, epsilon, interpret)
     heads = x.astype(jnp.float32).reshape(*x.shape[:2], -1, len(weight))
     heads *= jax.lax.rsqrt(jnp.mean(heads**2, axis=-1, keepdims=True) + epsilon)

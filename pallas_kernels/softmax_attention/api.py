@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import target_platform, tpu_generation
 from pallas_kernels.softmax_attention import tpu, xla
 
 
@@ -12,7 +12,7 @@ def choose_attention() -> tuple[str, str | None]:
     """Returns the implementation that `causal_attention` picks, and why if it falls back."""
     platform = target_platform()
     if platform == "tpu":
-        return "tpu", None
+        return ("tpu", None) if tpu_generation() >= 4 else ("xla", "splash needs a v4 or later")
     return "xla", "cuDNN's kernel takes no segment ids" if platform == "gpu" else None
 
 

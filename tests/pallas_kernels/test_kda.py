@@ -205,6 +205,34 @@ def test_what_padding_holds_does_not_matter(implementation):
     np.testing.assert_array_equal(after["state"][1], x["initial_state"][1])
 
 
+@pytest.mark.parametrize("implementation", EVERY)
+def test_a_cotangent_at_padding_is_ignored(implementation):
+    x, segments = make_inputs("slow"), np.array(PACKINGS["padded"], np.int32)
+    options = (("implementation", implementation), ("interpret", True))
+    before, after = (
+        _with_gradients(kda, options, x, segments, [d_out, x["initial_state"]])
+        for d_out in (x["v"], np.where(segments[..., None, None], x["v"], np.nan))
+    )
+    assert_trees_close(after, before, 0)
+
+
+@pytest.mark.parametrize("implementation", FAST)
+def test_vmap_gives_each_member_its_own_results(implementation):
+    x = make_inputs("slow", length=64, batch=1, heads=1)
+    keys = np.stack([x["k"], x["q"]])
+
+    @jax.jit(static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
+    def results(name):
+        def both(k):
+            options = {"implementation": name, "interpret": True, "lower_bound": np.float32(-4)}
+            outs, pullback = jax.vjp(lambda k: kda(**x | {"k": k}, **options), k)
+            return outs, pullback(outs)
+
+        return jax.vmap(both)(keys)
+
+    assert_trees_close(results(implementation), results("reference"), 1e-4)
+
+
 @pytest.mark.parametrize("implementation", [None, "tpu", "gpu"])
 def test_the_state_carries_a_sequence_across_calls(implementation):
     x = make_inputs("slow", length=150, batch=1, heads=1)

@@ -58,6 +58,12 @@ def test_both_tpu_kernels_are_chosen_and_compile(chip, job):
     assert kernels_of(compiled) == ["kda_forward", "kda_backward"]
 
 
+def test_the_tpu_kernels_compile_under_vmap():
+    function, *shapes = gradient_and_shapes(**JOBS["packed"] | {"length": 128, "heads": 1})
+    shapes = jax.tree.map(lambda x: array(x.dtype, 2, *x.shape), shapes)
+    assert compile_for("v6e", jax.vmap(function), *shapes).as_text().count('"tpu_custom_call"') == 2
+
+
 @pytest.mark.parametrize(
     ("rows", "heads", "dtype", "lower_bound"), [(3, 32, "bfloat16", -5.0), (2, 5, "float32", None)]
 )

@@ -41,6 +41,16 @@ def test_steps_follow_the_recurrence(implementation, dtype, lower_bound, heads):
     assert l2_error(state, final) < 1e-6
 
 
+def test_the_kernel_has_the_gradient_of_kda():
+    x = make_inputs("slow", length=1, batch=1)
+
+    def gradient(function):
+        return jax.grad(lambda x: sum((y**2).sum() for y in function(x)))(x)
+
+    got = gradient(lambda x: step(x, 0, x["initial_state"], implementation="tpu"))
+    assert_trees_close(got, gradient(lambda x: kda(**x)), 1e-5)
+
+
 def test_rows_and_heads_may_be_sharded():
     x = make_inputs(length=1, sizes=(8, 6))
     out, state = kda(**x)
@@ -56,6 +66,7 @@ def test_rows_and_heads_may_be_sharded():
     [
         ({"implementation": "tpu"}, "heads of 128"),
         ({"implementation": "gpu"}, "no 'gpu'"),
+        ({"state": None}, "an empty one is zeros"),
         ({"reset": np.zeros(3)}, r"must be \(2,\)"),
         ({"state": np.zeros((2, 2, 8))}, r"state must be \(2, 2, 8, 8\)"),
     ],

@@ -7,11 +7,12 @@ import jax
 import pytest
 
 import k3jax
+from k3jax.model.accounting import describe_kernels
 from k3jax.parallel.sharding import BATCH, spec
 from k3jax.training.config import freeze
 from k3jax.training.loop import abstract_state
 from k3jax.training.step import train_step
-from tests.helpers import toy_batch, tpu_devices
+from tests.helpers import OLD_TOPOLOGIES, TOY, toy_batch, tpu_devices
 
 pytestmark = pytest.mark.slow  # Each takes about three minutes on two cores.
 
@@ -49,6 +50,16 @@ def test_small_holds_our_kernels_and_fits(chip, count):
     total = memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
     print(f"{total / 1e9:.1f} GB on each of {count} {chip}")
     assert total < 0.9 * HBM_BYTES[chip]
+
+
+@pytest.mark.parametrize("chip", OLD_TOPOLOGIES)
+def test_an_old_tpu_falls_back_and_says_why(chip):
+    model = TOY | {"kda_head_size": 128, "dtype": "bfloat16"}
+    devices = tpu_devices(chip)[:1]
+    text = compile_step({"model": model, "data": {"batch_size": 2}}, devices).as_text()
+    assert not re.search(r"%\S*(kda|conv|norm)_forward", text)
+    with jax.set_mesh(k3jax.make_mesh(devices)):
+        assert "a v5e or later" in describe_kernels(k3jax.ModelConfig(**model))
 
 
 def test_tiny_compiles_for_a_tpu_with_the_xla_path():

@@ -61,14 +61,16 @@ def _forward(
     grid = Grid(inputs, options.forward, reverse=False)
     saved = Saved(*[_like(inputs.q, grid.saved_shape)] * 4) if save else None
     state = jax.ShapeDtypeStruct((*inputs.beta.shape[:2], HEAD_SIZE, HEAD_SIZE), jnp.float32)
-    return grid.call(
+    call = grid.call(
         functools.partial(forward_kernel, grid=grid, lower_bound=options.lower_bound),
         name="kda_forward",
         in_specs=_present((grid.inputs, grid.tags), (inputs, tags)),
         out_specs=(grid.tokens, pl.BlockSpec(memory_space=pl.ANY), grid.saved if save else None),
         out_shape=(_like(inputs.v), state, saved),
         interpret=options.interpret,
-    )(inputs, tags)
+    )
+    # Pallas cannot batch an output that stays in HBM, as the final state does.
+    return jax.custom_batching.sequential_vmap(call)(inputs, tags)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

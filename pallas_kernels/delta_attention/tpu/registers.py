@@ -6,11 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.arrays import precision
 from pallas_kernels.delta_attention.inputs import L2_EPSILON
-from pallas_kernels.devices import target_platform
+from pallas_kernels.devices import target_platform, tpu_generation
 
 CHUNK = 128
 HEAD_SIZE = 128
@@ -18,7 +17,7 @@ HEAD_SIZE = 128
 
 def is_recent_chip() -> bool:
     """From v6e on, the MXU is 256 wide and the vector unit has bfloat16. So has the interpreter."""
-    return target_platform() != "tpu" or pltpu.get_tpu_info().generation >= 6
+    return target_platform() != "tpu" or tpu_generation() >= 6
 
 
 def operand(x: Array, dtype: jnp.dtype) -> Array:
