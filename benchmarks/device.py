@@ -95,18 +95,25 @@ def main(argv: Sequence[str] | None = None) -> int | str:
         "--output", type=Path, default="runs/benchmark", help="(default: runs/benchmark)"
     )
     parser.add_argument("--minutes", type=float, default=7.8, help="the time limit (default: 7.8)")
-    parser.add_argument("--only", type=re.compile, default="", help="a pattern for cases' names")
+    parser.add_argument("--only", default="", help="a pattern for cases' names")
     options = parser.parse_args(argv)
     if not options.minutes > 0:
         parser.error("--minutes must be positive")
     try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
+    try:
         options.output.mkdir(parents=True, exist_ok=True)
         with (options.output / "log.txt").open("w") as log:
-            results = supervise(WORKER, options.only.pattern, 60 * options.minutes, log)
+            results = supervise(WORKER, options.only, 60 * options.minutes, log)
     except (OSError, RuntimeError) as error:
         return str(error)
     if not results["rows"]:
-        return f"No case matches {options.only.pattern}; docs/kernels.md lists them."
+        return (
+            f"No case on this {results['machine']['device']} matches {options.only}. "
+            "docs/kernels.md lists the cases, with the device and the package that each needs."
+        )
     heading = ", ".join(f"{name}: {value}" for name, value in results["machine"].items())
     table = f"{heading}\n\n{markdown_table(results['rows'])}\n"
     (options.output / "results.md").write_text(table)

@@ -15,18 +15,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import device_checks, peers
 from benchmarks.kda_job import Job, with_gradients
 from benchmarks.timing import median_seconds
-from pallas_kernels import choose_kda, kda, kda_step
+from pallas_kernels import choose_kda, kda_step
 from pallas_kernels.delta_attention import gpu, tpu
 from pallas_kernels.devices import target_platform
 
 type Row = dict[str, Any]
 # Takes a job and whether to add the backward pass. What it returns runs that, and gives the arrays.
 type Runner = Callable[[Job, bool], Callable[[], Any]]
-
-LIMITS = {"Output error": 1e-2, "Gradient error": 3e-2}  # Relative L2, as in the tests.
 
 
 def _on_cpu() -> bool:
@@ -57,27 +55,20 @@ def ours(implementation: str, blocks: Any = None) -> Runner:
     return runner
 
 
-def _tokamax(job: Job, backward: bool, convert: bool = False) -> Callable[[], Any]:
+def _tokamax(job: Job, backward: bool) -> Callable[[], Any]:
     arrays = jax.device_put(_arrays(job))
     for i in (1, 2, 3, 4, 5, 8):
         arrays[i] = peers.to_heads_first(job, arrays[i])
-    run = functools.partial(jax.jit(peers.tokamax(job, backward)), *arrays[: 8 + backward])
-    return (lambda: [peers.from_heads_first(x) for x in run()[:6]]) if convert else run
+    return functools.partial(jax.jit(peers.tokamax(job, backward)), *arrays[: 8 + backward])
+
+
+def _fla(job: Job, backward: bool) -> Callable[[], Any]:
+    return peers.fla(job, _arrays(job), backward)
 
 
 def _errors(got: Any, want: Any) -> Row:
     """Of the output, and the worst of the gradients of q, k, v, the gate and beta."""
-
-    def error(a: Any, b: Any) -> float:
-        a = a.detach().float().cpu().numpy() if hasattr(a, "detach") else a
-        a, b = np.asarray(a, np.float32), np.asarray(b, np.float32)
-        return float(f"{np.linalg.norm(a - b) / np.linalg.norm(b):.1e}")
-
-    output, *gradients = (error(a, b) for a, b in zip(got[:6], want[:6], strict=True))
-    errors = {"Output error": output, "Gradient error": float(np.max(gradients))}
-    exact = all(errors[name] <= limit for name, limit in LIMITS.items())
-    finite = {name: x if np.isfinite(x) else "not finite" for name, x in errors.items()}
-    return {"Result": "ok" if exact else "inexact", **finite}
+    return device_checks.compare((got[:1], got[1:6]), (want[:1], want[1:6]))
 
 
 def _milliseconds(run: Callable[[], Any]) -> float:
@@ -99,16 +90,27 @@ def _results(implementation: str, job: Job) -> Any:
     return jax.device_get(ours(implementation)(job, True)())
 
 
-def _check_and_time(runner: Runner, checked: Runner | None = None, packed: bool = False) -> Row:
+def _times(runner: Runner, job: Job, both: Callable[[], Any]) -> Row:
+    forward = {} if job.packed else {"Forward ms": _milliseconds(runner(job, False))}
+    return forward | {"With backward ms": _milliseconds(both)}
+
+
+def _check_and_time(implementation: str, packed: bool = False) -> Row:
     job = dataclasses.replace(_main_job(), packed=packed)
     # The reference keeps every token's state for its backward pass, so the check is shorter.
     short = dataclasses.replace(job, tokens=min(job.tokens, 512))
+    runner = ours(implementation)
     both = runner(job, True)
-    got = both() if short == job and not checked else (checked or runner)(short, True)()
-    row = _errors(got, _results("reference", short))
-    if not packed:
-        row["Forward ms"] = _milliseconds(runner(job, False))
-    return row | {"With backward ms": _milliseconds(both)}
+    got = both() if short == job else runner(short, True)()
+    return _errors(got, _results("reference", short)) | _times(runner, job, both)
+
+
+def _peer(runner: Runner, implementation: str, convert: Callable[[Any], Any]) -> Row:
+    """Its errors are against our results on the whole job, since it tunes itself for each size."""
+    job = _main_job()
+    both = runner(job, True)
+    got = [convert(x) for x in both()[:6]]
+    return _errors(got, _results(implementation, job)) | _times(runner, job, both)
 
 
 def _try_blocks(implementation: str, blocks: Any) -> Row:
@@ -127,23 +129,16 @@ def _try_blocks(implementation: str, blocks: Any) -> Row:
 def _decode() -> Row:
     job = Job(batch=2, tokens=1, heads=2) if _on_cpu() else Job(batch=32, tokens=1, heads=96)
     _, *inputs, _ = jax.device_put(job.arrays())
-    inputs[:4] = (x.reshape(job.batch, 1, job.heads, -1) for x in inputs[:4])
-    state = jax.random.normal(jax.random.key(0), (job.batch, job.heads, job.size, job.size))
-    want = functools.partial(kda, initial_state=state, implementation="reference")(*inputs)
-    token = [*(x[:, 0] for x in inputs[:5]), *inputs[5:]]
+    inputs[:5] = (*(x.reshape(job.batch, job.heads, -1) for x in inputs[:4]), inputs[4][:, 0])
+    state = jnp.zeros((job.batch, job.heads, job.size, job.size))
     step = jax.jit(kda_step, donate_argnums=7)
 
     def run() -> Any:
         nonlocal state
-        out, state = step(*token, state)
+        out, state = step(*inputs, state)
         return out
 
-    errors = [
-        float(jnp.linalg.norm((a - b).astype(jnp.float32)) / jnp.linalg.norm(b.astype(jnp.float32)))
-        for a, b in ((run(), want[0][:, 0]), (state, want[1]))
-    ]
-    result = "ok" if all(error <= LIMITS["Output error"] for error in errors) else "inexact"
-    return {"Result": result, "Forward ms": _milliseconds(run)}
+    return device_checks.step() | {"Forward ms": _milliseconds(run)}
 
 
 def _training_step() -> Row:
@@ -216,20 +211,22 @@ def _other_blocks(implementation: str) -> dict[str, Any]:
 def cases() -> dict[str, Callable[[], Row]]:
     platform, chosen = target_platform(), choose_kda(128, 128, jnp.bfloat16, -5.0)[0]
     kernels = ["tpu", "gpu"] if _on_cpu() else [chosen] * (chosen != "xla")
-    found = {name: functools.partial(_check_and_time, ours(name)) for name in (*kernels, "xla")}
+    partial = functools.partial
+    found: dict[str, Any] = {name: partial(_check_and_time, name) for name in (*kernels, "xla")}
+    found[f"{chosen}, packed"] = partial(_check_and_time, chosen, packed=True)
+    found[f"{chosen}, states"] = device_checks.states_and_padding
+    found["decode"] = _decode
+    if platform != "gpu":
+        found["convolution and norm"] = device_checks.convolution_and_norm
+    found["training"] = _training_step
     if platform == "tpu" and importlib.util.find_spec("tokamax"):
-        converted = functools.partial(_tokamax, convert=True)
-        found["tokamax"] = functools.partial(_check_and_time, _tokamax, converted)
+        found["tokamax"] = partial(_peer, _tokamax, chosen, peers.from_heads_first)
     if platform == "gpu" and importlib.util.find_spec("fla"):
-        found["fla"] = functools.partial(
-            _check_and_time, lambda job, backward: peers.fla(job, _arrays(job), backward)
-        )
-    found[f"{chosen}, packed"] = functools.partial(_check_and_time, ours(chosen), packed=True)
-    found |= {"decode": functools.partial(_decode), "training": functools.partial(_training_step)}
+        found["fla"] = partial(_peer, _fla, chosen, lambda x: x.detach().float().cpu().numpy())
     for name in kernels[-1:]:
         for label, blocks in list(_other_blocks(name).items())[: 1 if _on_cpu() else None]:
-            found[f"{name} blocks: {label}"] = functools.partial(_try_blocks, name, blocks)
-    return dict(found)
+            found[f"{name} blocks: {label}"] = partial(_try_blocks, name, blocks)
+    return found
 
 
 def main(only: str, *done: str) -> None:

@@ -65,13 +65,17 @@ def _decode_row(chip: str) -> Row:
 
 
 def _layer_row(chip: str, backward: bool) -> Row:
-    fused, plain = (_report("layer", chip, backward=backward, fused=f) for f in (True, False))
+    fused = _report("layer", chip, backward=backward)
+    # On tpu7x, XLA sends this one's copies to the SparseCores.
+    plain = estimate("benchmarks.tpu_targets:layer", chip, backward=backward, fused=False)
     kda = sum(op["time_us"] for op in fused["ops"] if "kda_" in op["name"])
     return {
         "Layer": round(fused["time_us"]),
         "KDA": round(kda),
         "Convolution and norm": round(fused["pallas_us"] - kda),
-        "Layer, with those two left to XLA": round(plain["time_us"]),
+        "Layer, with those two left to XLA": "has gaps"
+        if plain["gaps"]
+        else round(plain["time_us"]),
     }
 
 

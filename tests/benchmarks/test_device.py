@@ -1,9 +1,10 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
-from benchmarks import device
+from benchmarks import device, device_checks
 
 FAKE_WORKER = """
 import json, os, signal, sys
@@ -33,11 +34,34 @@ def test_the_other_cases_survive_a_crash_an_error_and_a_hang(tmp_path, monkeypat
     }
 
 
+@pytest.mark.parametrize(
+    ("output", "gradient", "result"),
+    [(1.005, 1.02, "ok"), (1.02, 1, "inexact"), (1, 1.04, "inexact"), (1, np.nan, "inexact")],
+)
+def test_the_worst_array_decides_a_check(output, gradient, result):
+    got = ([1.0, output], [1.0, gradient, 1.0])
+    assert device_checks.compare(got, ([1.0] * 2, [1.0] * 3))["Result"] == result
+
+
+def test_a_bad_pattern_is_named(capsys):
+    with pytest.raises(SystemExit):
+        device.main(["--only=("])
+    assert "--only is not a regular expression" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_every_case_runs_on_a_cpu(tmp_path):
     assert device.main([f"--output={tmp_path}", "--minutes=30"]) == 0
     rows = {row["Case"]: row for row in json.loads((tmp_path / "results.json").read_text())["rows"]}
-    assert {"tpu", "gpu", "xla", "decode", "training"} < rows.keys()
+    assert {
+        "tpu",
+        "gpu",
+        "xla",
+        "xla, states",
+        "decode",
+        "convolution and norm",
+        "training",
+    } < rows.keys()
     assert any("blocks" in name for name in rows)
     assert {row["Result"] for row in rows.values()} == {"ok"}
     for name in ("tpu", "gpu", "xla"):
