@@ -77,9 +77,9 @@ class Saver:
         logging.getLogger("absl").addFilter(_has_no_traceback)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        try:
-            with self._explained():
-                self._checkpointer.close()
-        finally:
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        with self._explained():
+            self._checkpointer.close()
+        # After one thread's write has failed, the others fail in their own time: stay quiet.
+        if error is None:
             logging.getLogger("absl").removeFilter(_has_no_traceback)
