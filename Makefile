@@ -8,8 +8,9 @@ train:
 	@sh scripts/setup.sh --no-dev
 	$(BIN)/python train.py $(ARGS)
 
+# These tests compile many programs that each run for a moment, so LLVM need not optimise them.
 test: setup
-	$(PYTEST) -m "not slow" $(ARGS)
+	XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS" $(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -1,6 +1,8 @@
 """One suite for every implementation of KDA, against the recurrence in float64."""
 
+import functools
 import itertools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -93,10 +95,17 @@ def run(
         )
 
 
+@functools.cache
+def _exact(job):
+    """The recurrence is slower than what it checks, and most jobs come six times."""
+    inputs, segment_ids, options = pickle.loads(job)
+    return run("reference", inputs, segment_ids, "float64", **options)
+
+
 def check(implementation, inputs, segment_ids=None, dtype="float32", tolerance=None, **options):
     got = run(implementation, inputs, segment_ids, dtype, **options)
     options = {name: options[name] for name in ("cotangent", "lower_bound") if name in options}
-    want = run("reference", inputs, segment_ids, "float64", **options)
+    want = _exact(pickle.dumps((inputs, segment_ids, options)))
     limits = (2e-5, 2e-3) if dtype == "float32" else (1e-2, 3e-2)
     # In float32, the decay's gradient is the least exact: it is a sum of terms that nearly cancel.
     tight = ("out", "state") if dtype == "bfloat16" else set(want) - {"gate", "a_log", "dt_bias"}
