@@ -92,7 +92,7 @@ def test_a_long_text_comes_in_bounded_pieces_that_tokenize_like_the_whole(tmp_pa
         ("a.json", b'[{"text": "a"}]', "line 1: each line must be one JSON object"),
         ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2: this is not UTF-8"),
         ("a.txt", "one\ntwo\ncafé".encode("cp1252"), "a.txt, line 3: this is not UTF-8"),
-        ("a.txt.gz", gzip.compress(PLAIN.encode())[:-9], "truncated"),
+        ("a.txt.gz", gzip.compress(PLAIN.encode(), mtime=0)[:-9], "truncated"),
         ("a.jsonl.zst", b"\x28\xb5\x2f\xfd....", "zstd file; unpack it"),
     ],
 )
