@@ -1,5 +1,7 @@
 """What every implementation does to its inputs: norms, decay and document boundaries."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,6 +9,7 @@ from jax import Array
 from pallas_kernels.arrays import pad_tokens
 
 L2_EPSILON = 1e-6
+LOG2_E = math.log2(math.e)
 # The most that a tile of tokens may decay, in nats. Centred, its factors stay within e^±40, which
 # leaves float32 and bfloat16 (limit e^88) room for very small and very large gradients.
 TILE_DECAY = 80.0
@@ -16,8 +19,12 @@ LOWEST_BOUND = -TILE_DECAY / TILE
 SMALLEST_BETA = 1e-9
 
 
+def inverse_length(x: Array) -> Array:
+    return jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
+
+
 def l2_normalize(x: Array) -> Array:
-    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)
+    return x * inverse_length(x)
 
 
 def log_decay(biased_gate: Array, a_log: Array, lower_bound: float | None) -> Array:

@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import precision
-from pallas_kernels.delta_attention.inputs import L2_EPSILON, LOWEST_BOUND, TILE
+from pallas_kernels.delta_attention.inputs import L2_EPSILON, LOG2_E, LOWEST_BOUND, TILE
 
 CHUNK = 64
-LOG2_E = math.log2(math.e)
 CENTRE = math.ceil(-LOWEST_BOUND * TILE * LOG2_E / 2)
 
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.delta_attention.inputs import TILE
+from pallas_kernels.delta_attention.inputs import TILE, inverse_length
 from pallas_kernels.delta_attention.tpu.blocks import Grid, Inputs, Saved, Unit
 from pallas_kernels.delta_attention.tpu.masks import Masks, read_tags
 from pallas_kernels.delta_attention.tpu.registers import (
@@ -16,7 +16,6 @@ from pallas_kernels.delta_attention.tpu.registers import (
     HEAD_SIZE,
     by_head,
     halves,
-    inverse_length,
     keep,
     matmul,
     operand,

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import precision
-from pallas_kernels.delta_attention.inputs import L2_EPSILON
 from pallas_kernels.devices import target_platform, tpu_generation
 
 CHUNK = 128
@@ -89,7 +88,3 @@ def by_head(x: Array) -> Array:
 
 def flat(x: Array) -> Array:
     return jnp.concatenate(jnp.unstack(x), axis=1)
-
-
-def inverse_length(x: Array) -> Array:
-    return jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + L2_EPSILON)

@@ -10,9 +10,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, log_decay
+from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, inverse_length, log_decay
 from pallas_kernels.delta_attention.tpu.call import unsupported
-from pallas_kernels.delta_attention.tpu.registers import HEAD_SIZE, inverse_length, keep
+from pallas_kernels.delta_attention.tpu.registers import HEAD_SIZE, keep
 
 STATES_A_STEP = 64
 

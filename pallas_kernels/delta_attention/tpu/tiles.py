@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import split_for_matmul
-from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, TILE
+from pallas_kernels.delta_attention.inputs import LOG2_E, LOWEST_BOUND, TILE
 from pallas_kernels.delta_attention.tpu.masks import Masks
 from pallas_kernels.delta_attention.tpu.registers import (
     CHUNK,
@@ -31,7 +31,6 @@ from pallas_kernels.delta_attention.tpu.registers import (
 )
 
 WIDE_TILE = 32
-LOG2_E = math.log2(math.e)
 LIFT_BITS = 21
 LIFT = 2.0**LIFT_BITS
 
