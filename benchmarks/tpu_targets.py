@@ -9,15 +9,17 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
+from jax.tree_util import Partial
 
 from benchmarks import peers
-from benchmarks.kda_job import Job, with_gradients
+from benchmarks.kda_job import LOWER_BOUND, Job, with_gradients
 from k3jax.model.kda import KDA
 from k3jax.model.state import Context
 from k3jax.model.weights import cast
 from k3jax.training.config import freeze
 from pallas_kernels import kda_step
-from pallas_kernels.delta_attention.tpu import Blocks
+from pallas_kernels.arrays import matmul
+from pallas_kernels.delta_attention.tpu import BACKWARD, FORWARD, Blocks, fused_piece
 
 type Target = tuple[Callable[..., Any], list[Any]]
 
@@ -29,6 +31,21 @@ def ours(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) 
 
     def forward(segment_ids: Array, *inputs: Array) -> Array:
         return job.ours(inputs, segment_ids, "tpu", chosen)
+
+    shapes = job.shapes()
+    return (with_gradients(forward), [*shapes, shapes[3]]) if backward else (forward, shapes)
+
+
+def piece(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) -> Target:
+    """`ours` as one shard of a longer sequence, with a step of the exchange but not its traffic."""
+    job = Job(**sizes)
+    chosen: Any = tuple(Blocks(*each) for each in blocks) if blocks else (FORWARD, BACKWARD)
+    exchange = Partial(lambda transition, state: matmul(transition, state, jnp.float32) + state)
+
+    def forward(segment_ids: Array, *inputs: Array) -> Array:
+        by_head = (x.reshape(job.batch, job.tokens, job.heads, -1) for x in inputs[:4])
+        arrays: Any = (*by_head, *inputs[4:], segment_ids if job.packed else None, exchange)
+        return fused_piece(*arrays, LOWER_BOUND, False, chosen).reshape(inputs[2].shape)
 
     shapes = job.shapes()
     return (with_gradients(forward), [*shapes, shapes[3]]) if backward else (forward, shapes)

@@ -62,5 +62,6 @@ def load(source: Source, dtype: Any = jnp.bfloat16, *, kernels: str = "auto") ->
         ValueError: The folder holds no such model, or a tensor is missing, unused or misshapen.
     """
     execution: dict[str, Any] = {"dtype": jnp.dtype(dtype).name, "kernels": kernels}
-    config = dataclasses.replace(load_config(source), scan_layers=True, **execution)
+    execution |= {"scan_layers": True, "remat": "sublayer"}
+    config = dataclasses.replace(load_config(source), **execution)
     return load_weights(source, config, dtype)

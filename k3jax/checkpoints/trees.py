@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from k3jax.model.weights import is_variable
+from k3jax.parallel.sharding import is_variable
 
 
 def named_variables(tree: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from k3jax.errors import require
 from k3jax.settings import check_types
 
 # How the model is run, as against what it is: the same weights work under any of these.
-EXECUTION_KEYS = ("dtype", "scan_layers", "kernels")
+EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -54,6 +54,7 @@ class ModelConfig:
 
     dtype: str = "float32"
     scan_layers: bool = True
+    remat: str = "sublayer"
     kernels: str = "auto"
 
     def __post_init__(self) -> None:
@@ -80,6 +81,7 @@ class ModelConfig:
         choices = {
             "activation": ("situ", "silu"),
             "dtype": ("float32", "bfloat16"),
+            "remat": ("sublayer", "offload", "none"),
             "kernels": ("auto", "xla", "interpret"),
         }
         for name, allowed in choices.items():
@@ -109,6 +111,11 @@ class ModelConfig:
             "moe": moe,
         }
         return {kind: layers for kind, layers in kinds.items() if layers}
+
+    @property
+    def is_scanned(self) -> bool:
+        """Autodiff cannot go through the loop over layers, so `remat="none"` unrolls it."""
+        return self.scan_layers and self.remat != "none"
 
     @property
     def kernel_options(self) -> dict[str, Any]:

@@ -12,15 +12,18 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.state import Arrays, Context
 from k3jax.model.weights import (
     gain,
+    input_matrix,
     key_stream,
     matrix,
     normal,
     output_matrix,
     project,
 )
-from k3jax.parallel.sharding import per_shard
+from k3jax.parallel.context import halo, rows_are_split, state_exchange
+from k3jax.parallel.sharding import shard
 from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
+from pallas_kernels.delta_attention.pieces import kda_piece
 from pallas_kernels.gated_norm.api import gated_norm
 
 
@@ -40,44 +43,43 @@ class KDA(nnx.Module):
         width, heads, size = config.width, config.kda_heads, config.kda_head_size
         channels = heads * size
         self.config = config
-        self.query = matrix(next(keys), width, channels, heads)
-        self.key = matrix(next(keys), width, channels, heads)
-        self.value = matrix(next(keys), width, channels, heads)
+        self.query = input_matrix(next(keys), width, channels, heads)
+        self.key = input_matrix(next(keys), width, channels, heads)
+        self.value = input_matrix(next(keys), width, channels, heads)
+        taps = ((config.conv_size, channels), (3 * config.conv_size) ** -0.5)
         self.query_taps, self.key_taps, self.value_taps = (
-            nnx.Param(
-                normal(next(keys), (config.conv_size, channels), (3 * config.conv_size) ** -0.5)
-            )
-            for _ in range(3)
+            nnx.Param(normal(next(keys), *taps, None, "tensor")) for _ in range(3)
         )
         self.decay_down = matrix(next(keys), width, size)
-        self.decay_up = matrix(next(keys), size, channels)
-        self.a_log = nnx.Param(jnp.zeros(heads, jnp.float32))
+        self.decay_up = input_matrix(next(keys), size, channels)
+        self.a_log = nnx.Param(shard(jnp.zeros(heads, jnp.float32), "tensor"))
         self.dt_bias = nnx.Param(
-            _initial_decay_bias(next(keys), channels, config.decay_lower_bound)
+            shard(_initial_decay_bias(next(keys), channels, config.decay_lower_bound), "tensor")
         )
-        self.beta = matrix(next(keys), width, heads)
+        self.beta = input_matrix(next(keys), width, heads)
         if config.kda_full_rank_gate:
-            self.gate = matrix(next(keys), width, channels)
+            self.gate = input_matrix(next(keys), width, channels)
         else:
             self.gate_down = matrix(next(keys), width, size)
-            self.gate_up = matrix(next(keys), size, channels)
+            self.gate_up = input_matrix(next(keys), size, channels)
         self.output_norm = gain(size)
         self.output = output_matrix(next(keys), channels, width)
 
     def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
         config = self.config
+        x, ids = context.gather(x), context.gather(context.segment_ids)
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
-        histories: Any = jnp.unstack(cache["history"], axis=1) if cache else [None] * 3
-
-        def convolve(taps: list[Array], inputs: Any, histories: Any, ids: Any) -> tuple[Any, None]:
-            each = zip(inputs, taps, histories, strict=True)
-            return [
-                short_convolution(*arrays, ids, **config.kernel_options) for arrays in each
-            ], None
-
+        histories: Any = [None] * 3
+        if cache:
+            histories = jnp.unstack(cache["history"], axis=1)
+        elif rows_are_split():
+            histories = [halo(z, ids, config.conv_size - 1) for z in inputs]
         taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
-        convolved, _ = per_shard(convolve, taps, inputs, histories, context.segment_ids)
-        out, state = self._attend(x, convolved, context, cache.get("state"))
+        convolved = [
+            short_convolution(*arrays, ids, **config.kernel_options)
+            for arrays in zip(inputs, taps, histories, strict=True)
+        ]
+        out, state = self._attend(x, convolved, ids, cache.get("state"))
         if cache:
             latest = (
                 context.real(x).sum(1)[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
@@ -92,18 +94,16 @@ class KDA(nnx.Module):
             gate = project(x, self.gate)
         else:
             gate = project(project(x, self.gate_down), self.gate_up)
-
-        def normalize(weight: Array, out: Array, gate: Array) -> tuple[Array, None]:
-            return gated_norm(out, gate, weight, config.norm_epsilon, **config.kernel_options), None
-
-        out, _ = per_shard(normalize, self.output_norm[...], out.reshape(gate.shape), gate)
-        return project(out, self.output), cache, {}
+        weight, epsilon = self.output_norm[...], config.norm_epsilon
+        out = gated_norm(out.reshape(gate.shape), gate, weight, epsilon, **config.kernel_options)
+        return context.reduce(project(out, self.output)), cache, {}
 
     def _attend(
-        self, x: Array, convolved: list[Array], context: Context, state: Array | None
-    ) -> tuple[Array, Array]:
+        self, x: Array, convolved: list[Array], ids: Array | None, state: Array | None
+    ) -> tuple[Array, Any]:
+        """Returns the output, and the new state if there was one."""
         config = self.config
-        by_head = (*x.shape[:2], config.kda_heads, config.kda_head_size)
+        by_head = (*x.shape[:2], -1, config.kda_head_size)
         decay = project(project(x, self.decay_down), self.decay_up)
         beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
         tokens: Any = [*(z.reshape(by_head) for z in (*convolved, decay)), beta]
@@ -112,9 +112,10 @@ class KDA(nnx.Module):
             "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
             "lower_bound": config.decay_lower_bound,
         }
+        if state is None and rows_are_split():
+            options |= {"segment_ids": ids, "exchange": state_exchange(ids)}
+            return kda_piece(*tokens, **options), None
         if state is not None and x.shape[1] == 1:
-            options |= {"state": state, "active": context.real(x)[:, 0]}
+            options |= {"state": state, "active": None if ids is None else ids[:, 0] != 0}
             return kda_step(*(z[:, 0] for z in tokens), **options)
-        return kda(
-            *tokens, **options | {"initial_state": state, "segment_ids": context.segment_ids}
-        )
+        return kda(*tokens, **options | {"initial_state": state, "segment_ids": ids})

@@ -7,15 +7,28 @@ from jax import Array
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.state import Arrays, Context
-from k3jax.model.weights import gain, key_stream, matrix, output_matrix, project, rms_norm
-from k3jax.parallel.sharding import max_over_shards
+from k3jax.model.weights import (
+    gain,
+    input_matrix,
+    key_stream,
+    matrix,
+    output_matrix,
+    project,
+    rms_norm,
+)
+from k3jax.parallel.context import attend_to_row, rows_are_split, trade_halves
+from k3jax.parallel.sharding import BATCH, join_shards, max_over_shards
 from pallas_kernels.arrays import precision
 from pallas_kernels.softmax_attention.api import causal_attention
 from pallas_kernels.softmax_attention.xla import ranged_attention
 
-LATENT_EPSILON = (
-    1e-6  # Moonshot's code uses this in the two latent norms, whatever the config says.
-)
+# Moonshot's code uses this in the two latent norms, whatever the config says.
+LATENT_EPSILON = 1e-6
+
+
+def _by_head(x: Array, size: int) -> Array:
+    """[B, T, H * size] -> [B, H, T, size]."""
+    return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
 
 
 class MLA(nnx.Module):
@@ -29,13 +42,13 @@ class MLA(nnx.Module):
             self.query_down = matrix(next(keys), width, config.query_rank)
             self.query_norm = gain(config.query_rank)
         query_size = config.key_size + config.shared_key_size
-        self.query = matrix(next(keys), config.query_rank or width, heads * query_size, heads)
+        self.query = input_matrix(next(keys), config.query_rank or width, heads * query_size, heads)
         self.kv_down = matrix(next(keys), width, config.kv_rank + config.shared_key_size)
         self.kv_norm = gain(config.kv_rank)
-        self.key = matrix(next(keys), config.kv_rank, heads * config.key_size, heads)
-        self.value = matrix(next(keys), config.kv_rank, heads * config.value_size, heads)
+        self.key = input_matrix(next(keys), config.kv_rank, heads * config.key_size, heads)
+        self.value = input_matrix(next(keys), config.kv_rank, heads * config.value_size, heads)
         if config.mla_gate:
-            self.gate = matrix(next(keys), width, heads * config.value_size)
+            self.gate = input_matrix(next(keys), width, heads * config.value_size)
         self.output = output_matrix(next(keys), heads * config.value_size, width)
 
     def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
@@ -43,48 +56,54 @@ class MLA(nnx.Module):
         source = x
         if config.query_rank:
             source = rms_norm(project(x, self.query_down), self.query_norm, LATENT_EPSILON)
-        q = self._by_head(project(source, self.query))
-        q = (q.astype(jnp.float32) * q.shape[-1] ** -0.5).astype(x.dtype)
         latent, shared_key = jnp.split(project(x, self.kv_down), [config.kv_rank], axis=-1)
         latent = rms_norm(latent, self.kv_norm, LATENT_EPSILON)
+        entries = jnp.concatenate([latent, shared_key], axis=-1)
+        source, entries, ids = map(context.gather, (source, entries, context.segment_ids))
 
         statistics = {}
         if cache:
-            entries = jnp.concatenate([latent, shared_key], axis=-1)
-            out, latents = self._attend_to_cache(q, entries, context, cache["latents"])
+            out, latents = self._attend_to_cache(source, entries, context, cache["latents"])
             cache = {"latents": latents}
         else:
-            k, v = (self._by_head(project(latent, weight)) for weight in (self.key, self.value))
-            shared_key = jnp.repeat(shared_key[:, None], config.mla_heads, axis=1)
-            out, peaks = causal_attention(
-                q,
-                jnp.concatenate([k, shared_key], axis=-1),
-                v,
-                context.segment_ids,
-                **config.kernel_options,
-            )
+            out, peaks = self._attend(source, entries, ids)
             if context.statistics:
-                peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=context.real(x)[:, None])
-                statistics["max_logit"] = max_over_shards(peak)
+                real = True if ids is None else ids[:, None] != 0
+                peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
+                peak = max_over_shards(peak, (*BATCH, "context"))
+                statistics["max_logit"] = join_shards(peak, "tensor", axis=0)
 
-        out = out.swapaxes(1, 2).reshape(*x.shape[:2], -1)
+        out = out.swapaxes(1, 2).reshape(*source.shape[:2], -1)
         if config.mla_gate:
-            out *= jax.nn.sigmoid(project(x, self.gate))
-        return project(out, self.output), cache, statistics
+            out *= jax.nn.sigmoid(project(context.gather(x), self.gate))
+        return context.reduce(project(out, self.output)), cache, statistics
 
-    def _by_head(self, x: Array) -> Array:
-        """[B, T, H * K] -> [B, H, T, K]."""
-        return x.reshape(*x.shape[:2], self.config.mla_heads, -1).swapaxes(1, 2)
+    def _queries(self, source: Array) -> Array:
+        """[B, H, T, K], scaled."""
+        size = self.config.key_size + self.config.shared_key_size
+        q = _by_head(project(source, self.query), size)
+        return (q.astype(jnp.float32) * size**-0.5).astype(q.dtype)
+
+    def _attend(self, source: Array, entries: Array, ids: Array | None) -> tuple[Array, Array]:
+        config, options = self.config, self.config.kernel_options
+        if rows_are_split():
+            q = self._queries(trade_halves(source))
+            return attend_to_row(q, entries, self.key[...], self.value[...], ids, **options)
+        latent, shared_key = jnp.split(entries, [config.kv_rank], axis=-1)
+        k = _by_head(project(latent, self.key), config.key_size)
+        v = _by_head(project(latent, self.value), config.value_size)
+        k = jnp.concatenate([k, jnp.repeat(shared_key[:, None], k.shape[1], axis=1)], axis=-1)
+        return causal_attention(self._queries(source), k, v, ids, **options)
 
     def _attend_to_cache(
-        self, q: Array, entries: Array, context: Context, latents: Array
+        self, source: Array, entries: Array, context: Context, latents: Array
     ) -> tuple[Array, Array]:
         """Appends `entries` [B, T, L] to `latents` [B, S, L], and attends to them as they are.
 
         The up-projections are folded into the query and the output, so all heads share one key.
         """
         assert context.cached is not None
-        config = self.config
+        config, q = self.config, self._queries(source)
         batch, heads, length, _ = q.shape
         real = context.real(entries)
         position = context.cached[:, None] + jnp.arange(length)

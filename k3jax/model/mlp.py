@@ -7,7 +7,7 @@ from jax import Array
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.state import Arrays, Context
-from k3jax.model.weights import key_stream, matrix, output_matrix, project
+from k3jax.model.weights import input_matrix, key_stream, output_matrix, project
 
 
 def activate(config: ModelConfig, gate: Array, up: Array) -> Array:
@@ -31,10 +31,11 @@ class MLP(nnx.Module):
         keys = key_stream(key)
         hidden = hidden or config.dense_hidden
         self.config = config
-        self.gate = matrix(next(keys), config.width, hidden)
-        self.up = matrix(next(keys), config.width, hidden)
+        self.gate = input_matrix(next(keys), config.width, hidden)
+        self.up = input_matrix(next(keys), config.width, hidden)
         self.down = output_matrix(next(keys), hidden, config.width)
 
     def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+        x = context.gather(x)
         hidden = activate(self.config, project(x, self.gate), project(x, self.up))
-        return project(hidden, self.down), cache, {}
+        return context.reduce(project(hidden, self.down)), cache, {}

@@ -11,11 +11,12 @@ from jax.typing import ArrayLike
 
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
+from k3jax.model.layout import check_mesh, padded_length
 from k3jax.model.residuals import Read
 from k3jax.model.stack import Stack
 from k3jax.model.state import ByKind, Cache, Context
-from k3jax.model.weights import Table, cast, key_stream, normal
-from k3jax.parallel.sharding import BATCH, mesh_of, per_shard, shard, shards
+from k3jax.model.weights import Table, cast, key_stream, large
+from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard, shards
 from k3jax.settings import from_dict
 from pallas_kernels.arrays import matmul, pad_tokens
 from pallas_kernels.delta_attention.inputs import number_documents
@@ -31,13 +32,14 @@ class Model(nnx.Module):
     def __init__(self, config: ModelConfig, key: Array):
         require(config.vocab_size, "model.vocab_size is not set; give the tokenizer's size.")
         assert config.vocab_size
+        check_mesh(config)
         keys = key_stream(key)
         vocabulary, width = config.vocab_size, config.width
         self.config = config
-        self.embedding = Table(normal(next(keys), (vocabulary, width), 1.0, None, "fsdp"))
+        self.embedding = large(Table, next(keys), (vocabulary, width), 1.0, None, "fsdp")
         self.stack = Stack(config, next(keys))
         self.read = Read(config)
-        self.head = Table(normal(next(keys), (width, vocabulary), 0.5 * width**-0.5, "fsdp"))
+        self.head = large(Table, next(keys), (width, vocabulary), 0.5 * width**-0.5, "fsdp")
 
     def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].
@@ -56,7 +58,10 @@ class Model(nnx.Module):
     def hidden(
         self, tokens: Array, context: Context, cache: ByKind | None = None
     ) -> tuple[Array, ByKind, ByKind]:
-        """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics."""
+        """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics.
+
+        With no cache, T must be a `padded_length`.
+        """
 
         def embed(table: Table, tokens: Array) -> tuple[Array, None]:
             x = table[...][tokens]
@@ -66,9 +71,11 @@ class Model(nnx.Module):
                 )
             return x.astype(self.config.dtype), None
 
+        if cache is None:
+            tokens, context = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (tokens, context))
         x, _ = per_shard(embed, self.embedding, tokens)
         sources, cache, statistics = self.stack(x, context, cache)
-        hidden, _ = per_shard(lambda read, sources: (read(sources), None), self.read, sources)
+        hidden, _ = per_shard(lambda read, x: (read(x), None), self.read, sources, like=x)
         return hidden, cache, statistics
 
     def logits(self, hidden: Array) -> Array:
@@ -97,7 +104,8 @@ class Model(nnx.Module):
             chunks = tuple(pad_tokens(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
             return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
 
-        return per_shard(local, cast(self.head, hidden.dtype), hidden, targets)[0]
+        targets = shard(targets, BATCH, SEQUENCE)
+        return per_shard(local, cast(self.head, hidden.dtype), hidden, targets, like=targets)[0]
 
     def extend(self, cache: Cache, tokens: Array, lengths: Array) -> tuple[Array, Cache]:
         """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
@@ -153,12 +161,12 @@ def _as_ids(x: Any, name: str) -> Any:
 @jax.jit
 def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) -> Array:
     """Brings the rows into the form that `Context` promises the layers, and the results back."""
-    batch = len(tokens)
-    uneven = batch % shards(BATCH) != 0
+    batch, length = tokens.shape
+    missing = (-batch % shards(BATCH), padded_length(model.config, length) - length)
 
     def spread(x: Array) -> Array:
         x = x.astype(jnp.int32)
-        return shard(pad_tokens(shard(x), shards(BATCH), axis=0) if uneven else x, BATCH)
+        return shard(jnp.pad(shard(x), [(0, n) for n in missing]) if any(missing) else x, BATCH)
 
     def padding_last(_: None, tokens: Array, segment_ids: Array) -> tuple[Any, None]:
         order = jnp.argsort(segment_ids == 0, axis=1, stable=True)
@@ -173,6 +181,8 @@ def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) 
         hidden, _, _ = model.hidden(spread(tokens), Context())
     else:
         (tokens, ids, place), _ = per_shard(padding_last, None, spread(tokens), spread(segment_ids))
-        hidden, _ = per_shard(restore, None, model.hidden(tokens, Context(ids))[0], place)
-    logits = model.logits(hidden)
-    return shard(logits)[:batch] if uneven else logits
+        hidden, _ = per_shard(
+            restore, None, shard(model.hidden(tokens, Context(ids))[0], BATCH), place
+        )
+    logits = model.logits(shard(hidden, BATCH, SEQUENCE))
+    return shard(logits)[:batch, :length] if any(missing) else logits

@@ -14,11 +14,11 @@ from k3jax.model.weights import (
     gain,
     key_stream,
     matrix,
-    normal,
-    output_matrix,
+    large,
     project,
     rms_norm,
 )
+from k3jax.parallel.experts import with_balanced_experts
 from pallas_kernels.experts.api import grouped_matmul
 
 
@@ -44,12 +44,12 @@ class Experts(nnx.Module):
 
         def stack(inputs: int, outputs: int, *axes: str | None) -> Matrix:
             shape = (config.experts, inputs, outputs)
-            return Matrix(normal(next(keys), shape, inputs**-0.5, "expert", *axes), heads=1)
+            return large(Matrix, next(keys), shape, inputs**-0.5, "expert", *axes, heads=1)
 
         self.config = config
-        self.gate = stack(width, hidden, "fsdp")
-        self.up = stack(width, hidden, "fsdp")
-        self.down = stack(hidden, width, None, "fsdp")
+        self.gate = stack(width, hidden, "fsdp", "tensor")
+        self.up = stack(width, hidden, "fsdp", "tensor")
+        self.down = stack(hidden, width, "tensor", "fsdp")
 
     def __call__(self, x: Array, experts: Array, weights: Array) -> Array:
         """Sums the outputs of each token's `experts` [N, k] on x [N, L], with `weights` [N, k]."""
@@ -57,14 +57,17 @@ class Experts(nnx.Module):
         place = jnp.argsort(order)
         sizes = jnp.sum(experts[..., None] == jnp.arange(self.config.experts), (0, 1), jnp.int32)
         rows = _take_rows(x, order // experts.shape[1], place.reshape(experts.shape))
-
-        def multiply(rows: Array, weight: Matrix) -> Array:
-            return grouped_matmul(rows, weight[...], sizes, **self.config.kernel_options)
-
-        hidden = activate(self.config, multiply(rows, self.gate), multiply(rows, self.up))
-        rows = multiply(hidden, self.down)
+        matrices = [matrix[...] for matrix in (self.gate, self.up, self.down)]
+        rows = with_balanced_experts(self._compute, rows, matrices, sizes)
         rows = _take_rows(rows, place, order[:, None]).reshape(*experts.shape, -1)
         return jnp.sum(rows * weights[..., None], axis=1).astype(x.dtype)
+
+    def _compute(self, rows: Array, matrices: list[Array], sizes: Array) -> Array:
+        def multiply(rows: Array, matrix: Array) -> Array:
+            return grouped_matmul(rows, matrix, sizes, **self.config.kernel_options)
+
+        gate, up, down = matrices
+        return multiply(activate(self.config, multiply(rows, gate), multiply(rows, up)), down)
 
 
 class MoE(nnx.Module):
@@ -77,7 +80,7 @@ class MoE(nnx.Module):
         self.experts = Experts(config, next(keys))
         if config.expert_width:
             self.to_latent = matrix(next(keys), config.width, config.expert_width)
-            self.from_latent = output_matrix(next(keys), config.expert_width, config.width)
+            self.from_latent = matrix(next(keys), config.expert_width, config.width)
             if config.expert_norm:
                 self.latent_norm = gain(config.expert_width)
         if config.shared_experts:
@@ -88,14 +91,14 @@ class MoE(nnx.Module):
         tokens = x.reshape(-1, config.width)
         counted = context.real(x).ravel() if context.statistics else None
         experts, weights, statistics = self.router(tokens, counted)
+        latent = project(tokens, self.to_latent) if config.expert_width else tokens
+        joined = [context.gather(z.reshape(*x.shape[:2], -1)) for z in (latent, experts, weights)]
+        y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined))
+        y = context.reduce(y.reshape(joined[0].shape))
         if config.expert_width:
-            y = self.experts(project(tokens, self.to_latent), experts, weights)
             if config.expert_norm:
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)
             y = project(y, self.from_latent)
-        else:
-            y = self.experts(tokens, experts, weights)
-        y = y.reshape(x.shape)
         if config.shared_experts:
             y += self.shared(x, context, cache)[0]
         return y, cache, statistics

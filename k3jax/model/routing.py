@@ -9,7 +9,7 @@ from jax import Array
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.state import HISTOGRAM_BINS, Arrays
-from k3jax.model.weights import RouterBias, RouterMatrix, normal, project
+from k3jax.model.weights import RouterBias, RouterMatrix, large, project
 from k3jax.parallel.sharding import sum_over_shards
 from pallas_kernels.devices import target_platform
 
@@ -42,7 +42,7 @@ class Router(nnx.Module):
     def __init__(self, config: ModelConfig, key: Array):
         self.config = config
         shape = (config.width, config.experts)
-        self.weight = RouterMatrix(normal(key, shape, config.width**-0.5, "fsdp"), heads=1)
+        self.weight = large(RouterMatrix, key, shape, config.width**-0.5, "fsdp", heads=1)
         self.bias = RouterBias(jnp.zeros(config.experts, jnp.float32))
 
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:

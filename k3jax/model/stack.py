@@ -26,6 +26,7 @@ from k3jax.model.residuals import Read, Sources
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
 from k3jax.model.weights import cast, key_stream
 from k3jax.parallel.sharding import per_shard
+from k3jax.parallel.scopes import repeated
 
 BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
 ATTENTION = ("kda", "mla")
@@ -59,7 +60,7 @@ class Stack(nnx.Module):
         """Maps embeddings [B, T, D] to the last read's sources, the new cache, and statistics."""
         config = self.config
         sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
-        if config.scan_layers and cache is None:
+        if config.remat != "none" and cache is None:
             end = _rematerialized(config, sublayers, x, context)
         else:
             end = _forward(config, sublayers, x, context, cache)
@@ -86,7 +87,8 @@ def _apply(
         return (sources.running + y, cache), statistics
 
     weights = cast(sublayer, sources.running.dtype)
-    (running, cache), statistics = per_shard(local, weights, sources, context, cache)
+    like = (sources.running, cache)
+    (running, cache), statistics = per_shard(local, weights, sources, context, cache, like=like)
     return running, (cache, statistics)
 
 
@@ -113,6 +115,11 @@ def _zeros(count: int, like: Array) -> Array:
     return jnp.broadcast_to(jnp.zeros_like(like), (count, *like.shape))
 
 
+def _kept(config: ModelConfig, x: Array) -> Array:
+    """Moves x to where the sublayers' inputs wait for the backward pass."""
+    return jax.device_put(x, jax.memory.Space.Host) if config.remat == "offload" else x
+
+
 def _sweep[T](
     config: ModelConfig,
     at_sublayer: Callable[[str, Any, Any, T], T],
@@ -127,7 +134,7 @@ def _sweep[T](
         events = {"block": range(0, depth, config.residual_block)} | events
 
     def loop(start: Any, stop: Any, body: Callable[[Any, T], T], carry: T) -> T:
-        if config.scan_layers:
+        if config.is_scanned:
             return jax.lax.fori_loop(start, stop, body, carry)
         return functools.reduce(lambda carry, i: body(i, carry), range(start, stop), carry)
 
@@ -138,9 +145,10 @@ def _sweep[T](
                 at_block_start if kind == "block" else functools.partial(at_sublayer, kind, layer)
             )
             before: Any = np.searchsorted(layers, range(depth + 1)).tolist()
-            before = jnp.array(before) if config.scan_layers else before
+            before = jnp.array(before) if config.is_scanned else before
             # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
-            carry = loop(before[layer], before[layer + 1], visit, carry)
+            with repeated(kind, len(layers) if config.is_scanned else 1):
+                carry = loop(before[layer], before[layer + 1], visit, carry)
         return carry
 
     return loop(0, depth, run_layer, carry)
@@ -170,7 +178,7 @@ def _forward(
             now.bank,
             record(now.cache, cache),
             record(now.statistics, statistics),
-            record(now.inputs, now.running),
+            now.inputs and record(now.inputs, _kept(config, now.running)),
         )
 
     counts = {kind: len(layers) for kind, layers in config.layers_of.items()}
@@ -180,7 +188,7 @@ def _forward(
         bank=_zeros(-(-len(config.layers) // size), x) if size else None,
         cache=cache or {kind: {} for kind in counts},
         statistics=empty_statistics(config) if context.statistics else {},
-        inputs={kind: _zeros(count, x) for kind, count in counts.items()} if keep_inputs else None,
+        inputs={k: _kept(config, _zeros(n, x)) for k, n in counts.items()} if keep_inputs else None,
     )
     return _sweep(config, at_sublayer, at_block_start, start)
 
@@ -214,7 +222,10 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
             sources = Sources(running, bank, _visible(config, kind, layer))
             return _apply(weights, sources, context, {})[0]
 
-        _, pullback = jax.vjp(run, *_take((sublayers[kind], inputs[kind]), index), bank)
+        weights, running = _take((sublayers[kind], inputs[kind]), index)
+        if config.remat == "offload":
+            running = jax.device_put(running, jax.memory.Space.Device)
+        _, pullback = jax.vjp(run, weights, running, bank)
         d_weights, d_running, d_read = pullback(d_running)
         d_sublayers = d_sublayers | {kind: _put(d_sublayers[kind], index, d_weights)}
         return d_sublayers, d_running, jax.tree.map(jnp.add, d_bank, d_read)

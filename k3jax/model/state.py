@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3jax.model.config import ModelConfig
-from k3jax.parallel.sharding import BATCH, spec
+from k3jax.parallel.sharding import BATCH, join_shards, spec, split_over, sum_over_shards
 
 HISTOGRAM_BINS = 1000
 
@@ -32,6 +32,17 @@ class Context:
         """[B, T]: which tokens of x [B, T, ...] are not padding."""
         return jnp.ones(x.shape[:2], bool) if self.segment_ids is None else self.segment_ids != 0
 
+    def gather(self, x: Any) -> Any:
+        """Along `tensor`, the devices split the tokens between sublayers and the heads or hidden
+        channels within one. This joins the tokens of x [B, T, ...], which a cache never splits."""
+        return x if x is None or self.cached is not None else join_shards(x, "tensor", axis=1)
+
+    def reduce(self, y: Array) -> Array:
+        """The way back: adds up the devices' parts of y [B, T, ...], for this device's tokens."""
+        if self.cached is None and split_over("tensor"):
+            return jax.lax.psum_scatter(y, "tensor", scatter_dimension=1, tiled=True)
+        return sum_over_shards(y, "tensor")
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -45,17 +56,20 @@ class Cache:
 def empty_cache(config: ModelConfig, batch: int, capacity: int) -> Cache:
     """A cache for `batch` rows of up to `capacity` tokens."""
     heads, size = config.kda_heads, config.kda_head_size
-    shapes: dict[str, dict[str, Any]] = {
+    history = (3, config.conv_size - 1, heads * size)
+    arrays: dict[str, dict[str, Any]] = {
         "kda": {
-            "state": ((heads, size, size), "float32"),
-            "history": ((3, config.conv_size - 1, heads * size), config.dtype),
+            "state": ((heads, size, size), "float32", ["tensor"]),
+            "history": (history, config.dtype, [None, None, "tensor"]),
         },
-        "mla": {"latents": ((capacity, config.kv_rank + config.shared_key_size), config.dtype)},
+        "mla": {"latents": ((capacity, config.kv_rank + config.shared_key_size), config.dtype, [])},
     }
     layers = {
         kind: {
-            name: jnp.zeros((len(layers), batch, *shape), dtype, out_sharding=spec(None, BATCH))
-            for name, (shape, dtype) in shapes.get(kind, {}).items()
+            name: jnp.zeros(
+                (len(layers), batch, *shape), dtype, out_sharding=spec(None, BATCH, *axes)
+            )
+            for name, (shape, dtype, axes) in arrays.get(kind, {}).items()
         }
         for kind, layers in config.layers_of.items()
     }

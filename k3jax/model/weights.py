@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.errors import require
-from k3jax.parallel.sharding import shards, spec
+from k3jax.parallel.sharding import Axes, dividing, is_variable, spec
 from pallas_kernels.arrays import precision
 
 
@@ -34,41 +33,48 @@ def key_stream(key: Array) -> Iterator[Array]:
     return (jax.random.fold_in(key, i) for i in itertools.count())
 
 
-def normal(key: Array, shape: tuple[int, ...], scale: float, *axes: str | None) -> Array:
+def normal(key: Array, shape: tuple[int, ...], scale: float, *axes: Axes) -> Array:
     """Random weights, of which each device makes only its share."""
-    for size, axis in zip(shape, axes, strict=False):
-        require(
-            size % shards(axis) == 0,
-            f"mesh.{axis}={shards(axis)} does not divide the model: it has a weight of shape "
-            f"{list(shape)}, and {size} is not a multiple of {shards(axis)}.",
-        )
     return scale * jax.random.normal(key, shape, jnp.float32, out_sharding=spec(*axes))
 
 
-def matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
-    """FSDP splits the input, which leaves the output's heads whole."""
-    return Matrix(normal(key, (inputs, outputs), inputs**-0.5, "fsdp"), heads=heads)
+def large[T: nnx.Variable](
+    kind: type[T], key: Array, shape: tuple[int, ...], scale: float, *axes: str | None, **facts: Any
+) -> T:
+    """A weight that no device stores whole. The axis marked "fsdp" is spread over every mesh axis
+    but `data` that the others leave, as far as it divides, and `per_shard` gathers it for use."""
+    axis = axes.index("fsdp")
+    free = [name for name in ("expert", "context", "tensor") if name not in axes]
+    layout = (*axes[:axis], dividing(shape[axis], ["fsdp", *free]), *axes[axis + 1 :])
+    # Counted from the end, since layers are stacked in front.
+    return kind(normal(key, shape, scale, *layout), fsdp_axis=axis - len(shape), **facts)
+
+
+def matrix(key: Array, inputs: int, outputs: int) -> Matrix:
+    """A matrix that every device uses whole."""
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "fsdp", heads=1)
+
+
+def input_matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
+    """A matrix into heads or hidden channels, which the `tensor` axis splits."""
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "fsdp", "tensor", heads=heads)
 
 
 def output_matrix(key: Array, inputs: int, outputs: int) -> Matrix:
-    """A matrix whose output is the model's width, which FSDP splits."""
-    return Matrix(normal(key, (inputs, outputs), inputs**-0.5, None, "fsdp"), heads=1)
+    """A matrix out of them. Each device along `tensor` finds a part of the sum."""
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "tensor", "fsdp", heads=1)
 
 
 def gain(size: int) -> nnx.Param:
     return nnx.Param(jnp.ones(size, jnp.float32))
 
 
-def is_variable(node: Any) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
 def cast(tree: Any, dtype: Any) -> Any:
     """Casts the large weights. Norms, convolutions, decay rates and routers stay in float32."""
 
     def convert(variable: nnx.Variable) -> nnx.Variable:
-        large = isinstance(variable, Matrix | Table) and not isinstance(variable, RouterMatrix)
-        return jax.tree.map(lambda x: x.astype(dtype), variable) if large else variable
+        is_large = isinstance(variable, Matrix | Table) and not isinstance(variable, RouterMatrix)
+        return jax.tree.map(lambda x: x.astype(dtype), variable) if is_large else variable
 
     return jax.tree.map(convert, tree, is_leaf=is_variable)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax.experimental import mesh_utils
 
 from k3jax.errors import require
 
@@ -21,25 +22,54 @@ class MeshConfig:
     tensor: int = 1
 
 
+def count_slices(devices: Sequence[Any]) -> int:
+    """How many TPU slices these are. Between slices there is only the data centre's network."""
+    is_tpu = devices[0].platform == "tpu"
+    return len({getattr(device, "slice_index", 0) for device in devices}) if is_tpu else 1
+
+
+def describe_mesh(shape: Any) -> str:
+    return ", ".join(f"{axis}={size}" for axis, size in shape.items() if size != 1) or "data=1"
+
+
 def make_mesh(devices: Sequence[Any] | None = None, **sizes: int) -> jax.sharding.Mesh:
-    """Lays the devices (all, by default) out on explicit axes, sized as in `MeshConfig`."""
+    """Lays the devices (all, by default) out on explicit axes, sized as in `MeshConfig`.
+
+    Only `data` runs across TPU slices.
+    """
     devices = list(devices or jax.devices())
-    shape = dataclasses.asdict(MeshConfig(**sizes))
-    for axis, size in shape.items():
-        require(size >= 1 or size == -1, f"mesh.{axis} must be at least 1, or -1, not {size}.")
-    for axis in ("expert", "context", "tensor"):
-        require(
-            shape[axis] == 1,
-            f"mesh.{axis} must be 1: only mesh.data and mesh.fsdp can be larger so far.",
+    slices = count_slices(devices)
+    shape = _sizes(dataclasses.asdict(MeshConfig(**sizes)), devices, slices)
+    within = (shape["data"] // slices, *list(shape.values())[1:])
+    # Five axes seldom match the sides of a torus.
+    if slices > 1:
+        across = (slices, 1, 1, 1, 1)
+        grid = mesh_utils.create_hybrid_device_mesh(
+            within, across, devices, allow_split_physical_axes=True
         )
-    free = [axis for axis, size in shape.items() if size == -1]
-    fixed = math.prod(size for size in shape.values() if size != -1)
-    if free and len(devices) % fixed == 0:
-        # If both are -1, the inner axis takes the devices.
-        shape |= dict.fromkeys(free, 1) | {free[-1]: len(devices) // fixed}
+    else:
+        grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    return jax.sharding.Mesh(grid, tuple(shape), (jax.sharding.AxisType.Explicit,) * len(shape))
+
+
+def _sizes(asked: dict[str, int], devices: list[Any], slices: int) -> dict[str, int]:
+    for axis, size in asked.items():
+        require(size >= 1 or size == -1, f"mesh.{axis} must be at least 1, or -1, not {size}.")
+    shape = dict(asked)
+    if free := [axis for axis, size in asked.items() if size == -1]:
+        # If several are -1, `data` spans the slices and the innermost takes the devices.
+        shape |= {axis: slices if axis == "data" else 1 for axis in free}
+        shape[free[-1]] *= max(1, len(devices) // math.prod(shape.values()))
     require(
         math.prod(shape.values()) == len(devices),
-        f"mesh.data={shape['data']} and mesh.fsdp={shape['fsdp']} do not fit the {len(devices)} "
-        f"{devices[0].platform} device(s) here; their product must be {len(devices)}.",
+        f"A mesh of {describe_mesh(asked)} does not fit the {len(devices):,} "
+        f"{devices[0].platform} device(s); the axes' product must be {len(devices)}, and one "
+        "mesh.AXIS may be -1 to take what the others leave.",
     )
-    return jax.make_mesh(tuple(shape.values()), tuple(shape), devices=devices)
+    require(
+        shape["data"] % slices == 0,
+        f"Only mesh.data can span the {slices} slices, and it is {shape['data']}; make it -1 or a "
+        f"multiple of {slices}, with the other axes inside one slice's "
+        f"{len(devices) // slices:,} devices.",
+    )
+    return shape

@@ -1,40 +1,56 @@
 """Shardings, and the step from global arrays to one device's share. All work with no mesh."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from flax import nnx
 from jax import Array, P
 
 BATCH = ("data", "fsdp", "expert")  # The axes that split the rows of a batch.
+SEQUENCE = ("context", "tensor")  # Those that split each row's tokens between sublayers.
+
+type Axes = str | tuple[str, ...] | None
 
 
-def _present(axes: str | tuple[str, ...] | None) -> tuple[str, ...]:
-    names = (axes,) if isinstance(axes, str) else axes or ()
-    return tuple(name for name in names if name in jax.sharding.get_abstract_mesh().explicit_axes)
+def _names(axes: Axes) -> tuple[str, ...]:
+    return (axes,) if isinstance(axes, str) else axes or ()
 
 
-def spec(*axes: str | tuple[str, ...] | None) -> P | None:
+def _present(axes: Axes) -> tuple[str, ...]:
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    return tuple(name for name in _names(axes) if name in explicit)
+
+
+def spec(*axes: Axes) -> P | None:
     """A sharding over whichever of these axes the current mesh has, or None with no mesh."""
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return None
     return P(*(_present(entry) or None for entry in axes))
 
 
-def shards(axes: str | tuple[str, ...] | None) -> int:
+def spec_of(x: Array) -> P:
+    return jax.typeof(x).sharding.spec
+
+
+def shards(axes: Axes) -> int:
     """How many ways these axes split an array."""
     return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in _present(axes))
 
 
-def shard(x: Array, *axes: str | tuple[str, ...] | None) -> Array:
+def dividing(size: int, axes: Sequence[str]) -> tuple[str, ...]:
+    """Those of `axes` that together split `size` the most ways, evenly."""
+    counts = range(len(axes) + 1)
+    choices = (choice for count in counts for choice in itertools.combinations(axes, count))
+    return max((choice for choice in choices if size % shards(choice) == 0), key=shards)
+
+
+def shard(x: Array, *axes: Axes) -> Array:
     sharding = spec(*axes)
     return x if sharding is None else jax.reshard(x, sharding)
-
-
-def shard_like(x: Array, other: Array) -> Array:
-    return shard(x, *jax.typeof(other).sharding.spec)
 
 
 def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
@@ -48,42 +64,60 @@ def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
     return jax.set_mesh(leaf.sharding.mesh)
 
 
-def per_shard(
-    function: Callable[..., tuple[Any, Any]], weights: Any, *rows: Any
-) -> tuple[Any, Any]:
-    """Runs `function(weights, *rows)` on each device's rows of the batch, with whole weights.
+def is_variable(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
 
-    This is FSDP: the weights are gathered here, and their gradients are scattered on the way back.
-    `function` returns a pair: arrays whose first axis is the batch, and arrays that are the same
-    on every device (see `sum_over_shards`).
+
+def per_shard(
+    function: Callable[..., tuple[Any, Any]], weights: Any, *rows: Any, like: Any = None
+) -> tuple[Any, Any]:
+    """Runs `function(weights, *rows)` on each device's tokens.
+
+    This is FSDP: each weight is gathered here along its `fsdp_axis`, and its gradient is scattered
+    on the way back. Its other axes, of experts, heads or hidden channels, stay split.
+
+    `function` returns a pair: arrays that are sharded as `like` is (by default, the first of
+    `rows`), and arrays that are the same on every device.
     """
     if spec() is None:
         return function(weights, *rows)
-    specs = jax.tree.map(lambda weight: jax.typeof(weight).sharding.spec, weights)
+    variables, structure = jax.tree.flatten(weights, is_leaf=is_variable)
+    specs = [spec_of(variable[...]) for variable in variables]
 
-    def gather(weight: Array, spec: P) -> Array:
-        for axis, names in enumerate(spec):
-            if names:
-                weight = jax.lax.all_gather(weight, names, axis=axis, tiled=True)
-        return weight
+    def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
+        axis = variable.get_metadata().get("fsdp_axis")
+        if axis is None or not (names := split_over(spec[axis])):
+            return variable
+        axis %= len(spec)
+        return jax.tree.map(lambda x: jax.lax.all_gather(x, names, axis=axis, tiled=True), variable)
 
     # Pallas kernels and hand-written gradients do not track which values vary across devices.
-    @jax.shard_map(out_specs=(spec(BATCH), P()), check_vma=False)
-    def local(weights: Any, *rows: Any) -> tuple[Any, Any]:
-        return function(jax.tree.map(gather, weights, specs), *rows)
+    @jax.shard_map(
+        out_specs=(jax.tree.map(spec_of, rows[0] if like is None else like), P()), check_vma=False
+    )
+    def local(variables: list[nnx.Variable], *rows: Any) -> tuple[Any, Any]:
+        return function(structure.unflatten(map(gather, variables, specs)), *rows)
 
-    return local(weights, *rows)
-
-
-def _manual_batch_axes() -> tuple[str, ...]:
-    return tuple(name for name in BATCH if name in jax.sharding.get_abstract_mesh().manual_axes)
+    return local(variables, *rows)
 
 
-def sum_over_shards(x: Array) -> Array:
+def split_over(axes: Axes) -> tuple[str, ...]:
+    """Inside `per_shard`, those of these axes that have more than one device."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for name in _names(axes) if name in mesh.manual_axes and mesh.shape[name] > 1)
+
+
+def sum_over_shards(x: Array, axes: Axes = BATCH + SEQUENCE) -> Array:
     """Inside `per_shard`, the sum over the whole batch."""
-    return jax.lax.psum(x, _manual_batch_axes())
+    return jax.lax.psum(x, split_over(axes))
 
 
-def max_over_shards(x: Array) -> Array:
+def max_over_shards(x: Array, axes: Axes = BATCH + SEQUENCE) -> Array:
     """Inside `per_shard`, the maximum over the whole batch."""
-    return jax.lax.pmax(x, _manual_batch_axes())
+    return jax.lax.pmax(x, split_over(axes))
+
+
+def join_shards(x: Array, axes: Axes, axis: int) -> Array:
+    """Inside `per_shard`, the parts of x that the devices along `axes` hold, end to end."""
+    names = split_over(axes)
+    return jax.lax.all_gather(x, names, axis=axis, tiled=True) if names else x

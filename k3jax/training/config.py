@@ -44,6 +44,7 @@ class OptimizerConfig:
     clip_norm: float | None = 1.0
     qk_clip: float | None = 100.0
     balance_experts: bool = True
+    offload: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

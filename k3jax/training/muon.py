@@ -1,13 +1,14 @@
 """Per-Head Muon's update: momentum made orthogonal, one head, expert and layer at a time."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.parallel.sharding import spec
+from k3jax.parallel.sharding import shards, spec, spec_of, split_over
 from pallas_kernels.arrays import matmul, pad_tokens
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -29,24 +30,33 @@ def orthogonalize(x: Array, dtype: Any) -> Array:
     return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, step, x)
 
 
+def orthogonalize_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+
+
 @jax.jit(static_argnames=("heads", "dtype"))
 def muon_update(momentum: Array, heads: int, dtype: Any) -> Array:
     """Takes [..., in, heads * out], and treats every [in, out] block as a matrix of its own."""
-    sharding = jax.typeof(momentum).sharding.spec
-    local = functools.partial(_update_shard, heads=heads, dtype=dtype, split_over=sharding[-2:])
-    return local(momentum) if spec() is None else jax.shard_map(local, out_specs=sharding)(momentum)
+    if spec() is None:
+        return _update_shard(momentum, heads, dtype, (None, None))
+    rows, columns = spec_of(momentum)[-2:]
+    if heads > 1:  # The columns are split between heads, never inside one.
+        heads, columns = heads // shards(columns), None
+    local = functools.partial(_update_shard, heads=heads, dtype=dtype, splits=(rows, columns))
+    return jax.shard_map(local, out_specs=spec_of(momentum), check_vma=False)(momentum)
 
 
-def _update_shard(momentum: Array, heads: int, dtype: Any, split_over: tuple[Any, ...]) -> Array:
+def _update_shard(momentum: Array, heads: int, dtype: Any, splits: tuple[Any, Any]) -> Array:
     """The devices trade their slices of all the matrices for a few whole ones each, and back."""
     by_head = momentum.reshape(*momentum.shape[:-1], heads, -1).swapaxes(-2, -3)
     blocks = by_head.reshape(-1, *by_head.shape[-2:])
+    trades = [(axis, names) for axis, names in enumerate(map(split_over, splits), 1) if names]
     count = len(blocks)
-    splits = [(axis, name) for axis, name in enumerate(split_over, 1) if name]
-    for axis, name in splits:
-        blocks = pad_tokens(blocks, jax.lax.axis_size(name), axis=0)
-        blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
+    blocks = pad_tokens(blocks, math.prod(jax.lax.axis_size(names) for _, names in trades), axis=0)
+    for axis, names in trades:
+        blocks = jax.lax.all_to_all(blocks, names, 0, axis, tiled=True)
     blocks = orthogonalize(blocks, dtype) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
-    for axis, name in splits:
-        blocks = jax.lax.all_to_all(blocks, name, axis, 0, tiled=True)
+    for axis, names in reversed(trades):
+        blocks = jax.lax.all_to_all(blocks, names, axis, 0, tiled=True)
     return blocks[:count].reshape(by_head.shape).swapaxes(-2, -3).reshape(momentum.shape)

@@ -1,7 +1,11 @@
 """Muon for the hidden matrices and AdamW for the rest, on one cosine schedule."""
 
-from typing import NamedTuple
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -10,8 +14,13 @@ from jax import Array
 from k3jax.checkpoints.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.model import Model
 from k3jax.model.weights import Matrix, Table
+from k3jax.parallel.scopes import repeated
+from k3jax.parallel.sharding import shards, spec_of
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.muon import muon_update
+from pallas_kernels.arrays import largest_divisor
+
+MUON_BYTES = 2**28  # The most of a stack that a device updates at once, unless one layer is more.
 
 
 class OptimizerState(NamedTuple):
@@ -44,25 +53,62 @@ def init_optimizer(model: Model) -> OptimizerState:
 
 
 def apply_gradients(
-    config: OptimizerConfig, model: Model, gradients: Model, state: OptimizerState, rate: Array
+    config: OptimizerConfig,
+    model: Model,
+    gradients: Model,
+    state: OptimizerState,
+    rate: Array,
+    finite: Array | bool = True,
 ) -> tuple[Model, OptimizerState]:
+    """Changes nothing unless `finite`."""
     variables, grads = named_variables(model), named_leaves(gradients)
-    momentum = {name: config.momentum * old + grads[name] for name, old in state.momentum.items()}
-    updates = {
-        name: muon_update(
-            config.momentum * new + grads[name], variables[name].heads, model.config.dtype
-        )
-        for name, new in momentum.items()
-    }
-    adam_updates, adam = optax.scale_by_adam(config.adam_b1, config.adam_b2).update(
-        {name: grads[name] for name in state.mean},
-        optax.ScaleByAdamState(state.updates, state.mean, state.mean_square),
-    )
 
-    def stepped(variable: nnx.Variable, update: Array) -> Array:
+    def stepped(name: str, weight: Array, update: Array) -> Array:
         # Zero is no neutral value for a gain, a filter or a decay rate, so they are not decayed.
-        decay = config.weight_decay if isinstance(variable, Matrix | Table) else 0.0
-        return variable[...] - rate * (update + decay * variable[...])
+        decay = config.weight_decay if isinstance(variables[name], Matrix | Table) else 0.0
+        return jnp.where(finite, weight - rate * (update + decay * weight), weight)
 
-    weights = {k: stepped(variables[k], update) for k, update in (updates | adam_updates).items()}
+    def muon_step(name: str, weight: Array, old: Array, gradient: Array) -> tuple[Array, Array]:
+        if config.offload:
+            old = jax.device_put(old, jax.memory.Space.Device)
+        new = jnp.where(finite, config.momentum * old + gradient, old)
+        nesterov = config.momentum * new + gradient
+        update = muon_update(nesterov, variables[name].heads, model.config.dtype)
+        if config.offload:
+            new = jax.device_put(new, jax.memory.Space.Host)
+        return stepped(name, weight, update), new
+
+    weights, momentum = {}, {}
+    for name, old in state.momentum.items():
+        step = functools.partial(muon_step, name)
+        weights[name], momentum[name] = _by_layers(step, variables[name][...], old, grads[name])
+
+    before = optax.ScaleByAdamState(state.updates, state.mean, state.mean_square)
+    updates, adam = optax.scale_by_adam(config.adam_b1, config.adam_b2).update(
+        {name: grads[name] for name in state.mean}, before
+    )
+    adam = optax.tree.where(finite, adam, before)
+    weights |= {k: stepped(k, variables[k][...], update) for k, update in updates.items()}
     return with_leaves(model, weights), OptimizerState(momentum, adam.mu, adam.nu, adam.count)
+
+
+def _by_layers(
+    step: Callable[..., tuple[Array, Array]], weight: Array, momentum: Array, gradient: Array
+) -> tuple[Array, Array]:
+    """Updates a stack in place, a few layers at a time, since Muon needs several copies of them."""
+    layer_bytes = 4 * math.prod(weight.shape[1:]) // math.prod(map(shards, spec_of(weight)))
+    size = largest_divisor(len(weight), MUON_BYTES // layer_bytes)
+
+    def update(turn: Array, stacks: tuple[Array, Array]) -> Any:
+        parts = step(
+            *(jax.lax.dynamic_slice_in_dim(x, turn * size, size) for x in (*stacks, gradient))
+        )
+        put = functools.partial(
+            jax.lax.dynamic_update_slice_in_dim, start_index=turn * size, axis=0
+        )
+        return tuple(map(put, stacks, parts))
+
+    with repeated("muon", len(weight) // size):
+        if size == len(weight):
+            return step(weight, momentum, gradient)
+        return jax.lax.fori_loop(0, len(weight) // size, update, (weight, momentum))

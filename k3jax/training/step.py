@@ -10,6 +10,7 @@ from jax import Array
 from k3jax.checkpoints.trees import with_leaves
 from k3jax.model.model import Model
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics, merge_statistics
+from k3jax.parallel.scopes import repeated
 from k3jax.training.balancing import balanced_bias
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import OptimizerState, apply_gradients, learning_rate
@@ -53,7 +54,8 @@ def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByK
     if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
         return compute({name: x[0] for name, x in batches.items()})
     zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, model), empty_statistics(model.config))
-    return jax.lax.scan(accumulate, zeros, batches)[0]
+    with repeated("batch", len(batches["tokens"])):
+        return jax.lax.scan(accumulate, zeros, batches)[0]
 
 
 @jax.jit(static_argnames=("config", "steps"), donate_argnames="state")
@@ -63,27 +65,30 @@ def train_step(
     """Takes update number `step` of `steps`, unless its loss or a gradient is not finite."""
     loss, gradients, statistics = loss_and_gradients(state.model, batches)
     norm = optax.tree.norm(gradients)
+    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     if config.clip_norm:
         gradients = optax.tree.scale(
             config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients
         )
     rate = learning_rate(config, step, steps)
-    model, optimizer = apply_gradients(config, state.model, gradients, state.optimizer, rate)
+    model, optimizer = apply_gradients(
+        config, state.model, gradients, state.optimizer, rate, finite
+    )
     metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
     if "mla" in statistics:
         metrics["max_logit"] = statistics["mla"]["max_logit"].max()
         if config.qk_clip:
-            model = clip_heads(model, statistics["mla"]["max_logit"], config.qk_clip)
+            peaks = jnp.where(finite, statistics["mla"]["max_logit"], 0)
+            model = clip_heads(model, peaks, config.qk_clip)
     if "moe" in statistics:
         load, histogram = statistics["moe"]["load"], statistics["moe"]["histogram"]
         relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
         metrics |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
         if config.balance_experts:
             bias = model.stack.moe.body.router.bias[...]
-            bias = balanced_bias(bias, histogram, model.config.experts_per_token)
+            balanced = balanced_bias(bias, histogram, model.config.experts_per_token)
+            bias = jnp.where(finite, balanced, bias)
             model = with_leaves(model, {"stack.moe.body.router.bias": bias})
 
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    state = optax.tree.where(finite, TrainState(model, optimizer), state)
-    return state, metrics | {"skipped": ~finite}
+    return TrainState(model, optimizer), metrics | {"skipped": ~finite}

@@ -28,22 +28,67 @@ def ranged_attention(
     Returns:
         The output [B, H, T, V], and each query's largest logit [B, H, T], which has no gradient.
     """
-    length = q.shape[2]
-    size = 128 if target_platform() == "cpu" else 1024
-    rows, columns = min(size, length), min(size, k.shape[2])
-    first, last = (jnp.pad(x, [(0, 0), (0, -length % rows)], mode="edge") for x in (first, last))
+    out, peak = _attend(_blocks(q), _blocks(k), _blocks(v), _visible(first, last))
+    return _joined(out, q), jax.lax.stop_gradient(_joined(peak, q))
 
-    def blocks(x: Array, size: int, axis: int = 2) -> Array:
-        x = pad_tokens(x, size, axis)
-        return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
-    def joined(x: Array) -> Array:
-        x = jnp.moveaxis(x, 0, 2)
-        return x.reshape(*x.shape[:2], -1, *x.shape[4:])[:, :, :length]
+def block_forward(
+    q: Array, k: Array, v: Array, q_ids: Array, k_ids: Array, causal: bool
+) -> tuple[Array, Array, Array]:
+    """Attention to one block of a longer row: the queries' own if `causal`, or else an earlier one.
 
-    visible = (blocks(first, rows, axis=1), blocks(last, rows, axis=1))
-    out, peak = _attend(blocks(q, rows), blocks(k, columns), blocks(v, columns), visible)
-    return joined(out), jax.lax.stop_gradient(joined(peak))
+    The ids [B, T] are positive and never fall along the row. Returns the output, and each query's
+    largest logit and log-sum-exp [B, H, T]. Those two are hugely negative if it sees no key.
+    """
+    visible = _visible_by_ids(q_ids, k_ids, causal)
+    (out, peak), (*_, log_total) = _forward(_blocks(q), _blocks(k), _blocks(v), visible)
+    return _joined(out, q), _joined(peak, q), _joined(log_total[..., 0], q)
+
+
+def block_backward(
+    q: Array,
+    k: Array,
+    v: Array,
+    q_ids: Array,
+    k_ids: Array,
+    causal: bool,
+    out: Array,
+    log_total: Array,
+    d_out: Array,
+) -> tuple[Array, Array, Array]:
+    """This block's share of the gradients of q, k and v, given the results over the whole row."""
+    visible = _visible_by_ids(q_ids, k_ids, causal)
+    residuals = (*map(_blocks, (q, k, v)), visible, _blocks(out), _blocks(log_total[..., None]))
+    d_q, d_k, d_v, _ = _backward(residuals, (_blocks(d_out),))
+    return _joined(d_q, q), _joined(d_k, k), _joined(d_v, v)
+
+
+def _block_size(length: int) -> int:
+    return min(length, 128 if target_platform() == "cpu" else 1024)
+
+
+def _blocks(x: Array, axis: int = 2) -> Array:
+    """Cuts the tokens' axis into blocks, which become the leading axis."""
+    size = _block_size(x.shape[axis])
+    x = pad_tokens(x, size, axis)
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _joined(x: Array, like: Array) -> Array:
+    x = jnp.moveaxis(x, 0, 2)
+    return x.reshape(*x.shape[:2], -1, *x.shape[4:])[:, :, : like.shape[2]]
+
+
+def _visible(first: Array, last: Array) -> tuple[Array, Array]:
+    missing = -first.shape[1] % _block_size(first.shape[1])
+    first, last = (jnp.pad(x, [(0, 0), (0, missing)], mode="edge") for x in (first, last))
+    return _blocks(first, axis=1), _blocks(last, axis=1)
+
+
+def _visible_by_ids(q_ids: Array, k_ids: Array, causal: bool) -> tuple[Array, Array]:
+    first = jax.vmap(jnp.searchsorted)(k_ids, q_ids)
+    last = jnp.arange(k_ids.shape[1]) if causal else k_ids.shape[1] - 1
+    return _visible(first, jnp.broadcast_to(last, first.shape))
 
 
 def _over_key_blocks(
@@ -59,7 +104,9 @@ def _over_key_blocks(
         seen = (first <= position) & (position <= last)
         return update(block, jnp.where(seen, logits, MASKED), carry)
 
-    return jax.lax.fori_loop(first.min() // size, last.max() // size + 1, step, carry)
+    # At least one block, so that the totals are above zero even where no key is visible.
+    earliest, latest = jnp.minimum(first, last).min(), last.max()
+    return jax.lax.fori_loop(earliest // size, latest // size + 1, step, carry)
 
 
 @jax.custom_vjp
@@ -87,7 +134,7 @@ def _forward(q: Array, k: Array, v: Array, visible: tuple[Array, Array]) -> tupl
     return (out, peak), (q, k, v, visible, out, log_total)
 
 
-def _backward(residuals: tuple[Any, ...], cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+def _backward(residuals: tuple[Any, ...], cotangents: tuple[Array, ...]) -> tuple[Any, ...]:
     q, k, v, visible, out, log_total = residuals
     dtype = q.dtype
 

@@ -48,9 +48,7 @@ gradient = jax.jit(jax.value_and_grad(lambda model, batch: summed_loss(model, ba
 def test_the_scanned_gradient_equals_autodiff_of_a_plain_loop():
     switches = {"layers": "MKKMK", "residual_block": 3, "dense_layers": 0, "moe_every": 2}
     scanned = gradient(toy_model(**switches), toy_batch())
-    assert_trees_close(
-        scanned, gradient(toy_model(**switches, scan_layers=False), toy_batch()), 1e-4
-    )
+    assert_trees_close(scanned, gradient(toy_model(**switches, remat="none"), toy_batch()), 1e-4)
 
 
 def test_padding_reaches_no_gradient_and_the_pad_token_learns_nothing():

@@ -6,6 +6,7 @@ array here has a leading axis G, for a few heads that go through the chain side 
 
 from pallas_kernels.delta_attention.tpu.blocks import Blocks
 from pallas_kernels.delta_attention.tpu.call import BACKWARD, FORWARD, fused_kda, unsupported
+from pallas_kernels.delta_attention.tpu.piece import fused_piece
 from pallas_kernels.delta_attention.tpu.step import fused_step, unsupported_step
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "FORWARD",
     "Blocks",
     "fused_kda",
+    "fused_piece",
     "fused_step",
     "unsupported",
     "unsupported_step",

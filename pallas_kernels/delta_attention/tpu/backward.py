@@ -72,6 +72,16 @@ def _unnormalize(d_unit: Array, unit: Array, scale: Array) -> Array:
     return (d_unit - unit * jnp.sum(d_unit * unit, axis=-1, keepdims=True)) * scale
 
 
+def _from_true_start(saved: Saved, start: Array, dtype: jnp.dtype) -> Saved:
+    """Turns what was saved with the transition into what the state `start` [G, K, V] would give."""
+    state, transition = halves(saved.state[...])
+    written, per_state = jnp.split(saved.written[...], 2, axis=-1)
+    return saved._replace(
+        state=operand(state + matmul(start, transition, dtype, (1, 1)), dtype),
+        written=operand(written + matmul(per_state, start, dtype), dtype),
+    )
+
+
 def backward_kernel(
     refs: Inputs,
     tags_ref: Any,
@@ -102,6 +112,8 @@ def backward_kernel(
         x = make_tiles(q, k, decay, masks, TILE, dtype)
         *seen, at_end = x.seen()
         writers = keep(masks.writes, at_end * 2.0**x.shift)
+        if refs.state is not None:
+            saved = _from_true_start(saved, refs.state[unit.heads], dtype)
         yield
 
         is_last = unit.chunk == grid.chunks - 1

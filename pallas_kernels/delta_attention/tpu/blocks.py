@@ -29,12 +29,17 @@ class Inputs(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """What the backward pass keeps, each [B, T / C, H, 128, 128] in the inputs' dtype."""
+    """What the backward pass keeps, each [B, T / C, H, ...] in the inputs' dtype."""
 
     state: Any  # Transposed, like every state inside the kernels: its decay then runs along rows.
     scores: Any  # P
     solver: Any  # (I + beta N)^-1 beta
     written: Any  # U
+
+    @staticmethod
+    def sizes(values: int) -> "Saved":
+        """The last two axes, for values of this width."""
+        return Saved((values, HEAD_SIZE), (CHUNK, CHUNK), (CHUNK, CHUNK), (CHUNK, values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,10 +91,9 @@ class Grid:
         self.reverse = reverse
         rows, width = self.chunks * CHUNK, self.heads * HEAD_SIZE
         self.shape = (batch, heads // self.heads, length // rows)
+        self.saved_axes = (batch, length // CHUNK, heads)
 
-        def at(step: Array) -> Array:
-            return self.shape[2] - 1 - step if reverse else step
-
+        at = self._at
         matrices = (self.heads, HEAD_SIZE, HEAD_SIZE)
         self.tokens = pl.BlockSpec((None, rows, width), lambda b, h, c: (b, at(c), h))
         self.tags = pl.BlockSpec((None, 1, rows), lambda b, h, c: (b, 0, at(c)))
@@ -98,20 +102,27 @@ class Grid:
         beta = pl.BlockSpec((None, self.heads, 1, rows), lambda b, h, c: (b, h, 0, at(c)))
         channel = pl.BlockSpec((1, width), lambda b, h, c: (0, h))
         self.inputs = Inputs._make([*[self.tokens] * 4, beta, channel, channel, self.state])
-        saved = pl.BlockSpec((None, self.chunks, *matrices), lambda b, h, c: (b, at(c), h, 0, 0))
-        self.saved = Saved(*[saved] * 4)
-        self.saved_shape = (batch, length // CHUNK, heads, HEAD_SIZE, HEAD_SIZE)
+
+    def _at(self, step: Array) -> Array:
+        return self.shape[2] - 1 - step if self.reverse else step
+
+    def saved(self, arrays: Saved | None) -> Saved | None:
+        def spec(x: Any) -> pl.BlockSpec:
+            block = (None, self.chunks, self.heads, *x.shape[3:])
+            return pl.BlockSpec(block, lambda b, h, c: (b, self._at(c), h, 0, 0))
+
+        return arrays and Saved(*map(spec, arrays))
 
     def units(self) -> Iterator[Unit]:
         for chunk in sorted(range(self.chunks), reverse=self.reverse):
             for first in range(0, self.heads, self.group):
                 yield Unit(chunk, first, min(self.group, self.heads - first))
 
-    def call(self, kernel: Callable[..., None], **options: Any) -> Any:
+    def call(self, kernel: Callable[..., None], state: tuple[int, int], **options: Any) -> Any:
         return pl.pallas_call(
             kernel,
             grid=self.shape,
-            scratch_shapes=[pltpu.VMEM((self.heads, HEAD_SIZE, HEAD_SIZE), jnp.float32)],
+            scratch_shapes=[pltpu.VMEM((self.heads, *state), jnp.float32)],
             compiler_params=pltpu.CompilerParams(
                 dimension_semantics=("parallel", "parallel", "arbitrary"),
                 vmem_limit_bytes=VMEM_BYTES,

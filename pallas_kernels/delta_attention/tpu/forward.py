@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.arrays import lane_groups
 from pallas_kernels.delta_attention.inputs import TILE, inverse_length
 from pallas_kernels.delta_attention.tpu.blocks import Grid, Inputs, Saved, Unit
 from pallas_kernels.delta_attention.tpu.masks import Masks, read_tags
@@ -16,6 +17,7 @@ from pallas_kernels.delta_attention.tpu.registers import (
     HEAD_SIZE,
     by_head,
     halves,
+    indices,
     keep,
     matmul,
     operand,
@@ -35,7 +37,7 @@ from pallas_kernels.delta_attention.tpu.tiles import (
 def forward_kernel(
     refs: Inputs,
     tags_ref: Any,
-    out_ref: Any,
+    out_refs: list[Any],
     final_ref: Any,
     saved_refs: Saved | None,
     state_ref: Any,
@@ -43,7 +45,8 @@ def forward_kernel(
     grid: Grid,
     lower_bound: float,
 ) -> None:
-    dtype = refs.q.dtype
+    """A second output asks for the transition too: see `call_forward`."""
+    dtype, transition = refs.q.dtype, len(out_refs) == 2
     tile = WIDE_TILE if dtype == jnp.bfloat16 else TILE
     states: dict[Unit, Array] = {}  # Those that a chunk hands to the next within this step.
 
@@ -71,14 +74,18 @@ def forward_kernel(
         incoming = operand(state, dtype)
         recalled, predicted = halves(matmul(x.readers(), incoming, dtype, (2, 2)))
         yield
-        surprise = keep(masks.real, unit.load(refs.v) - keep(masks.reads, predicted))
+        values = unit.load(refs.v)
+        if transition:
+            values = jnp.concatenate([values, jnp.zeros_like(values)], axis=-1)
+        surprise = keep(masks.real, values - keep(masks.reads, predicted))
         written = operand(matmul(solver, surprise, dtype), dtype)
         yield
         writers = keep(masks.writes, at_end * 2.0**x.shift)
         kept = keep(masks.reads, x.reach[-1], slice(CHUNK - 1, CHUNK))
         state = (state * kept + matmul(written, writers, dtype, (1, 1))) * x.remainder
         out = keep(masks.reads, recalled) + matmul(scores, written, dtype)
-        unit.store(out_ref, out * HEAD_SIZE**-0.5)
+        for ref, part in zip(out_refs, lane_groups(out), strict=True):
+            unit.store(ref, out[..., part] * HEAD_SIZE**-0.5)
         for ref, value in zip(saved_refs or (), (incoming, scores, solver, written), strict=False):
             ref[unit.chunk, unit.heads] = value.astype(dtype)
         if unit.chunk == grid.chunks - 1:
@@ -92,6 +99,9 @@ def forward_kernel(
     def _() -> None:
         empty = refs.state is None
         state_ref[...] = jnp.zeros_like(state_ref) if empty else refs.state[...].mT / LIFT
+        if transition:
+            identity = jnp.where(jnp.equal(*indices()), 1 / LIFT, 0.0)
+            state_ref[:, HEAD_SIZE:] = jnp.broadcast_to(identity, (grid.heads, *identity.shape))
 
     masks = {
         unit.chunk: read_tags(None if tags_ref is None else tags_ref[:, unit.tokens], tile)
@@ -102,6 +112,6 @@ def forward_kernel(
 
     @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
     def _() -> None:
-        state_ref[...] = state_ref[...].mT * LIFT
+        state_ref[...] = (state_ref[...] if transition else state_ref[...].mT) * LIFT
         heads = pl.ds(head_block * grid.heads, grid.heads)
         pltpu.sync_copy(state_ref, final_ref.at[row, heads])

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.arrays import precision
+from pallas_kernels.arrays import lane_groups, precision
 from pallas_kernels.devices import target_platform, tpu_generation
 
 CHUNK = 128
@@ -59,7 +59,11 @@ def sum_rows(terms: Sequence[tuple[Array, Array]], dtype: jnp.dtype) -> Array:
 
 
 def keep(mask: Array | None, x: Array, rows: slice = slice(None)) -> Array:
-    return x if mask is None else jnp.where(mask[rows], x, jnp.zeros((), x.dtype))
+    if mask is None:
+        return x
+    if x.shape[-1] > CHUNK:
+        return jnp.concatenate([keep(mask, x[..., part], rows) for part in lane_groups(x)], axis=-1)
+    return jnp.where(mask[rows], x, jnp.zeros((), x.dtype))
 
 
 def indices(rows: int = CHUNK) -> tuple[Array, Array]:

@@ -1,0 +1,57 @@
+"""The training step of a config, compiled from shapes alone: for the devices here, or absent ones."""
+
+import jax
+import numpy as np
+
+from k3jax.checkpoints.trees import on_devices
+from k3jax.errors import require
+from k3jax.model.accounting import abstract_model
+from k3jax.model.config import ModelConfig
+from k3jax.model.layout import padded_length
+from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
+from k3jax.training.config import OptimizerConfig, TrainConfig
+from k3jax.training.optimizer import init_optimizer
+from k3jax.training.step import TrainState, train_step
+
+BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
+
+
+def check_batch(config: TrainConfig) -> None:
+    parts = shards(BATCH) * config.accumulation_steps
+    require(
+        config.data.batch_size % parts == 0,
+        f"data.batch_size ({config.data.batch_size}) must be a multiple of {parts}: "
+        f"{shards(BATCH)} device(s) along mesh.data, mesh.fsdp and mesh.expert, times "
+        f"{config.accumulation_steps} accumulation step(s).",
+    )
+
+
+def abstract_state(model: ModelConfig, optimizer: OptimizerConfig) -> TrainState:
+    """The shapes, dtypes and shardings of a run's state on the current mesh."""
+    shapes = abstract_model(model)
+    state = on_devices(TrainState(shapes, jax.eval_shape(init_optimizer, shapes)))
+    if optimizer.offload:
+        for name, x in state.optimizer.momentum.items():
+            on_host = x.sharding.with_memory_kind("pinned_host")
+            state.optimizer.momentum[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_host)
+    return state
+
+
+def shardings_of(tree: object) -> object:
+    return jax.tree.map(lambda x: x.sharding, tree)
+
+
+def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruct:
+    """Each array of a step's micro-batches is [A, B, T], with T padded to suit the mesh."""
+    count, data = config.accumulation_steps, config.data
+    shape = (count, data.batch_size // count, padded_length(model, data.sequence_length))
+    sharding = jax.NamedSharding(jax.sharding.get_mesh(), spec(None, BATCH, SEQUENCE))
+    return jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
+
+
+def lower_step(config: TrainConfig, model: ModelConfig) -> jax.stages.Lowered:
+    """Once compiled, it maps (state, micro-batches, step) to (state, metrics)."""
+    layout = batch_layout(config, model)
+    batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in BATCH_DTYPES.items()}
+    state = abstract_state(model, config.optimizer)
+    return train_step.lower(state, batches, 0, config.optimizer, config.steps)

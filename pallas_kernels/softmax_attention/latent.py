@@ -1,0 +1,144 @@
+"""Causal attention to a long row of latents, whose keys and values exist one block at a time."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.arrays import matmul
+from pallas_kernels.softmax_attention import tpu, xla
+from pallas_kernels.softmax_attention.api import choose_attention
+
+
+def latent_attention(
+    q: Array,
+    places: Array,
+    latents: Array,
+    key_up: Array,
+    value_up: Array,
+    segment_ids: Array,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> tuple[Array, Array]:
+    """Each query attends to its own document, up to itself. Rows are cut into M blocks of T tokens.
+
+    Args:
+        q: [N, B, H, T, K + E], already scaled: N of the blocks.
+        places: [N]: which blocks those are.
+        latents: [M, B, T, L + E]: each token's latent, then the key that all heads share.
+        key_up: [L, H * K].
+        value_up: [L, H * V].
+        segment_ids: [M, B, T]. Each id must mark one unbroken run of tokens.
+        implementation: "xla" or "tpu". None picks by the mesh's device.
+        interpret: Whether to run the TPU kernel in the interpreter.
+
+    Returns:
+        The output [N, B, H, T, V], and each query's largest logit [N, B, H, T], with no gradient.
+    """
+    rows = segment_ids.swapaxes(0, 1).reshape(segment_ids.shape[1], -1)
+    rising = 1 + jnp.cumsum(rows != jnp.roll(rows, 1, axis=1), axis=1, dtype=jnp.int32)
+    documents = rising.reshape(len(rows), len(latents), -1).swapaxes(0, 1)
+    kernel = _Kernel(implementation or choose_attention()[0], interpret)
+    out, peak = _attend(kernel, q, latents, (key_up, value_up), places, documents)
+    return out, jax.lax.stop_gradient(peak)
+
+
+class _Kernel(NamedTuple):
+    implementation: str
+    interpret: bool
+
+    def forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        if self.implementation == "tpu":
+            return tpu.block_forward(self.interpret, *arguments)
+        return xla.block_forward(*arguments)
+
+    def backward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        if self.implementation == "tpu":
+            return tpu.block_backward(self.interpret, *arguments)
+        return xla.block_backward(*arguments)
+
+
+def _expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[Array, Array]:
+    """One block's keys and values, each [B, H, T, ...]."""
+    latent, shared_key = jnp.split(latents, [len(weights[0])], axis=-1)
+    k, v = (
+        matmul(latent, weight, latent.dtype)
+        .astype(latent.dtype)
+        .reshape(*latent.shape[:2], heads, -1)
+        for weight in weights
+    )
+    k = jnp.concatenate([k, jnp.repeat(shared_key[:, :, None], heads, axis=2)], axis=-1)
+    return k.swapaxes(1, 2), v.swapaxes(1, 2)
+
+
+def _first_block(documents: Array, place: Array) -> Array:
+    """The earliest that shares a document with block `place`."""
+    return jnp.sum(documents[:, :, -1] < documents[place, :, 0], axis=0).min()
+
+
+def _forward(
+    kernel: _Kernel, q: Array, latents: Array, weights: Any, places: Array, documents: Array
+) -> tuple[tuple[Array, Array], Any]:
+    def query_block(arguments: tuple[Array, Array]) -> tuple[Array, Array, Array]:
+        q, place = arguments
+
+        def attend(block: Array, causal: bool) -> tuple[Array, Array, Array]:
+            k, v = _expand(q.shape[1], latents[block], weights)
+            out, *rest = kernel.forward(q, k, v, documents[place], documents[block], causal)
+            return out.astype(jnp.float32), *rest  # type: ignore[return-value]
+
+        def merge(block: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            outs, peaks, log_totals = zip(before, attend(block, causal=False), strict=True)
+            log_total = jnp.logaddexp(*log_totals)
+            shares = (jnp.exp(part - log_total)[..., None] for part in log_totals)
+            return jnp.add(*map(jnp.multiply, outs, shares)), jnp.maximum(*peaks), log_total
+
+        # Every query sees itself, so beginning with its own block keeps the totals above zero.
+        own = attend(place, causal=True)
+        out, peak, log_total = jax.lax.fori_loop(_first_block(documents, place), place, merge, own)
+        return out.astype(q.dtype), peak, log_total
+
+    out, peak, log_total = jax.lax.map(query_block, (q, places))
+    return (out, peak), (q, latents, weights, places, documents, out, log_total)
+
+
+def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    q, latents, weights, places, documents, out, log_total = residuals
+
+    def zeros(tree: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), tree)
+
+    def query_block(grads: tuple[Array, Any], arguments: tuple[Array, ...]) -> tuple[Any, Array]:
+        q, place, *results = arguments
+
+        def add(block: Array, grads: tuple[Array, Array, Any], causal: bool = False) -> Any:
+            expand = functools.partial(_expand, q.shape[1])
+            (k, v), pullback = jax.vjp(expand, latents[block], weights)
+            ids = documents[place], documents[block]
+            d_q, d_k, d_v = kernel.backward(q, k, v, *ids, causal, *results)
+            d_block, d_weights = pullback((d_k, d_v))
+            d_latents = grads[1].at[block].add(d_block.astype(jnp.float32))
+            return grads[0] + d_q, d_latents, jax.tree.map(jnp.add, grads[2], d_weights)
+
+        own = add(place, (zeros(q), *grads), causal=True)
+        d_q, d_latents, d_weights = jax.lax.fori_loop(
+            _first_block(documents, place), place, add, own
+        )
+        return (d_latents, d_weights), d_q.astype(q.dtype)
+
+    blocks = (q, places, out, log_total, cotangents[0])
+    grads, d_q = jax.lax.scan(query_block, zeros((latents, weights)), blocks)
+    grads = jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (latents, weights))
+    return d_q, *grads, None, None
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(
+    kernel: _Kernel, q: Array, latents: Array, weights: Any, places: Array, documents: Array
+) -> tuple[Array, Array]:
+    return _forward(kernel, q, latents, weights, places, documents)[0]
+
+
+_attend.defvjp(_forward, _backward)
