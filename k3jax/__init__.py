@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from k3jax.inference.generate import generate
     from k3jax.model.config import ModelConfig
     from k3jax.model.model import Model, create_model
+    from k3jax.parallel.launch import connect_hosts
     from k3jax.parallel.mesh import make_mesh
     from k3jax.text.tokenizer import load_tokenizer
     from k3jax.training.config import get_config
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Model",
     "ModelConfig",
+    "connect_hosts",
     "create_model",
     "generate",
     "get_config",
@@ -29,6 +31,7 @@ __all__ = [
 _HOMES = {
     "Model": "model.model",
     "ModelConfig": "model.config",
+    "connect_hosts": "parallel.launch",
     "create_model": "model.model",
     "generate": "inference.generate",
     "get_config": "training.config",

@@ -2,10 +2,25 @@
 
 import json
 import os
+import typing
 from pathlib import Path
 from typing import Any
 
 from k3jax.errors import UserError, require
+
+
+def is_remote(path: object) -> bool:
+    return "://" in str(path)
+
+
+def as_path(source: str | os.PathLike[str]) -> Path:
+    """A local path, or one in gs:// that has the same methods."""
+    if not is_remote(source):
+        return Path(source).expanduser()
+    require(str(source).startswith("gs://"), f"{source} must be a local path or start with gs://.")
+    from etils import epath  # Only now, since it is slow to import.
+
+    return typing.cast(Path, epath.Path(source))
 
 
 def parse_json(data: bytes, name: object) -> dict[str, Any]:
@@ -29,6 +44,9 @@ def json_bytes(value: Any) -> bytes:
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Whenever the process dies, `path` holds either all of the old or all of the new."""
+    if is_remote(path):
+        path.write_bytes(data)  # An object in a bucket appears whole or not at all.
+        return
     temporary = path.with_name(f".{path.name}.tmp")
     with temporary.open("wb") as file:
         file.write(data)

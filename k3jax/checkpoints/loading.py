@@ -13,6 +13,7 @@ from k3jax.checkpoints.hf_config import read_config
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.checkpoints.trees import on_devices
 from k3jax.errors import UserError, require
+from k3jax.files import as_path, is_remote
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
 from k3jax.model.weights import cast
@@ -21,7 +22,10 @@ Source = str | os.PathLike[str]
 
 
 def _folder(source: Source) -> Path:
-    folder = Path(source).expanduser()
+    folder = as_path(source)
+    if is_remote(folder):
+        require(RunFolder(folder).exists(), f"{source} is not a run folder: it has no run.json.")
+        return folder
     require(
         folder.is_dir(),
         f"There is no folder {source}; give a run folder or a downloaded Hugging Face folder.",

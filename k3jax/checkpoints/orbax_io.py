@@ -10,12 +10,17 @@ from orbax.checkpoint import v1 as ocp
 
 from k3jax.checkpoints.trees import named_leaves, with_leaves
 from k3jax.errors import UserError
+from k3jax.files import is_remote
 
 
 def latest_step(directory: Path) -> int | None:
-    """Orbax writes under a temporary name and then renames, so a numbered folder is complete."""
-    names = (path.name for path in directory.glob("*") if path.is_dir())
-    return max((int(name) for name in names if name.isdecimal()), default=None)
+    """On a disk, Orbax gives a checkpoint its number once it is whole. In a bucket it adds a file."""
+
+    def is_whole(path: Path) -> bool:
+        return (path / "commit_success.txt").exists() if is_remote(path) else path.is_dir()
+
+    paths = directory.iterdir() if directory.is_dir() else ()
+    return max((int(p.name) for p in paths if p.name.isdecimal() and is_whole(p)), default=None)
 
 
 def _cause(error: BaseException) -> str:

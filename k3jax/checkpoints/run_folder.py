@@ -3,13 +3,14 @@
 import contextlib
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from k3jax.checkpoints import orbax_io
 from k3jax.errors import UserError, require
-from k3jax.files import check_version, json_bytes, read_json, write_atomically
+from k3jax.files import as_path, check_version, is_remote, json_bytes, read_json, write_atomically
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.settings import from_dict
@@ -19,17 +20,20 @@ FORMAT_VERSION = 1
 
 class RunFolder:
     def __init__(self, path: str | os.PathLike[str]):
-        require(
-            "://" not in os.fspath(path),
-            f"A run folder must be on a local or mounted disk, which {path} is not.",
-        )
-        self.path = Path(path).expanduser().resolve()  # Orbax takes only absolute paths.
+        self.path = as_path(path)
+        if not is_remote(self.path):
+            self.path = self.path.resolve()  # Orbax takes only absolute paths.
         self.manifest = self.path / "run.json"
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
         self.tokens = self.path / "tokens"
-        self.metrics = self.path / "metrics.jsonl"
-        self.tensorboard = self.path / "tensorboard"
+        self._log_in(self.path)
+
+    def _log_in(self, folder: Path) -> None:
+        self._logs = folder
+        self._published: dict[Path, int] = {}
+        self.metrics, self.log = folder / "metrics.jsonl", folder / "train.log"
+        self.tensorboard = folder / "tensorboard"
 
     def exists(self) -> bool:
         return self.manifest.is_file()
@@ -59,9 +63,36 @@ class RunFolder:
     def read_model(self, target: Model) -> Model:
         return orbax_io.restore(self.checkpoints, self._trained_step(), {"model": target})["model"]
 
+    def locked(self) -> contextlib.AbstractContextManager[None]:
+        """Makes this process the folder's writer. On a disk, a second one is refused."""
+        return self._in_bucket() if is_remote(self.path) else self._on_disk()
+
+    def publish_logs(self) -> None:
+        """Copies the logs that have grown to the bucket, if the run is in one."""
+        for file in self._logs.rglob("*") if self._logs is not self.path else ():
+            if file.is_file() and self._published.get(file) != file.stat().st_mtime_ns:
+                self._published[file] = file.stat().st_mtime_ns
+                write_atomically(self.path / file.relative_to(self._logs), file.read_bytes())
+
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes this process the folder's only writer. The lock dies with the process."""
+    def _in_bucket(self) -> Iterator[None]:
+        """A bucket's files cannot be appended to, so the logs are written here and copied there."""
+        if not self.exists():
+            self._claim()
+        with tempfile.TemporaryDirectory() as folder:
+            for file in (self.metrics, self.log):
+                if file.exists():
+                    Path(folder, file.name).write_bytes(file.read_bytes())
+            self._log_in(Path(folder))
+            try:
+                yield
+            finally:
+                self.publish_logs()
+                self._log_in(self.path)
+
+    @contextlib.contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        """The lock dies with the process."""
         require(not self.path.is_file(), f"{self.path} is a file; the workdir must be a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         with (self.path / ".lock").open("a") as lock:

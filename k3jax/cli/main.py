@@ -30,7 +30,25 @@ def _parser() -> argparse.ArgumentParser:
         default="tiny",
         help="a preset, a Python file, or a run folder to resume (default: tiny)",
     )
-    train.add_argument("--workdir", help="the run folder (default: runs/ and the config's name)")
+    train.add_argument(
+        "--workdir", help="the run folder, local or gs:// (default: runs/ and the config's name)"
+    )
+    hosts = train.add_argument_group(
+        "several processes", "Cloud TPU VMs, TPUs on GKE and Slurm need none of these."
+    )
+    hosts.add_argument("--coordinator_address", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument("--num_processes", type=int, help="how many there are")
+    hosts.add_argument("--process_id", type=int, help="this one's number, from 0")
+
+    plan = command(
+        "plan",
+        "Compile a training job for TPUs that are not here, and say whether it fits.",
+        "Set any config key with --config.KEY=VALUE, as in --config.mesh.expert=64.",
+    )
+    plan.add_argument("--config", required=True, help="a preset, a Python file or a run folder")
+    plan.add_argument("--topology", required=True, help="one slice, as in v5p:8x8x16 or v6e:4x4")
+    plan.add_argument("--slices", type=int, default=1, help="how many of them (default: 1)")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
 
     generate = command("generate", "Continue a text.")
     generate.add_argument("model", help="a run folder or a Hugging Face folder")
@@ -79,13 +97,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A model may write any character, whatever the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        rest, overrides = (
-            _split_overrides(arguments) if arguments[:1] == ["train"] else (arguments, [])
-        )
+        takes_config = arguments[:1] in (["train"], ["plan"])
+        rest, overrides = _split_overrides(arguments) if takes_config else (arguments, [])
         options, unknown = _parser().parse_known_args(rest, argparse.Namespace(overrides=overrides))
         if unknown:
             mend = f"see k3jax {options.command} --help"
-            if options.command == "train":
+            if takes_config:
                 mend = f"config keys are set as in {OVERRIDE}steps=100"
             raise UserError(f"{options.command} does not take {' '.join(unknown)}; {mend}.")
         # Imported only now, so that --help does not wait for JAX.

@@ -11,6 +11,9 @@ import jax
 
 from k3jax.cli.generate import continue_text
 from k3jax.errors import UserError
+from k3jax.files import as_path
+from k3jax.parallel.hosts import is_first_host
+from k3jax.parallel.launch import connect_hosts
 from k3jax.training.config import get_config, override, preset_names
 from k3jax.training.loop import train
 
@@ -26,23 +29,32 @@ def _program() -> list[str]:
 
 
 def run(options: argparse.Namespace) -> None:
+    connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
     config = get_config(options.config)
     for key, text in options.overrides:
         override(config, key, text)
-    is_run = options.config not in preset_names() and Path(options.config).is_dir()
+    is_run = options.config not in preset_names() and as_path(options.config).is_dir()
     workdir = options.workdir or (options.config if is_run else f"runs/{Path(options.config).stem}")
     try:
         result = train(config, workdir)
     except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
+        cause = str(error).splitlines()[0]
+        if "RESOURCE_EXHAUSTED" in str(error):
+            raise UserError(
+                f"The devices ran out of memory ({cause}); raise accumulation_steps or mesh.fsdp, "
+                "or lower data.batch_size. For TPUs, `k3jax plan` says what fits."
+            ) from error
+        if jax.process_count() == 1:
             raise
         raise UserError(
-            f"The devices ran out of memory ({str(error).splitlines()[0]}); raise "
-            "accumulation_steps or mesh.fsdp, or lower data.batch_size."
+            f"The job has failed, most likely because another process has died ({cause}); start "
+            "them all again, and they resume from the last checkpoint."
         ) from error
 
-    if result.eval_loss is not None:
+    if result.eval_loss is not None and is_first_host():
         print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)
+    if jax.process_count() > 1:  # A sample would keep a whole pod waiting.
+        return
     sample = continue_text(result.model, result.tokenizer, "\n", 256, 0.8, 0.95, config.seed)
     print(f"\nSample:\n{sample.strip()}\n")
     print(f"For more:\n  {shlex.join([*_program(), 'generate', workdir])} --prompt 'Your text'")

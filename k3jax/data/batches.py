@@ -1,7 +1,8 @@
 """Grain pipelines over a stream of tokens. A step's batch depends only on the seed and the step."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import grain
 import numpy as np
@@ -9,8 +10,8 @@ import tensorstore as ts
 
 from k3jax.data.store import storage_errors
 
-# `tokens`, `targets` and `segment_ids` (int32) and `weights` (float32), each [B, T].
-Batch = dict[str, np.ndarray]
+BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
+Batch = dict[str, np.ndarray]  # Those arrays, each [B, T].
 
 
 class Windows:
@@ -39,24 +40,43 @@ class Windows:
         }
         return {name: np.pad(x, (0, self._length - len(x))) for name, x in row.items()}
 
+    def padding(self) -> Batch:
+        return {name: np.zeros(self._length, dtype) for name, dtype in BATCH_DTYPES.items()}
 
-def _read(batches: grain.MapDataset) -> Iterator[Batch]:
+
+def _read(row: Callable[[int, int], Batch], steps: range, rows: Sequence[int]) -> Iterator[Batch]:
+    """Yields `row(step, place in the batch)` for each of `rows`, stacked, a step at a time."""
+
+    def numbered(index: int) -> Batch:
+        step, place = divmod(index, len(rows))
+        return row(steps[step], int(rows[place]))
+
+    batches = grain.MapDataset.range(len(steps) * len(rows)).map(numbered).batch(len(rows))
     options = grain.ReadOptions(num_threads=4, prefetch_buffer_size=8)
     with contextlib.closing(iter(batches.to_iter_dataset(options))) as iterator:
         yield from iterator
 
 
 def training_batches(
-    windows: Windows, batch_size: int, seed: int, first_step: int
+    windows: Windows, batch_size: int, seed: int, first_step: int, rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
-    """Endless, and reshuffled on every pass. `first_step` batches are skipped at no cost."""
-    rows = grain.MapDataset.source(windows).shuffle(seed).repeat()
-    return _read(rows[first_step * batch_size :].batch(batch_size))
+    """Endless, and reshuffled on every pass. `first_step` batches are skipped at no cost.
+
+    Only `rows` of each batch are read, if they are given.
+    """
+    order: Any = grain.MapDataset.source(windows).shuffle(seed).repeat()
+    steps = range(first_step, 2**31)
+    return _read(lambda step, i: order[step * batch_size + i], steps, rows or range(batch_size))
 
 
-def evaluation_batches(windows: Windows, batch_size: int, most_rows: int) -> Iterator[Batch]:
+def evaluation_batches(
+    windows: Windows, batch_size: int, most_rows: int, rows: Sequence[int] | None = None
+) -> Iterator[Batch]:
     """The same rows every time: all of them, or `most_rows` spread evenly over the stream."""
     count = min(len(windows), most_rows)
-    rows = grain.MapDataset.range(count).map(lambda i: windows[i * len(windows) // count])
-    for batch in _read(rows.batch(batch_size)):
-        yield {name: np.pad(x, [(0, batch_size - len(x)), (0, 0)]) for name, x in batch.items()}
+
+    def row(step: int, place: int) -> Batch:
+        index = step * batch_size + place
+        return windows[index * len(windows) // count] if index < count else windows.padding()
+
+    return _read(row, range(-(-count // batch_size)), rows or range(batch_size))

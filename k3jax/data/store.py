@@ -77,6 +77,15 @@ def open_store(location: str) -> TokenStore:
     return TokenStore(tokens, parse_tokenizer(ranks, config, f"{location}/{RANKS_FILE}"), manifest)
 
 
+def delete_store(location: str) -> None:
+    """It is marked as unfinished first, so that a half-deleted one never opens."""
+    with storage_errors(location):
+        folder = _folder(location)
+        manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
+        folder.write(MANIFEST, json_bytes(manifest)).result()
+        (folder / "tokens/").delete_range(ts.KvStore.KeyRange()).result()
+
+
 def _regroup(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
     """Yields the same values in arrays of `size`, and then the rest."""
     held, count = [], 0

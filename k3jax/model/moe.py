@@ -13,8 +13,8 @@ from k3jax.model.weights import (
     Matrix,
     gain,
     key_stream,
-    matrix,
     large,
+    matrix,
     project,
     rms_norm,
 )

@@ -25,8 +25,8 @@ from k3jax.model.moe import MoE
 from k3jax.model.residuals import Read, Sources
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
 from k3jax.model.weights import cast, key_stream
-from k3jax.parallel.sharding import per_shard
 from k3jax.parallel.scopes import repeated
+from k3jax.parallel.sharding import per_shard
 
 BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
 ATTENTION = ("kda", "mla")

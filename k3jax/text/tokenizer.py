@@ -12,7 +12,7 @@ from pathlib import Path
 import tiktoken
 
 from k3jax.errors import UserError, require
-from k3jax.files import json_bytes, parse_json
+from k3jax.files import as_path, json_bytes, parse_json
 
 RANKS_FILE = "tiktoken.model"
 CONFIG_FILE = "tokenizer_config.json"
@@ -171,7 +171,7 @@ def parse_tokenizer(ranks: bytes, config: bytes | None, name: object) -> Tokeniz
 
 
 def find_tokenizer(source: str | os.PathLike[str]) -> Path | None:
-    path = Path(source).expanduser()
+    path = as_path(source)
     candidates = (path, path / RANKS_FILE, path / "tokenizer" / RANKS_FILE)
     return next((candidate for candidate in candidates if candidate.is_file()), None)
 

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints.trees import on_devices
+from k3jax.data.batches import BATCH_DTYPES
 from k3jax.errors import require
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
@@ -12,8 +13,6 @@ from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
 from k3jax.training.config import OptimizerConfig, TrainConfig
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.step import TrainState, train_step
-
-BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
 
 
 def check_batch(config: TrainConfig) -> None:
@@ -33,20 +32,26 @@ def abstract_state(model: ModelConfig, optimizer: OptimizerConfig) -> TrainState
     if optimizer.offload:
         for name, x in state.optimizer.momentum.items():
             on_host = x.sharding.with_memory_kind("pinned_host")
-            state.optimizer.momentum[name] = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_host)
+            state.optimizer.momentum[name] = jax.ShapeDtypeStruct(
+                x.shape, x.dtype, sharding=on_host
+            )
     return state
 
 
-def shardings_of(tree: object) -> object:
-    return jax.tree.map(lambda x: x.sharding, tree)
+def micro_batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruct:
+    """[B, T], with T padded to suit the mesh."""
+    data = config.data
+    shape = (
+        data.batch_size // config.accumulation_steps,
+        padded_length(model, data.sequence_length),
+    )
+    return on_devices(jax.ShapeDtypeStruct(shape, np.int32, sharding=spec(BATCH, SEQUENCE)))
 
 
 def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruct:
-    """Each array of a step's micro-batches is [A, B, T], with T padded to suit the mesh."""
-    count, data = config.accumulation_steps, config.data
-    shape = (count, data.batch_size // count, padded_length(model, data.sequence_length))
-    sharding = jax.NamedSharding(jax.sharding.get_mesh(), spec(None, BATCH, SEQUENCE))
-    return jax.ShapeDtypeStruct(shape, np.int32, sharding=sharding)
+    """[A, B, T]: a step's micro-batches."""
+    shape = (config.accumulation_steps, *micro_batch_layout(config, model).shape)
+    return on_devices(jax.ShapeDtypeStruct(shape, np.int32, sharding=spec(None, BATCH, SEQUENCE)))
 
 
 def lower_step(config: TrainConfig, model: ModelConfig) -> jax.stages.Lowered:

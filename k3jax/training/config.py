@@ -6,7 +6,6 @@ import pkgutil
 import runpy
 import traceback
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -15,6 +14,7 @@ from k3jax import configs
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.sources import SAMPLE
 from k3jax.errors import UserError, require
+from k3jax.files import as_path
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.mesh import MeshConfig
 from k3jax.settings import field_types, flatten, from_dict, parse_value, unknown_key
@@ -125,7 +125,7 @@ def get_config(preset: str | os.PathLike[str] | None = None) -> ConfigDict:
         return _config_dict(dataclasses.asdict(TrainConfig())).lock()
     if preset in preset_names():
         return pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")()
-    path = Path(preset).expanduser()
+    path = as_path(preset)
     if (run := RunFolder(path)).exists() and (stored := run.read().get("config")):
         return _config_dict(dataclasses.asdict(freeze(stored))).lock()
     require(

@@ -1,33 +1,37 @@
 """Turns a config and a run folder into a job: checks that they agree, and gets the data ready."""
 
 import dataclasses
+import hashlib
+import json
 import logging
 import os
-import shutil
 from pathlib import Path
 from typing import Any
 
-import tensorstore as ts
+import numpy as np
 
 from k3jax.checkpoints.loading import load_config
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Windows
-from k3jax.data.prepare import describe_source, make_tokenizer, prepare
+from k3jax.data.prepare import make_tokenizer
 from k3jax.data.sources import SAMPLE, find_files
-from k3jax.data.store import TokenStore, open_store, read_manifest
-from k3jax.errors import UserError, name_some, require
+from k3jax.data.store import open_store, read_manifest
+from k3jax.errors import name_some, require
 from k3jax.files import write_atomically
 from k3jax.model.config import EXECUTION_KEYS, ModelConfig
+from k3jax.parallel.hosts import failing_together, from_every_host, is_first_host
 from k3jax.settings import flatten, from_dict
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.config import TrainConfig
+from k3jax.training.splits import open_split, patterns_of, prepare_split, streams
+from k3jax.training.stages import STAGE_KEYS, Stage, as_of_step, end_stage, present_stage
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 2**22
 # What a resumed run may set differently: its length, and how it is executed and watched.
 CHANGEABLE = (
     *("steps", "log_every", "accumulation_steps", "eval.", "checkpoint.", "profile.", "mesh."),
+    "optimizer.offload",
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
 PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
@@ -41,6 +45,7 @@ class Job:
     train: Windows
     eval: Windows | None
     start: int  # The steps already taken.
+    stage: Stage
 
 
 def initial_model_config(config: TrainConfig) -> ModelConfig:
@@ -49,43 +54,95 @@ def initial_model_config(config: TrainConfig) -> ModelConfig:
 
 
 def open_job(config: TrainConfig, run: RunFolder) -> Job:
-    """Until its first checkpoint, a run folder takes any config; after that, only its own."""
+    """Until its first checkpoint, a run folder takes any config; after that, only its own.
+
+    The first process brings the folder up to date, and then every process reads it.
+    """
     config = _with_absolute_paths(config)
+    with failing_together():
+        if is_first_host():
+            _update_folder(config, run)
+    with failing_together():
+        require(
+            run.exists(),
+            f"{run.path} is not there; the workdir must be in gs://, or on a disk that all share.",
+        )
+        job = _read_job(config, run)
+    # Paths may differ from host to host.
+    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in PATH_KEYS}
+    digest = hashlib.sha256(json.dumps([settings, job.start, run.read()]).encode()).digest()
+    digests = from_every_host(np.frombuffer(digest, np.uint8))
+    require(
+        (digests == digests[0]).all(),
+        f"The processes differ in their config, or in what they find in {run.path}; give all the "
+        "same command, and a workdir in gs:// or on a disk that they share.",
+    )
+    return job
+
+
+def _update_folder(config: TrainConfig, run: RunFolder) -> None:
     start = run.latest_step() or 0
-    manifest = run.read()
+    manifest = as_of_step(run.read(), start) if start else {}
+    patterns = patterns_of(config.data)
+    folders = {split: split for split in patterns} | manifest.get("stores", {})
+    kept = set(patterns) if start else set()  # The splits that must hold the tokens that they did.
     if start:
-        _check_agreement(config, manifest, run, start)
+        stored = from_dict(TrainConfig, manifest["config"])
+        _check_agreement(config, stored, run, start)
         tokenizer = load_tokenizer(run.tokenizer)
         model = _executed_as(from_dict(ModelConfig, manifest["model"], "model."), config)
+        if _is_new_stage(config, stored):
+            manifest = end_stage(manifest, start)
+            same_field = config.data.text_field == stored.data.text_field
+            kept = {k for k in kept if same_field and patterns[k] == getattr(stored.data, k)}
+            folders |= {k: f"{k}-{len(manifest['stages'])}" for k in patterns.keys() - kept}
     else:
         tokenizer = _choose_tokenizer(config)
         model = _fit_to_tokenizer(initial_model_config(config), tokenizer, config.init_from)
 
-    patterns = {"train": config.data.train, "eval": config.data.eval}
-    stores = {
-        split: _open_split(split, pattern, config, run, tokenizer, manifest if start else None)
-        for split, pattern in patterns.items()
-        if pattern
-    }
-    digests = {split: store.manifest["sha256"] for split, store in stores.items()}
-    for split, digest in digests.items():
-        require(
-            not start or manifest["data"][split] == digest,
-            f"{patterns[split]} does not hold the data that {run.path} was trained with; set "
-            f"data.{split} to that data, or start a new run with init_from.",
+    digests = {
+        k: prepare_split(
+            k, config.data, run, folders[k], tokenizer, manifest if k in kept else None
         )
-    train, held_out = _streams(stores, config.data.holdout)
+        for k in patterns
+    }
     if not start:
         run.tokenizer.mkdir(exist_ok=True)
         for name, contents in tokenizer.to_files().items():
             write_atomically(run.tokenizer / name, contents)
-    run.write(config=dataclasses.asdict(config), model=dataclasses.asdict(model), data=digests)
+    run.write(
+        config=dataclasses.asdict(config),
+        model=dataclasses.asdict(model),
+        data=digests,
+        stores=folders,
+        stages=manifest.get("stages", []),
+    )
 
-    def windows(stream: ts.TensorStore) -> Windows:
-        return Windows(stream, config.data.sequence_length, tokenizer.eos_id)
 
-    evaluation = None if held_out is None else windows(held_out)
-    return Job(config, model, tokenizer, windows(train), evaluation, start)
+def _read_job(config: TrainConfig, run: RunFolder) -> Job:
+    manifest, tokenizer = run.read(), load_tokenizer(run.tokenizer)
+    stores = {}
+    for split, pattern in patterns_of(config.data).items():
+        stores[split] = open_split(pattern, run, manifest["stores"].get(split, split))
+        require(
+            stores[split].manifest["sha256"] == manifest["data"].get(split),
+            f"{pattern} holds other tokens here than on the first process; give all the same data.",
+        )
+    train, held_out = streams(stores, config.data.holdout)
+    row = (config.data.sequence_length, tokenizer.eos_id)
+    return Job(
+        config,
+        from_dict(ModelConfig, manifest["model"], "model."),
+        tokenizer,
+        Windows(train, *row),
+        None if held_out is None else Windows(held_out, *row),
+        run.latest_step() or 0,
+        present_stage(manifest),
+    )
+
+
+def _is_new_stage(config: TrainConfig, stored: TrainConfig) -> bool:
+    return config.data.sequence_length > stored.data.sequence_length
 
 
 def _executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
@@ -105,10 +162,8 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, data=data, init_from=absolute(config.init_from))
 
 
-def _check_agreement(
-    config: TrainConfig, manifest: dict[str, Any], run: RunFolder, start: int
-) -> None:
-    stored = from_dict(TrainConfig, manifest["config"])
+def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:
+    changeable = (*CHANGEABLE, *(STAGE_KEYS if _is_new_stage(config, stored) else ()))
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
 
     def may_have_moved(key: str) -> bool:
@@ -120,7 +175,7 @@ def _check_agreement(
     differences = [
         f"{key}={before[key]} (not {now[key]})"
         for key in now
-        if before[key] != now[key] and not key.startswith(CHANGEABLE) and not may_have_moved(key)
+        if before[key] != now[key] and not key.startswith(changeable) and not may_have_moved(key)
     ]
     require(
         not differences,
@@ -131,6 +186,10 @@ def _check_agreement(
         config.steps >= start,
         f"{run.path} is already at step {start}, past steps={config.steps}; raise steps, or use "
         "another workdir.",
+    )
+    require(
+        config.steps > start or not _is_new_stage(config, stored),
+        f"{run.path} has taken all its {start} steps; raise steps to go on with longer rows.",
     )
     if config.steps != stored.steps:
         log.warning(
@@ -161,65 +220,3 @@ def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | No
         pad_id=tokenizer.pad_id if model.pad_id is None else model.pad_id,
         stop_ids=tuple(dict.fromkeys([*model.stop_ids, tokenizer.eos_id])),
     )
-
-
-def _open_split(
-    split: str,
-    pattern: str,
-    config: TrainConfig,
-    run: RunFolder,
-    tokenizer: Tokenizer,
-    resumed: dict[str, Any] | None,
-) -> TokenStore:
-    """Opens a token store, or makes one in the run folder out of raw files.
-
-    `resumed` is the run's manifest, if it has a checkpoint.
-    """
-    if read_manifest(pattern):
-        store = open_store(pattern)
-        require(
-            store.tokenizer.fingerprint == tokenizer.fingerprint,
-            f"The token store {pattern} has another tokenizer than this run; prepare it again "
-            "with --tokenizer set to the run's, or to the training store's.",
-        )
-        return store
-    location, text_field = str(run.tokens / split), config.data.text_field
-    made = read_manifest(location) or {}
-    if resumed and made.get("complete") and made["sha256"] == resumed["data"][split]:
-        if not _looks_like(pattern, made["source"]):
-            trained_on = resumed["config"]["data"][split]
-            require(
-                pattern == trained_on,
-                f"{run.path} was trained with data.{split}={trained_on}, and {pattern} does not "
-                "hold the same files; name those, or use another workdir.",
-            )
-            log.warning("%s has changed or gone; the run keeps the tokens it began with.", pattern)
-    else:
-        files = find_files(pattern)
-        if made.get("source") != describe_source(files, text_field, tokenizer):
-            shutil.rmtree(location, ignore_errors=True)
-        prepare(files, location, tokenizer, text_field)
-    return open_store(location)
-
-
-def _looks_like(pattern: str, source: dict[str, Any]) -> bool:
-    """Whether the files have the same names and sizes, as they do after a copy or a move."""
-    try:
-        found = [(path.name, path.stat().st_size) for path in find_files(pattern)]
-    except UserError:
-        return False
-    return found == [(Path(path).name, size) for path, size, _ in source["files"]]
-
-
-def _streams(
-    stores: dict[str, TokenStore], holdout: float
-) -> tuple[ts.TensorStore, ts.TensorStore | None]:
-    train = stores["train"].tokens
-    if "eval" in stores:
-        return train, stores["eval"].tokens
-    if not holdout:
-        return train, None
-    count = train.shape[0]
-    border = count - min(max(round(count * holdout), 2), MOST_HELD_OUT)
-    require(border >= 2, f"The data set has only {count} tokens, too few to hold some out.")
-    return train[:border], train[border:]

@@ -14,21 +14,27 @@ import numpy as np
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.loading import load_weights
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.checkpoints.trees import on_devices
 from k3jax.data.batches import Batch, evaluation_batches, training_batches
 from k3jax.errors import require
 from k3jax.model import accounting
-from k3jax.model.config import ModelConfig
+from k3jax.model.layout import check_mesh
 from k3jax.model.model import Model, create_model
-from k3jax.parallel.mesh import make_mesh
-from k3jax.parallel.sharding import BATCH, shards, spec
+from k3jax.parallel.hosts import failing_together, from_own_rows, is_first_host, own_rows
+from k3jax.parallel.mesh import describe_mesh, make_mesh
 from k3jax.text.tokenizer import Tokenizer
+from k3jax.training.compiling import (
+    abstract_state,
+    batch_layout,
+    check_batch,
+    lower_step,
+    micro_batch_layout,
+)
 from k3jax.training.config import TrainConfig, freeze
 from k3jax.training.job import Job, initial_model_config, open_job
-from k3jax.training.metrics import PEAK_FLOPS, Recorder, run_log
+from k3jax.training.metrics import PEAK_FLOPS, Recorder, Silent, run_log
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.signals import deferred_stop
-from k3jax.training.step import TrainState, eval_step, train_step
+from k3jax.training.step import TrainState, eval_step
 
 log = logging.getLogger(__name__)
 
@@ -46,91 +52,91 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
     """Trains in the run folder `workdir`, resuming from its latest checkpoint if it has one.
 
     `config` is a ConfigDict from `get_config`, a nested dict, or a preset's name. On SIGTERM or
-    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised.
+    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised. In a job
+    of several processes, every one calls this, and a signal to any of them stops them all.
 
     Raises:
         ValueError: The config, the data or the folder is unusable, or the run has diverged.
     """
     config = freeze(config)
     run = RunFolder(workdir)
-    with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))):
-        _check_mesh(config, resuming=run.latest_step() is not None)
-        with run.locked(), run_log(run):
-            job = open_job(config, run)
-            _describe(job, run)
-            state, eval_loss = _initial_state(job, run), None
-            if job.start < config.steps:
-                state, eval_loss = _run_steps(job, run, state)
-            elif job.eval:
-                eval_loss = _evaluate(state.model, job)
+    require(
+        jax.process_count() == 1 or jax.distributed.is_initialized(),
+        "This job has several processes; call k3jax.connect_hosts() before anything uses a device.",
+    )
+    with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))), contextlib.ExitStack() as held:
+        with failing_together():
+            _check_mesh(config, resuming=run.latest_step() is not None)
+            if is_first_host():
+                held.enter_context(run.locked())
+                held.enter_context(run_log(run))
+        job = open_job(config, run)
+        _describe(job, run)
+        state, eval_loss = _initial_state(job, run), None
+        if job.start < config.steps:
+            state, eval_loss = _run_steps(job, run, state)
+        elif job.eval:
+            eval_loss = _evaluate(state.model, job)
     return TrainResult(state.model, job.tokenizer, eval_loss)
-
-
-def abstract_state(config: ModelConfig) -> TrainState:
-    """The shapes, dtypes and shardings of a run's state on the current mesh."""
-    model = accounting.abstract_model(config)
-    return on_devices(TrainState(model, jax.eval_shape(init_optimizer, model)))
 
 
 def _check_mesh(config: TrainConfig, resuming: bool) -> None:
     """Fails before the data is read, which can take long."""
-    parts = shards(BATCH) * config.accumulation_steps
-    require(
-        config.data.batch_size % parts == 0,
-        f"data.batch_size ({config.data.batch_size}) must be a multiple of {parts}: "
-        f"{shards(BATCH)} device(s) times {config.accumulation_steps} accumulation step(s).",
-    )
+    check_batch(config)
     if not (resuming and config.init_from):  # The source may be gone by now.
-        model = initial_model_config(config)
-        accounting.abstract_model(dataclasses.replace(model, vocab_size=model.vocab_size or 1))
+        check_mesh(initial_model_config(config))
 
 
 def _describe(job: Job, run: RunFolder) -> None:
     data, mesh = job.config.data, jax.sharding.get_mesh()
     total, active = (accounting.count_parameters(job.model, active) for active in (False, True))
-    passes = job.config.steps * data.batch_size / len(job.train)
+    steps = job.config.steps - job.stage.step
+    passes = steps * data.batch_size / len(job.train)
     log.info(f"Run folder: {run.path}")
     log.info(
         f"Model: {total:,} parameters in {job.model.dtype}; a token uses {active:,} besides the "
         "embedding and the head"
     )
     log.info(
-        f"Devices: {mesh.size} x {jax.devices()[0].device_kind}, as "
-        f"data={mesh.shape['data']}, fsdp={mesh.shape['fsdp']}"
+        f"Devices: {mesh.size} x {jax.devices()[0].device_kind}, in {jax.process_count()} "
+        f"process(es), as {describe_mesh(mesh.shape)}"
     )
     log.info(f"Kernels: {accounting.describe_kernels(job.model)}")
     log.info(
         f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
-        f"{job.tokenizer.vocab_size:,}; {job.config.steps:,} steps make {passes:.2g} passes"
+        f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
     )
 
 
 def _initial_state(job: Job, run: RunFolder) -> TrainState:
     config = job.config
+    targets = abstract_state(job.model, config.optimizer)
     if job.start:
         finished = job.start == config.steps
         log.info("The run ended at step %d." if finished else "Resuming from step %d.", job.start)
-        targets = abstract_state(job.model)._asdict()
-        return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets))
+        return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets._asdict()))
     if config.init_from:
         log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
         model = load_weights(config.init_from, job.model, jnp.float32)
     else:
         model = create_model(job.model, config.seed)
-    return TrainState(model, jax.jit(init_optimizer)(model))
+    shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
+    return TrainState(model, jax.jit(init_optimizer, out_shardings=shardings)(model))
+
+
+def _to_devices(batch: Batch, layout: jax.ShapeDtypeStruct) -> dict[str, jax.Array]:
+    return {name: from_own_rows(rows, layout) for name, rows in batch.items()}
 
 
 def _evaluate(model: Model, job: Job) -> float:
     assert job.eval
     config = job.config
     rows = max(1, config.eval.max_tokens // config.data.sequence_length)
-    losses, weight = [], 0.0
-    for batch in evaluation_batches(
-        job.eval, config.data.batch_size // config.accumulation_steps, rows
-    ):
-        losses.append(eval_step(model, jax.device_put(batch, spec(BATCH))))
-        weight += float(batch["weights"].sum())
-    return float(np.sum(jax.device_get(losses), dtype=np.float64) / weight)
+    layout = micro_batch_layout(config, job.model)
+    batches = evaluation_batches(job.eval, layout.shape[0], rows, own_rows(layout))
+    sums = [eval_step(model, _to_devices(batch, layout)) for batch in batches]
+    loss, weight = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
+    return float(loss / weight)
 
 
 def _speed(job: Job, tokens: int, seconds: float) -> dict[str, float]:
@@ -144,26 +150,22 @@ def _speed(job: Job, tokens: int, seconds: float) -> dict[str, float]:
 def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState, float | None]:
     config, data = job.config, job.config.data
     step_tokens = data.batch_size * data.sequence_length
-    micro_batches = (config.accumulation_steps, -1, data.sequence_length)
-
-    def to_devices(batch: Batch) -> Any:
-        return jax.device_put(
-            {k: x.reshape(micro_batches) for k, x in batch.items()}, spec(None, BATCH)
-        )
-
-    batches = map(to_devices, training_batches(job.train, data.batch_size, config.seed, job.start))
+    stage, layout = job.stage, batch_layout(config, job.model)
+    position = (config.seed + stage.number, job.start - stage.step)
+    rows = training_batches(job.train, data.batch_size, *position, own_rows(layout))
+    batches = (_to_devices(batch, layout) for batch in rows)
     batch = next(batches)
     log.info("Compiling the training step.")
-    take_step = train_step.lower(state, batch, 0, config.optimizer, config.steps).compile()
+    take_step = lower_step(config, job.model).compile()
     # Counted from this start, and brought forward if the run would end first.
     first = max(1, min(config.profile.start, config.steps - job.start - config.profile.steps + 1))
-    profiled = range(first, first + config.profile.steps)
+    profiled = range(first, first + config.profile.steps * is_first_host())
     eval_loss, skipped_in_a_row, timed_steps, seconds = None, 0, 0, 0.0
 
     with (
         deferred_stop() as stop_requested,
         orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
-        Recorder(run, job.start, config.steps) as recorder,
+        Recorder(run, job.start, config.steps) if is_first_host() else Silent() as recorder,
         contextlib.ExitStack() as profiler,
     ):
         for step in range(job.start + 1, config.steps + 1):
@@ -179,7 +181,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
             recorder.advance(metrics["loss"])
 
             skipped_in_a_row = skipped_in_a_row + 1 if metrics.pop("skipped") else 0
-            if skipped_in_a_row:
+            if skipped_in_a_row and is_first_host():
                 log.warning("Step %d was skipped: its loss or a gradient is not finite.", step)
             last, stopping = step == config.steps, stop_requested()
 
@@ -190,7 +192,8 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
                 metrics["eval_loss"] = eval_loss = _evaluate(state.model, job)
             if due(config.log_every) or "eval_loss" in metrics or skipped_in_a_row:
                 speed = _speed(job, timed_steps * step_tokens, seconds)
-                recorder.write({"step": step, "tokens": step * step_tokens, **metrics, **speed})
+                tokens = stage.tokens + (step - stage.step) * step_tokens
+                recorder.write({"step": step, "tokens": tokens, **metrics, **speed})
                 timed_steps, seconds = 0, 0.0
             require(
                 skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, config.steps),

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,8 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.files import write_atomically
 
 log = logging.getLogger(__name__)
+
+PUBLISH_SECONDS = 60
 
 # Dense bfloat16 FLOP/s of one JAX device, as the makers publish it. A tpu7x chip is two devices.
 PEAK_FLOPS = {
@@ -56,6 +59,7 @@ class Recorder:
         write_atomically(
             run.metrics, "".join(json.dumps(record) + "\n" for record in kept).encode()
         )
+        self._run, self._published = run, time.monotonic()
         self._file = run.metrics.open("a")
         self._board = SummaryWriter(str(run.tensorboard), purge_step=start + 1, flush_secs=10)
         self._bar = tqdm(initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
@@ -75,11 +79,15 @@ class Recorder:
             held_out = f", held-out loss {record['eval_loss']:.4f}" if "eval_loss" in record else ""
             speed = f"{record['tokens_per_second']:,.0f} tokens/s"
             log.info("Step %d: loss %.4f%s, %s", record["step"], record["loss"], held_out, speed)
+        if time.monotonic() > self._published + PUBLISH_SECONDS:
+            self.sync()
 
     def sync(self) -> None:
         """Puts the records on disk, so that no checkpoint is ahead of them."""
         os.fsync(self._file.fileno())
         self._board.flush()
+        self._run.publish_logs()
+        self._published = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -88,6 +96,19 @@ class Recorder:
         self._bar.close()
         self._board.close()
         self._file.close()
+
+
+class Silent(contextlib.nullcontext["Silent"]):
+    """The recorder of every process but the first."""
+
+    def __init__(self) -> None:
+        super().__init__(self)
+
+    def advance(self, loss: float) -> None: ...
+
+    def write(self, record: dict[str, Any]) -> None: ...
+
+    def sync(self) -> None: ...
 
 
 class _AboveTheBar(logging.Handler):
@@ -99,7 +120,7 @@ class _AboveTheBar(logging.Handler):
 def run_log(run: RunFolder) -> Iterator[None]:
     """Sends k3jax's log to the terminal and to the run's train.log."""
     logger = logging.getLogger("k3jax")
-    file = logging.FileHandler(run.path / "train.log", encoding="utf-8")
+    file = logging.FileHandler(run.log, encoding="utf-8")
     file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     before = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [*logger.handlers, _AboveTheBar(), file], False

@@ -30,8 +30,9 @@ def summed_loss(model: Model, batch: Arrays, statistics: bool = False) -> tuple[
 
 
 @jax.jit
-def eval_step(model: Model, batch: Arrays) -> Array:
-    return summed_loss(model, batch)[0]
+def eval_step(model: Model, batch: Arrays) -> tuple[Array, Array]:
+    """The summed loss, and the sum of the weights."""
+    return summed_loss(model, batch)[0], batch["weights"].sum()
 
 
 def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByKind]:
@@ -47,7 +48,8 @@ def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByK
         return loss, gradients, statistics
 
     def accumulate(totals: Any, batch: Arrays) -> tuple[Any, None]:
-        *sums, statistics = compute(batch)
+        # Or XLA tries to move the gradients' scatters out of the loop, which would hold them whole.
+        *sums, statistics = jax.lax.optimization_barrier(compute(batch))
         sums = jax.tree.map(jnp.add, list(totals[:2]), sums)
         return (*sums, merge_statistics(totals[2], statistics)), None
 

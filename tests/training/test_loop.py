@@ -1,13 +1,10 @@
 """Whole runs, started as a user starts them, and stopped as a scheduler stops them."""
 
 import json
-import os
 import shlex
 import shutil
 import signal
-import subprocess
 import sys
-import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,74 +14,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import k3jax
 from k3jax.checkpoints.trees import named_leaves
 from k3jax.cli.main import main
-from k3jax.data.sources import SAMPLE, find_files
 from k3jax.errors import UserError
 from k3jax.training import loop
 from k3jax.training.metrics import read_metrics
-from tests.helpers import ROOT, TOY, assert_trees_close
-
-STEPS = 60
-PLAY = find_files(SAMPLE)[0].read_text()
-
-
-class Workspace:
-    """A folder with data, a config file, and a compilation cache that its processes share."""
-
-    def __init__(self, path):
-        self.path, self.config_file = path, path / "job.py"
-        speeches = PLAY[:60_000].split("\n\n")
-        (path / "train.jsonl").write_text("\n".join(json.dumps({"text": s}) for s in speeches))
-        (path / "eval.txt").write_text(PLAY[-2000:])
-        settings = {
-            "steps": STEPS,
-            "log_every": 1,
-            "model": TOY | {"vocab_size": None, "layers": "KM"},
-            "data": {"train": f"{path}/*.jsonl", "eval": f"{path}/eval.txt", "sequence_length": 32},
-            "optimizer": {"learning_rate": 0.01},
-            "eval": {"every": 20},
-            "checkpoint": {"every": 4},
-        }
-        self.config_file.write_text(f"def get_config():\n    return {settings!r}\n")
-        self.environment = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": str(path / "cache"),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-
-    def config(self, **changes):
-        config = k3jax.get_config(str(self.config_file))
-        config.update_from_flattened_dict(changes)
-        return config
-
-    def start(self, *command):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.path, env=self.environment, **pipes)
-
-    def train(self, name, *options):
-        return self.start(
-            sys.executable, ROOT / "train.py", "--config=job.py", f"--workdir={name}", *options
-        )
-
-
-def finish(process, status=0):
-    output, _ = process.communicate(timeout=300)
-    assert process.returncode == status, output
-    assert "Traceback" not in output
-    return output
-
-
-def wait_until(condition, process):
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert process.poll() is None, process.stdout.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-
-
-def records(run):
-    return [
-        {k: v for k, v in r.items() if k != "tokens_per_second"}
-        for r in read_metrics(run / "metrics.jsonl")
-    ]
+from tests.helpers import ROOT, assert_trees_close
+from tests.training.workspace import STEPS, Workspace, finish, records, wait_until
 
 
 @pytest.fixture(scope="module")

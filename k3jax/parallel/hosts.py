@@ -1,0 +1,65 @@
+"""What the processes of a job do together. Every one must make the same calls in the same order."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from k3jax.errors import UserError
+
+_MESSAGE_BYTES = 1024
+
+
+def is_first_host() -> bool:
+    """Whether this is the process that writes the run folder's small files."""
+    return jax.process_index() == 0
+
+
+def from_every_host(x: np.ndarray) -> np.ndarray:
+    """[...] -> [processes, ...]."""
+    if jax.process_count() == 1:
+        return x[None]
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(x)
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Ends with a barrier. If any process met bad input, all raise, so that none is left waiting."""
+
+    def share(message: str) -> list[str]:
+        padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
+        rows = from_every_host(np.frombuffer(padded, np.uint8))
+        return [row.tobytes().decode(errors="ignore").strip() for row in rows]
+
+    try:
+        yield
+    except (UserError, OSError) as error:
+        share(str(error))
+        raise
+    for process, message in enumerate(share("")):
+        if message:
+            raise UserError(f"On process {process}: {message}")
+
+
+def own_rows(layout: jax.ShapeDtypeStruct) -> list[int]:
+    """The rows of an array [..., T] that this process's devices hold a part of, in order."""
+    rows = _row_numbers(layout)
+    indices = layout.sharding.addressable_devices_indices_map(layout.shape).values()
+    return np.unique([rows[index[:-1]] for index in indices]).tolist()
+
+
+def from_own_rows(rows: np.ndarray, layout: jax.ShapeDtypeStruct) -> Array:
+    """The whole array, from this process's `own_rows` [N, T], which are padded to its length."""
+    padded = np.pad(rows, [(0, 0), (0, layout.shape[-1] - rows.shape[-1])])
+    place = np.searchsorted(own_rows(layout), _row_numbers(layout))
+    return jax.make_array_from_callback(
+        layout.shape, layout.sharding, lambda index: padded[place[index[:-1]], index[-1]]
+    )
+
+
+def _row_numbers(layout: jax.ShapeDtypeStruct) -> np.ndarray:
+    return np.arange(layout.size // layout.shape[-1]).reshape(layout.shape[:-1])

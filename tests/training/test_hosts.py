@@ -1,0 +1,107 @@
+"""Jobs of several real processes, which talk over loopback."""
+
+import shutil
+import signal
+import socket
+
+import jax.numpy as jnp
+import pytest
+
+import k3jax
+from tests.helpers import assert_trees_close
+from tests.training.workspace import Workspace, finish, records, wait_until
+
+STEPS = "--config.steps=24"
+MESH = ("--config.mesh.expert=2", "--config.mesh.context=2", "--config.optimizer.offload=true")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def workspace(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("hosts"))
+
+
+@pytest.fixture
+def launch(workspace):
+    """Starts two processes of two devices, by flags or as Slurm would. None outlives its test."""
+    started = []
+
+    def start(name, *options, slurm=False, second=()):
+        address = f"127.0.0.1:{free_port()}"
+        for rank in range(2):
+            flags = [
+                f"--coordinator_address={address}",
+                "--num_processes=2",
+                f"--process_id={rank}",
+            ]
+            variables = {"JAX_NUM_CPU_DEVICES": "2"}
+            if slurm:
+                flags, variables = (
+                    [],
+                    variables
+                    | {
+                        "SLURM_JOB_ID": "1",
+                        "SLURM_STEP_NODELIST": "localhost",
+                        "SLURM_NTASKS": "2",
+                        "SLURM_PROCID": str(rank),
+                        "SLURM_LOCALID": str(rank),
+                        "JAX_COORDINATOR_PORT": address.partition(":")[2],
+                        "JAX_COORDINATOR_BIND_ADDRESS": address,
+                    },
+                )
+            own = second if rank else ()
+            started.append(workspace.train(name, STEPS, *flags, *options, *own, **variables))
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbroken(
+    workspace, launch
+):
+    run = workspace.path / "pair"
+    first, second = launch("pair", *MESH, "--config.checkpoint.every=0", slurm=True)
+    wait_until(lambda: len(records(run)) >= 3, first)
+    second.terminate()
+    output = finish(first, 143)
+    assert "Step" not in finish(second, 143)
+    assert "4 x cpu, in 2 process(es), as expert=2, context=2" in output
+    stopped = len(records(run))
+    assert [path.name for path in (run / "checkpoints").iterdir()] == [str(stopped)]
+
+    first, second = launch("pair", *MESH)
+    wait_until(lambda: len(records(run)) >= stopped + 6, first)
+    second.kill()
+    assert second.wait() == -signal.SIGKILL
+    output, _ = first.communicate(timeout=200)
+    assert first.returncode not in (0, 143), output
+    assert f"Resuming from step {stopped}." in output
+    assert len(records(run)) < 24
+
+    finish(workspace.train("pair", STEPS))
+    finish(workspace.train("alone", STEPS))
+    alone = workspace.path / "alone"
+    assert_trees_close(records(run), records(alone), 1e-3)
+    assert_trees_close(k3jax.load(run, jnp.float32), k3jax.load(alone, jnp.float32), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("options", "second", "message"),
+    [
+        (["--config.data.train=nowhere.txt"], [], "No file matches"),
+        ([], ["--workdir=elsewhere"], "a disk that all share"),
+        ([], ["--config.seed=1"], "The processes differ"),
+    ],
+)
+def test_one_processs_bad_input_ends_all_in_a_sentence(workspace, launch, options, second, message):
+    shutil.rmtree(workspace.path / "bad", ignore_errors=True)
+    for process in launch("bad", *options, second=second):
+        assert message in finish(process, 1).splitlines()[-1]
