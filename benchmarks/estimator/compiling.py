@@ -12,15 +12,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks.estimator.chips import CHIPS, CostError
-
-OFFLINE = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server which machine it is on.
-    "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Any valid type; it is not the target.
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_LOG_DIR": "disabled",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-}
+from k3jax.planning.topology import OFFLINE
 
 
 def compile_here(target: str, chip_name: str, arguments: dict[str, Any], folder: str) -> None:

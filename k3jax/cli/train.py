@@ -14,7 +14,7 @@ from k3jax.errors import UserError
 from k3jax.files import as_path
 from k3jax.parallel.hosts import is_first_host
 from k3jax.parallel.launch import connect_hosts
-from k3jax.training.config import get_config, override, preset_names
+from k3jax.training.config import preset_names, with_overrides
 from k3jax.training.loop import train
 
 
@@ -30,9 +30,7 @@ def _program() -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
-    config = get_config(options.config)
-    for key, text in options.overrides:
-        override(config, key, text)
+    config = with_overrides(options.config, options.overrides)
     is_run = options.config not in preset_names() and as_path(options.config).is_dir()
     workdir = options.workdir or (options.config if is_run else f"runs/{Path(options.config).stem}")
     try:
@@ -46,10 +44,13 @@ def run(options: argparse.Namespace) -> None:
             ) from error
         if jax.process_count() == 1:
             raise
-        raise UserError(
-            f"The job has failed, most likely because another process has died ({cause}); start "
-            "them all again, and they resume from the last checkpoint."
-        ) from error
+        print(
+            f"k3jax: The job has failed, most likely because another process has died ({cause}); "
+            "start them all again, and they resume from the last checkpoint.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # An orderly exit would wait for the dead process.
 
     if result.eval_loss is not None and is_first_host():
         print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)

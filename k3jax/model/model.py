@@ -36,10 +36,10 @@ class Model(nnx.Module):
         keys = key_stream(key)
         vocabulary, width = config.vocab_size, config.width
         self.config = config
-        self.embedding = large(Table, next(keys), (vocabulary, width), 1.0, None, "fsdp")
+        self.embedding = large(Table, next(keys), (vocabulary, width), 1.0)
         self.stack = Stack(config, next(keys))
         self.read = Read(config)
-        self.head = large(Table, next(keys), (width, vocabulary), 0.5 * width**-0.5, "fsdp")
+        self.head = large(Table, next(keys), (width, vocabulary), 0.5 * width**-0.5)
 
     def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].

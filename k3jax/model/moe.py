@@ -47,9 +47,9 @@ class Experts(nnx.Module):
             return large(Matrix, next(keys), shape, inputs**-0.5, "expert", *axes, heads=1)
 
         self.config = config
-        self.gate = stack(width, hidden, "fsdp", "tensor")
-        self.up = stack(width, hidden, "fsdp", "tensor")
-        self.down = stack(hidden, width, "tensor", "fsdp")
+        self.gate = stack(width, hidden, None, "tensor")
+        self.up = stack(width, hidden, None, "tensor")
+        self.down = stack(hidden, width, "tensor", None)
 
     def __call__(self, x: Array, experts: Array, weights: Array) -> Array:
         """Sums the outputs of each token's `experts` [N, k] on x [N, L], with `weights` [N, k]."""

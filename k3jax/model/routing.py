@@ -42,7 +42,7 @@ class Router(nnx.Module):
     def __init__(self, config: ModelConfig, key: Array):
         self.config = config
         shape = (config.width, config.experts)
-        self.weight = large(RouterMatrix, key, shape, config.width**-0.5, "fsdp", heads=1)
+        self.weight = large(RouterMatrix, key, shape, config.width**-0.5, heads=1)
         self.bias = RouterBias(jnp.zeros(config.experts, jnp.float32))
 
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:

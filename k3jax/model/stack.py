@@ -26,7 +26,7 @@ from k3jax.model.residuals import Read, Sources
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
 from k3jax.model.weights import cast, key_stream
 from k3jax.parallel.scopes import repeated
-from k3jax.parallel.sharding import per_shard
+from k3jax.parallel.sharding import per_shard, row_major
 
 BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
 ATTENTION = ("kda", "mla")
@@ -168,7 +168,7 @@ def _forward(
     def at_sublayer(kind: str, layer: Any, index: Any, now: _Progress) -> _Progress:
         sources = Sources(now.running, now.bank, _visible(config, kind, layer))
         weights, cache = _take((sublayers[kind], now.cache[kind]), index)
-        running, (cache, statistics) = _apply(weights, sources, context, cache)
+        running, (cache, statistics) = _apply(row_major(weights), sources, context, cache)
 
         def record(stacks: Any, values: Any) -> Any:
             return stacks and stacks | {kind: _put(stacks[kind], index, values)}
@@ -178,7 +178,7 @@ def _forward(
             now.bank,
             record(now.cache, cache),
             record(now.statistics, statistics),
-            now.inputs and record(now.inputs, _kept(config, now.running)),
+            now.inputs and record(now.inputs, _kept(config, row_major(now.running))),
         )
 
     counts = {kind: len(layers) for kind, layers in config.layers_of.items()}
@@ -225,8 +225,9 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
         weights, running = _take((sublayers[kind], inputs[kind]), index)
         if config.remat == "offload":
             running = jax.device_put(running, jax.memory.Space.Device)
-        _, pullback = jax.vjp(run, weights, running, bank)
+        _, pullback = jax.vjp(run, *row_major((weights, running)), bank)
         d_weights, d_running, d_read = pullback(d_running)
+        d_weights = row_major(d_weights)
         d_sublayers = d_sublayers | {kind: _put(d_sublayers[kind], index, d_weights)}
         return d_sublayers, d_running, jax.tree.map(jnp.add, d_bank, d_read)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.parallel.sharding import Axes, dividing, is_variable, spec
+from k3jax.parallel.sharding import Axes, dividing, is_variable, shards, spec
 from pallas_kernels.arrays import precision
 
 
@@ -39,30 +39,39 @@ def normal(key: Array, shape: tuple[int, ...], scale: float, *axes: Axes) -> Arr
 
 
 def large[T: nnx.Variable](
-    kind: type[T], key: Array, shape: tuple[int, ...], scale: float, *axes: str | None, **facts: Any
+    kind: type[T],
+    key: Array,
+    shape: tuple[int, ...],
+    scale: float,
+    *split: str | None,
+    **facts: Any,
 ) -> T:
-    """A weight that no device stores whole. The axis marked "fsdp" is spread over every mesh axis
-    but `data` that the others leave, as far as it divides, and `per_shard` gathers it for use."""
-    axis = axes.index("fsdp")
-    free = [name for name in ("expert", "context", "tensor") if name not in axes]
-    layout = (*axes[:axis], dividing(shape[axis], ["fsdp", *free]), *axes[axis + 1 :])
-    # Counted from the end, since layers are stacked in front.
-    return kind(normal(key, shape, scale, *layout), fsdp_axis=axis - len(shape), **facts)
+    """A weight [..., in, out] that is used split over the mesh axes `split`, or else whole.
+
+    It is stored in smaller parts still, which `per_shard` gathers: its rows are spread over all the
+    other axes but `data`, as far as they divide. A TPU would pad a few columns to 128.
+    """
+    layout: list[Any] = [(name,) if name else () for name in split or [None] * len(shape)]
+    free = [name for name in ("fsdp", "expert", "context", "tensor") if name not in split]
+    # A vocabulary can be of any size.
+    axis = -1 if kind is Table and shape[-2] % shards(dividing(shape[-1], free)) else -2
+    layout[axis] += dividing(shape[axis] // shards(layout[axis]), free)
+    return kind(normal(key, shape, scale, *layout), stays_split=split, **facts)
 
 
 def matrix(key: Array, inputs: int, outputs: int) -> Matrix:
     """A matrix that every device uses whole."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "fsdp", heads=1)
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, heads=1)
 
 
 def input_matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
     """A matrix into heads or hidden channels, which the `tensor` axis splits."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "fsdp", "tensor", heads=heads)
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, None, "tensor", heads=heads)
 
 
 def output_matrix(key: Array, inputs: int, outputs: int) -> Matrix:
     """A matrix out of them. Each device along `tensor` finds a part of the sum."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "tensor", "fsdp", heads=1)
+    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "tensor", None, heads=1)
 
 
 def gain(size: int) -> nnx.Param:

@@ -10,6 +10,7 @@ from jax import Array
 from k3jax.parallel import expert_plan
 from k3jax.parallel.expert_plan import Plan, Route
 from k3jax.parallel.ragged import ragged_all_to_all
+from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import max_over_shards, split_over
 from pallas_kernels.arrays import matmul
 
@@ -32,7 +33,9 @@ def with_balanced_experts(
     rank = jax.lax.axis_index(AXIS)
     plan = expert_plan.make_plan(jax.lax.all_gather(sizes, AXIS))
     out, back = expert_plan.token_routes(plan, rank)
-    results = compute(_move(rows, out, back), _borrow(weights, plan), plan.loads[rank])
+    with repeated("borrow", 1):
+        weights = _borrow(weights, plan)
+    results = compute(_move(rows, out, back), weights, plan.loads[rank])
     return _move(results, back, out)
 
 

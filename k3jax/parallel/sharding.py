@@ -1,6 +1,7 @@
 """Shardings, and the step from global arrays to one device's share. All work with no mesh."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,9 @@ from typing import Any
 import jax
 from flax import nnx
 from jax import Array, P
+from jax.experimental.layout import Layout, with_layout_constraint
+
+from pallas_kernels.devices import target_platform
 
 BATCH = ("data", "fsdp", "expert")  # The axes that split the rows of a batch.
 SEQUENCE = ("context", "tensor")  # Those that split each row's tokens between sublayers.
@@ -42,7 +46,11 @@ def shards(axes: Axes) -> int:
 
 
 def dividing(size: int, axes: Sequence[str]) -> tuple[str, ...]:
-    """Those of `axes` that together split `size` the most ways, evenly."""
+    """Those of `axes` that together split `size` the most ways, evenly.
+
+    The largest comes first, so that the last and largest step of a gather has the most links.
+    """
+    axes = sorted(axes, key=shards, reverse=True)
     counts = range(len(axes) + 1)
     choices = (choice for count in counts for choice in itertools.combinations(axes, count))
     return max((choice for choice in choices if size % shards(choice) == 0), key=shards)
@@ -51,6 +59,16 @@ def dividing(size: int, axes: Sequence[str]) -> tuple[str, ...]:
 def shard(x: Array, *axes: Axes) -> Array:
     sharding = spec(*axes)
     return x if sharding is None else jax.reshard(x, sharding)
+
+
+def row_major[T](tree: T) -> T:
+    """Pins how a TPU lays out slices of stacks. Left to choose, XLA gives each loop over a stack
+    the layout that it likes best, and copies the whole stack in between."""
+
+    def pin(x: Array) -> Array:
+        return with_layout_constraint(x, Layout(tuple(range(x.ndim))))
+
+    return jax.tree.map(pin, tree) if target_platform() == "tpu" else tree
 
 
 def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
@@ -73,8 +91,8 @@ def per_shard(
 ) -> tuple[Any, Any]:
     """Runs `function(weights, *rows)` on each device's tokens.
 
-    This is FSDP: each weight is gathered here along its `fsdp_axis`, and its gradient is scattered
-    on the way back. Its other axes, of experts, heads or hidden channels, stay split.
+    This is FSDP: a large weight is gathered here, over all but the mesh axes along which it
+    `stays_split`, and its gradient is scattered on the way back.
 
     `function` returns a pair: arrays that are sharded as `like` is (by default, the first of
     `rows`), and arrays that are the same on every device.
@@ -85,11 +103,13 @@ def per_shard(
     specs = [spec_of(variable[...]) for variable in variables]
 
     def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
-        axis = variable.get_metadata().get("fsdp_axis")
-        if axis is None or not (names := split_over(spec[axis])):
-            return variable
-        axis %= len(spec)
-        return jax.tree.map(lambda x: jax.lax.all_gather(x, names, axis=axis, tiled=True), variable)
+        stays = variable.get_metadata().get("stays_split")
+        for axis, name in () if stays is None else innermost_first(spec):
+            if name not in stays:
+                variable = jax.tree.map(
+                    functools.partial(join_shards, axes=name, axis=axis), variable
+                )
+        return variable
 
     # Pallas kernels and hand-written gradients do not track which values vary across devices.
     @jax.shard_map(
@@ -105,6 +125,15 @@ def split_over(axes: Axes) -> tuple[str, ...]:
     """Inside `per_shard`, those of these axes that have more than one device."""
     mesh = jax.sharding.get_abstract_mesh()
     return tuple(name for name in _names(axes) if name in mesh.manual_axes and mesh.shape[name] > 1)
+
+
+def innermost_first(spec: Sequence[Axes]) -> list[tuple[int, str]]:
+    """Inside `per_shard`, the (array axis, mesh axis) pairs in an order that undoes a sharding.
+
+    One mesh axis at a time: over all three sides of a TPU slice, XLA would turn a gather or a
+    scatter into an all-reduce, at twice the traffic.
+    """
+    return [(axis, name) for axis, entry in enumerate(spec) for name in split_over(entry)[::-1]]
 
 
 def sum_over_shards(x: Array, axes: Axes = BATCH + SEQUENCE) -> Array:

@@ -160,6 +160,14 @@ def override(config: ConfigDict, key: str, text: str) -> None:
     config.update_from_flattened_dict({key: parse_value(key, text, kinds[key])})
 
 
+def with_overrides(preset: str, overrides: list[tuple[str, str]]) -> ConfigDict:
+    """The config that a command line describes."""
+    config = get_config(preset)
+    for key, text in overrides:
+        override(config, key, text)
+    return config
+
+
 def freeze(config: Any) -> TrainConfig:
     """Checks a ConfigDict, a nested dict or what `get_config` takes."""
     config = get_config(config) if isinstance(config, str | os.PathLike) else config

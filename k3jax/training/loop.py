@@ -156,7 +156,8 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
     batches = (_to_devices(batch, layout) for batch in rows)
     batch = next(batches)
     log.info("Compiling the training step.")
-    take_step = lower_step(config, job.model).compile()
+    with failing_together():  # A barrier: a first collective does not wait long for a slow host.
+        take_step = lower_step(config, job.model).compile()
     # Counted from this start, and brought forward if the run would end first.
     first = max(1, min(config.profile.start, config.steps - job.start - config.profile.steps + 1))
     profiled = range(first, first + config.profile.steps * is_first_host())

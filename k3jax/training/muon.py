@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.parallel.sharding import shards, spec, spec_of, split_over
+from k3jax.parallel.sharding import innermost_first, shards, spec, spec_of
 from pallas_kernels.arrays import matmul, pad_tokens
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -51,12 +51,12 @@ def _update_shard(momentum: Array, heads: int, dtype: Any, splits: tuple[Any, An
     """The devices trade their slices of all the matrices for a few whole ones each, and back."""
     by_head = momentum.reshape(*momentum.shape[:-1], heads, -1).swapaxes(-2, -3)
     blocks = by_head.reshape(-1, *by_head.shape[-2:])
-    trades = [(axis, names) for axis, names in enumerate(map(split_over, splits), 1) if names]
+    trades = innermost_first((None, *splits))
     count = len(blocks)
-    blocks = pad_tokens(blocks, math.prod(jax.lax.axis_size(names) for _, names in trades), axis=0)
-    for axis, names in trades:
-        blocks = jax.lax.all_to_all(blocks, names, 0, axis, tiled=True)
+    blocks = pad_tokens(blocks, math.prod(jax.lax.axis_size(name) for _, name in trades), axis=0)
+    for axis, name in trades:
+        blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
     blocks = orthogonalize(blocks, dtype) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
-    for axis, names in reversed(trades):
-        blocks = jax.lax.all_to_all(blocks, names, axis, 0, tiled=True)
+    for axis, name in reversed(trades):
+        blocks = jax.lax.all_to_all(blocks, name, axis, 0, tiled=True)
     return blocks[:count].reshape(by_head.shape).swapaxes(-2, -3).reshape(momentum.shape)

@@ -15,7 +15,7 @@ from k3jax.checkpoints.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.model import Model
 from k3jax.model.weights import Matrix, Table
 from k3jax.parallel.scopes import repeated
-from k3jax.parallel.sharding import shards, spec_of
+from k3jax.parallel.sharding import row_major, shards, spec_of
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.muon import muon_update
 from pallas_kernels.arrays import largest_divisor
@@ -71,9 +71,10 @@ def apply_gradients(
     def muon_step(name: str, weight: Array, old: Array, gradient: Array) -> tuple[Array, Array]:
         if config.offload:
             old = jax.device_put(old, jax.memory.Space.Device)
+        weight, old, gradient = row_major((weight, old, gradient))
         new = jnp.where(finite, config.momentum * old + gradient, old)
         nesterov = config.momentum * new + gradient
-        update = muon_update(nesterov, variables[name].heads, model.config.dtype)
+        update = row_major(muon_update(nesterov, variables[name].heads, model.config.dtype))
         if config.offload:
             new = jax.device_put(new, jax.memory.Space.Host)
         return stepped(name, weight, update), new
@@ -100,13 +101,10 @@ def _by_layers(
     size = largest_divisor(len(weight), MUON_BYTES // layer_bytes)
 
     def update(turn: Array, stacks: tuple[Array, Array]) -> Any:
-        parts = step(
-            *(jax.lax.dynamic_slice_in_dim(x, turn * size, size) for x in (*stacks, gradient))
-        )
-        put = functools.partial(
-            jax.lax.dynamic_update_slice_in_dim, start_index=turn * size, axis=0
-        )
-        return tuple(map(put, stacks, parts))
+        start = turn * size
+        parts = [jax.lax.dynamic_slice_in_dim(x, start, size) for x in (*stacks, gradient)]
+        pairs = zip(stacks, step(*parts), strict=True)
+        return tuple(jax.lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs)
 
     with repeated("muon", len(weight) // size):
         if size == len(weight):

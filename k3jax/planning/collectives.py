@@ -1,0 +1,120 @@
+"""Reads the collectives out of a compiled program's text."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from k3jax.parallel.scopes import read_scopes
+
+_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute"
+_COLLECTIVE = re.compile(
+    rf"= (?P<result>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\((?P<first>[^,)]*)"
+)
+_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
+_CALLS = re.compile(r"(?:body|condition|calls|to_apply|\w+_computation)=(%[\w.-]+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Collective:
+    part: str  # The label of the scope that it runs in: a kind of sublayer, "muon", or "other".
+    kind: str
+    axes: tuple[str, ...]
+    group: int  # The devices that take part in each.
+    bytes: int  # Of its largest array on one device. A ragged one sends at most this.
+    times: int  # In a step.
+
+    @property
+    def bytes_sent(self) -> float:
+        """By one device in a step, at the least that the op allows."""
+        share = 1 if self.kind == "collective-permute" else 1 - 1 / self.group
+        return self.times * self.bytes * share * (2 if self.kind == "all-reduce" else 1)
+
+
+def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collective]:
+    # A kernel's metadata has line breaks of its own, but ops and computations begin with a name.
+    computations = {
+        block.split()[0]: re.split(r"\n(?=  (?:ROOT )?%)", block)[1:]
+        for block in re.split(r"^(?:ENTRY )?(?=%)", text, flags=re.M)[1:]
+    }
+    entry = re.findall(r"^ENTRY (%\S+)", text, re.M)[0]
+
+    def walk(name: str, part: str | None, times: int, seen: set[str]) -> Iterator[Collective]:
+        lines = computations[name]
+        for line in lines:
+            head = line.partition("backend_config=")[0]
+            label, count = read_scopes("".join(re.findall(r'op_name="([^"]*)"', head)))
+            # An op that XLA merged or moved has lost its name or kept a stale one, so only the
+            # loops' names say how often their bodies run.
+            is_loop = " while(" in head
+            for callee in _CALLS.findall(head):
+                again = (count, set()) if is_loop else (times, seen)
+                yield from walk(callee, label or part, *again)
+            if (match := _COLLECTIVE.search(head)) and _is_new(head, seen):
+                axes, group = _group(head, mesh_shape)
+                if group > 1:
+                    size = _bytes(match, lines, group)
+                    # On a TPU, a reduce-scatter is often an all-reduce and a slice, fused.
+                    fused = name.startswith("%all-reduce-scatter")
+                    kind = "reduce-scatter" if fused else match["kind"]
+                    yield Collective(label or part or "other", kind, axes, group, size, times)
+
+    return list(walk(entry, None, 1, set()))
+
+
+def _is_new(line: str, seen: set[str]) -> bool:
+    """A collective that runs under other ops is listed in each of them, with one chain id."""
+    chain = "".join(re.findall(r'chain_id="(\d+)"', line))
+    is_new = not chain or chain not in seen
+    seen.add(chain)
+    return is_new
+
+
+def _sizes(types: str) -> list[int]:
+    return [
+        math.prod(map(int, filter(None, shape.split(",")))) * int(bits or 8) // 8
+        for bits, shape in _ARRAY.findall(types)
+    ]
+
+
+def _bytes(match: re.Match[str], lines: list[str], group: int) -> int:
+    sizes = _sizes(match["result"])
+    if match["kind"] == "ragged-all-to-all":
+        operand = next(line for line in lines if f" {match['first']} = " in line)
+        return min(_sizes(operand.partition(" = ")[2])[0], sizes[0])
+    if match["start"] and match["kind"] != "all-reduce":  # Its result holds the operand too.
+        return max(sizes)
+    return sum(sizes) * (group if match["kind"] == "reduce-scatter" else 1)
+
+
+def _group(line: str, mesh_shape: Mapping[str, int]) -> tuple[tuple[str, ...], int]:
+    """The mesh axes that a collective runs along, and how many devices that is."""
+    if named := re.search(r"replica_groups=mesh\[(.*?)\](.*?)\{(.*?)\}", line):
+        sizes = {name: int(size) for name, size in re.findall(r"'(\w+)'=(\d+)", named[1])}
+        ids = np.arange(math.prod(sizes.values()))
+        if order := re.search(r"\[([\d,]+)\](?:T\(([\d,]+)\))?", named[2]):
+            ids = _iota(order[1], order[2])
+        along = re.findall(r"'(\w+)'", named[3])
+        groups = [
+            ids.reshape(*sizes.values())[tuple(slice(None) if n in along else 0 for n in sizes)]
+        ]
+    elif iota := re.search(r"replica_groups=\[\d+,(\d+)\]<=\[([\d,]+)\](?:T\(([\d,]+)\))?", line):
+        groups = [_iota(iota[2], iota[3])[: int(iota[1])]]
+    elif listed := re.search(r"(?:replica_groups|source_target_pairs)=\{(\{.*?\})\}", line):
+        groups = [np.array(_numbers(group)) for group in re.findall(r"\{(.*?)\}", listed[1])]
+    else:
+        groups = [np.arange(math.prod(mesh_shape.values()))]
+    places = [np.unravel_index(group.ravel(), tuple(mesh_shape.values())) for group in groups]
+    axes = tuple(name for i, name in enumerate(mesh_shape) if any(np.ptp(p[i]) for p in places))
+    return axes, max(len(np.unique(group)) for group in groups)
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number) for number in text.split(",")]
+
+
+def _iota(shape: str, order: str | None) -> np.ndarray:
+    ids = np.arange(math.prod(_numbers(shape))).reshape(_numbers(shape))
+    return (ids.transpose(_numbers(order)) if order else ids).ravel()

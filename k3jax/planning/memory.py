@@ -1,0 +1,84 @@
+"""What a device holds in a step, and what to change if that is too much."""
+
+import math
+from typing import Any
+
+import jax
+
+from k3jax.model.config import ModelConfig
+from k3jax.parallel.mesh import count_slices
+from k3jax.parallel.sharding import shards
+from k3jax.planning.topology import GIB
+from k3jax.training.compiling import abstract_state, micro_batch_layout
+from k3jax.training.config import TrainConfig
+
+WORKING = "working space"
+
+
+def bytes_per_device(tree: Any, on_host: bool = False) -> int:
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(tree)
+        if (x.sharding.memory_kind == "pinned_host") == on_host
+    )
+
+
+def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
+    """The bytes by kind that follow from the shapes. Only the compiler knows the rest."""
+    state = abstract_state(model, config.optimizer)
+    weights = bytes_per_device(state.model)
+    tokens = micro_batch_layout(config, model)
+    activation = bytes_per_device(tokens.update(dtype=jax.numpy.dtype(model.dtype))) * model.width
+    return {
+        "weights": weights,
+        "optimizer state": bytes_per_device(state.optimizer),
+        "gradients": weights * min(config.accumulation_steps, 2),  # Their sum is a second copy.
+        "saved activations": 2 * len(model.layers) * activation * (model.remat != "offload"),
+    }
+
+
+def advise(
+    config: TrainConfig, model: ModelConfig, memory: dict[str, int], limit: int
+) -> list[str]:
+    """The changes that would each free a good part of what is missing, the cheapest first."""
+    mesh, advice = jax.sharding.get_mesh(), []
+    state = sum(memory[kind] for kind in ("weights", "optimizer state", "gradients"))
+    slices = count_slices(mesh.devices.ravel().tolist())
+    layout = micro_batch_layout(config, model)
+    rows, length = layout.sharding.shard_shape(layout.shape)
+    replicas = shards("data") // slices
+    if replicas > 1 and state > limit / 10:
+        advice.append(
+            f"Set mesh.data={slices} and mesh.fsdp={shards('fsdp') * replicas}: each replica along "
+            "mesh.data holds all the weights."
+        )
+    if state / replicas > 0.75 * limit:
+        least = math.ceil(mesh.size / slices * state / replicas / (0.75 * limit))
+        advice.append(
+            f"Use a slice of {least:,} devices or more, so that the weights, their gradients and "
+            "the optimizer state leave a quarter of the memory free."
+        )
+    if not config.optimizer.offload and memory["optimizer state"] > limit / 10:
+        advice.append(
+            f"Set optimizer.offload=true, which moves most of {memory['optimizer state'] / GIB:,.1f} "
+            "GiB to the host."
+        )
+    if sum(memory.values()) - state < limit / 10:
+        return advice
+    if model.remat == "none":
+        advice.append("Set model.remat=sublayer, so that activations are recomputed, not kept.")
+    if rows > 1:
+        advice.append(
+            f"Raise accumulation_steps, up to {config.accumulation_steps * rows}: a device now "
+            f"takes {rows} rows at once."
+        )
+    if model.remat != "offload" and memory["saved activations"] > limit / 10:
+        advice.append(
+            f"Set model.remat=offload, which moves {memory['saved activations'] / GIB:,.1f} GiB to "
+            "the host."
+        )
+    if rows == 1:
+        advice.append(
+            f"Raise mesh.context or mesh.tensor: a device now takes {length:,} tokens of a row."
+        )
+    return advice

@@ -1,0 +1,76 @@
+"""TPU slices that can be compiled for but not run on, and their makers' figures."""
+
+import dataclasses
+import importlib.util
+import os
+import re
+from typing import Any
+
+from k3jax.errors import UserError, require
+
+GIB = 2**30
+# libtpu reads these when it loads.
+OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",  # Or libtpu asks a cloud metadata server which machine it is on.
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",  # Any valid type; it is not the target.
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_LOG_DIR": "disabled",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chip:
+    """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
+
+    sides: int  # Of a slice's shape.
+    hbm_gib: float  # What the runtime leaves to a program.
+    hbm_bytes_per_s: float
+    ici_bytes_per_s: float  # All its links to other chips of the slice, together.
+    dcn_bytes_per_s: float  # Its share of the network between slices.
+
+    @property
+    def hbm_bytes(self) -> int:
+        return int(self.hbm_gib * GIB)
+
+
+CHIPS = {
+    "v4": Chip(3, 30.75, 1200e9, 300e9, 6.25e9),
+    "v5e": Chip(2, 15.75, 819e9, 200e9, 3.125e9),
+    "v5p": Chip(3, 95, 2765e9, 600e9, 6.25e9),
+    "v6e": Chip(2, 31.25, 1640e9, 400e9, 12.5e9),
+    "tpu7x": Chip(3, 94.75, 3690e9, 300e9, 6.25e9),
+}
+
+
+def chip_of(topology: str) -> Chip:
+    name, _, shape = topology.partition(":")
+    require(
+        name in CHIPS and re.fullmatch("x".join([r"[1-9]\d*"] * CHIPS[name].sides), shape),
+        f"The topology must be a chip ({', '.join(CHIPS)}) and its slice's shape, as in v5p:8x8x16 "
+        f"or v6e:4x4, not {topology}.",
+    )
+    return CHIPS[name]
+
+
+def absent_devices(topology: str, slices: int = 1) -> list[Any]:
+    """Must come before JAX has looked for devices."""
+    chip_of(topology)
+    require(slices >= 1, f"--slices must be at least 1, not {slices}.")
+    require(
+        importlib.util.find_spec("libtpu"),
+        "Planning needs the TPU compiler, which runs on x86-64 Linux: pip install 'jax[tpu]'.",
+    )
+    os.environ.update(OFFLINE)
+    import jax
+    from jax.experimental import topologies
+
+    jax.config.update("jax_platforms", "cpu")
+    try:
+        return topologies.get_topology_desc(topology, "tpu", num_slices=slices).devices
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        raise UserError(
+            f"The TPU compiler knows no slice {topology} ({str(error).splitlines()[0]}); give a "
+            "shape that Cloud TPU rents, from 2x2 or 2x2x1 up."
+        ) from error
