@@ -40,12 +40,13 @@ def piece(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any)
     """`ours` as one shard of a longer sequence, with a step of the exchange but not its traffic."""
     job = Job(**sizes)
     chosen: Any = tuple(Blocks(*each) for each in blocks) if blocks else (FORWARD, BACKWARD)
-    exchange = Partial(lambda transition, state: matmul(transition, state, jnp.float32) + state)
+    options: Any = {"lower_bound": LOWER_BOUND, "interpret": False, "blocks": chosen}
+    exchange = Partial(lambda transition, state: matmul(transition, state, state.dtype) + state)
 
     def forward(segment_ids: Array, *inputs: Array) -> Array:
         by_head = (x.reshape(job.batch, job.tokens, job.heads, -1) for x in inputs[:4])
         arrays: Any = (*by_head, *inputs[4:], segment_ids if job.packed else None, exchange)
-        return fused_piece(*arrays, LOWER_BOUND, False, chosen).reshape(inputs[2].shape)
+        return fused_piece(*arrays, **options).reshape(inputs[2].shape)
 
     shapes = job.shapes()
     return (with_gradients(forward), [*shapes, shapes[3]]) if backward else (forward, shapes)

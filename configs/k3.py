@@ -1,4 +1,7 @@
-"""The text model of Kimi K3, 2.78T parameters. Moonshot did not publish its batch or its rates."""
+"""The text model of Kimi K3, 2.78T parameters, at 8K tokens on v5p:8x8x16.
+
+Moonshot did not publish its batch or its rates.
+"""
 
 from ml_collections import ConfigDict
 
@@ -32,5 +35,6 @@ def get_config() -> ConfigDict:
     )
     config.data.update(batch_size=4096, sequence_length=8192)
     config.optimizer.learning_rate = 2e-4
-    config.mesh.update(data=1, fsdp=-1)
+    config.accumulation_steps = 4
+    config.mesh.update(fsdp=-1, expert=64)
     return config

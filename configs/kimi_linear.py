@@ -1,4 +1,4 @@
-"""Kimi-Linear-48B-A3B: the same code as K3, with every switch the other way."""
+"""Kimi-Linear-48B-A3B, on v5p:2x2x2: the same code as K3, with every switch the other way."""
 
 from ml_collections import ConfigDict
 
@@ -29,5 +29,7 @@ def get_config() -> ConfigDict:
         shared_experts=1,
         routed_scale=2.446,
     )
-    config.data.batch_size = 1024
+    config.data.batch_size = 8
+    config.accumulation_steps = 1
+    config.mesh.expert = 8
     return config

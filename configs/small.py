@@ -31,5 +31,5 @@ def get_config() -> ConfigDict:
     config.data.update(tokenizer="bpe", vocab_size=32_768, batch_size=32, sequence_length=2048)
     config.accumulation_steps = 2
     config.optimizer.learning_rate = 2e-3
-    config.mesh.update(data=1, fsdp=-1)
+    config.mesh.fsdp = -1
     return config

@@ -102,3 +102,20 @@ def assert_trees_close(got, want, tolerance, error=relative_error):
     errors = {name: error(got[name], want[name]) for name in want}
     failures = {name: value for name, value in errors.items() if not value <= tolerance}
     assert not failures, failures
+
+
+def ragged_reference(operands, outputs, route):
+    """What `jax.lax.ragged_all_to_all` promises, with its demands checked. Devices come first."""
+    count, results = len(operands), np.array(outputs)
+    starts, sizes, targets, expected = (np.reshape(x, (count, count, -1)) for x in route)
+    assert (sizes == expected.swapaxes(0, 1)).all()
+    assert min(starts.min(), sizes.min(), targets.min()) >= 0
+    assert (starts + sizes).max() <= operands.shape[1]
+    assert (targets + sizes).max() <= results.shape[1]
+    written = np.zeros(results.shape[:2], int)
+    for at in map(tuple, np.argwhere(sizes)):
+        rows = (at[1], slice(targets[at], targets[at] + sizes[at]))
+        results[rows] = operands[at[0], starts[at] : starts[at] + sizes[at]]
+        written[rows] += 1
+    assert written.max() <= 1
+    return results

@@ -14,7 +14,7 @@ from k3jax.files import is_remote
 
 
 def latest_step(directory: Path) -> int | None:
-    """On a disk, Orbax gives a checkpoint its number once it is whole. In a bucket it adds a file."""
+    """Once a checkpoint is whole, Orbax gives it its number on a disk, or a marker in a bucket."""
 
     def is_whole(path: Path) -> bool:
         return (path / "commit_success.txt").exists() if is_remote(path) else path.is_dir()

@@ -13,10 +13,10 @@ from k3jax.planning.topology import absent_devices, chip_of
 def run(options: argparse.Namespace) -> None:
     require(
         not is_remote(options.config),
-        f"Planning opens no bucket; copy {options.config}/run.json to a folder here, and name that.",
+        f"Planning opens no bucket; copy {options.config}/run.json into a folder and name that.",
     )
     devices = absent_devices(options.topology, options.slices)
-    # Only now: importing these loads JAX, and with it libtpu, which must be told that it is offline.
+    # Only now: these import JAX, which loads libtpu, and that must first be told it is offline.
     from k3jax.planning.plan import make_plan
     from k3jax.planning.report import describe
     from k3jax.training.config import freeze, with_overrides

@@ -56,7 +56,7 @@ def _incoming_state(continues: Array, transition: Array, final: Array) -> Array:
     maps = jax.lax.all_to_all(maps.reshape(count, -1, *maps.shape[1:]), AXIS, 0, 0)
 
     def apply(state: Array, piece: Array) -> tuple[Array, Array]:
-        return matmul(piece[..., :size], state, jnp.float32) + piece[..., size:], state
+        return matmul(piece[..., :size], state, state.dtype) + piece[..., size:], state
 
     _, states = jax.lax.scan(apply, jnp.zeros_like(maps[0, ..., size:]), maps)
     states = jax.lax.all_to_all(states, AXIS, 0, 0).reshape(-1, *final.shape[2:])

@@ -52,7 +52,7 @@ def _quotas(excess: Array) -> tuple[Array, Array]:
 
 
 def _lend(pairs: Array, quotas: Array) -> Array:
-    """Meets one donor's `quotas` [R] from its experts' `pairs` [L], largest with largest: [R, L]."""
+    """Meets a donor's `quotas` [R] from its experts' `pairs` [L], largest with largest: [R, L]."""
 
     def move(lent: Array) -> Array:
         owed, left = quotas - lent.sum(1), pairs - lent.sum(0)
@@ -92,7 +92,7 @@ def _both_ways(sizes: Array, sent: Array, received: Array, rank: Array) -> tuple
 
 
 def token_routes(plan: Plan, rank: Array) -> tuple[Route, Route]:
-    """From a rank's pairs, sorted by expert, to the ranks that compute them, sorted by slot; and back.
+    """From a rank's pairs, sorted by expert, to their targets' rows, sorted by slot; and back.
 
     An expert's pairs are numbered by source rank, and dealt out in the order of the target ranks.
     """

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -28,7 +29,7 @@ def from_every_host(x: np.ndarray) -> np.ndarray:
 
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
-    """Ends with a barrier. If any process met bad input, all raise, so that none is left waiting."""
+    """Ends with a barrier. If any process met bad input, all raise, so none is left waiting."""
 
     def share(message: str) -> list[str]:
         padded = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
@@ -56,9 +57,11 @@ def from_own_rows(rows: np.ndarray, layout: jax.ShapeDtypeStruct) -> Array:
     """The whole array, from this process's `own_rows` [N, T], which are padded to its length."""
     padded = np.pad(rows, [(0, 0), (0, layout.shape[-1] - rows.shape[-1])])
     place = np.searchsorted(own_rows(layout), _row_numbers(layout))
-    return jax.make_array_from_callback(
-        layout.shape, layout.sharding, lambda index: padded[place[index[:-1]], index[-1]]
-    )
+
+    def part(index: Any) -> np.ndarray:
+        return padded[place[index[:-1]], index[-1]]
+
+    return jax.make_array_from_callback(layout.shape, layout.sharding, part)
 
 
 def _row_numbers(layout: jax.ShapeDtypeStruct) -> np.ndarray:

@@ -16,7 +16,7 @@ def ragged_all_to_all(operand: Array, output: Array, route: Route, axis: str) ->
 
 
 def around_the_ring(operand: Array, output: Array, route: Route, axis: str) -> Array:
-    """Each operand visits every device, which copies out its slices. No buffer grows with the ring."""
+    """Each operand visits every device, which copies out its slices: one operand at a time."""
     count, here = jax.lax.axis_size(axis), jax.lax.axis_index(axis)
     starts, _, targets, sizes = (x.reshape(count, -1) for x in route)
     starts, targets = (jax.lax.all_to_all(x, axis, 0, 0) for x in (starts, targets))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -104,8 +104,8 @@ def per_shard(
 
     def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
         stays = variable.get_metadata().get("stays_split")
-        for axis, name in () if stays is None else innermost_first(spec):
-            if name not in stays:
+        for axis, name in innermost_first(spec):
+            if stays is not None and name not in stays:
                 variable = jax.tree.map(
                     functools.partial(join_shards, axes=name, axis=axis), variable
                 )
@@ -116,7 +116,7 @@ def per_shard(
         out_specs=(jax.tree.map(spec_of, rows[0] if like is None else like), P()), check_vma=False
     )
     def local(variables: list[nnx.Variable], *rows: Any) -> tuple[Any, Any]:
-        return function(structure.unflatten(map(gather, variables, specs)), *rows)
+        return function(jax.tree.unflatten(structure, map(gather, variables, specs)), *rows)
 
     return local(variables, *rows)
 
@@ -127,7 +127,7 @@ def split_over(axes: Axes) -> tuple[str, ...]:
     return tuple(name for name in _names(axes) if name in mesh.manual_axes and mesh.shape[name] > 1)
 
 
-def innermost_first(spec: Sequence[Axes]) -> list[tuple[int, str]]:
+def innermost_first(spec: Iterable[Any]) -> list[tuple[int, str]]:
     """Inside `per_shard`, the (array axis, mesh axis) pairs in an order that undoes a sharding.
 
     One mesh axis at a time: over all three sides of a TPU slice, XLA would turn a gather or a

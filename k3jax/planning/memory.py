@@ -60,8 +60,8 @@ def advise(
         )
     if not config.optimizer.offload and memory["optimizer state"] > limit / 10:
         advice.append(
-            f"Set optimizer.offload=true, which moves most of {memory['optimizer state'] / GIB:,.1f} "
-            "GiB to the host."
+            "Set optimizer.offload=true, which moves most of "
+            f"{memory['optimizer state'] / GIB:,.1f} GiB to the host."
         )
     if sum(memory.values()) - state < limit / 10:
         return advice

@@ -1,4 +1,4 @@
-"""The training step of a config, compiled from shapes alone: for the devices here, or absent ones."""
+"""A config's training step, compiled from shapes alone, for the devices here or absent ones."""
 
 import jax
 import numpy as np

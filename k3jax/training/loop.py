@@ -52,8 +52,8 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
     """Trains in the run folder `workdir`, resuming from its latest checkpoint if it has one.
 
     `config` is a ConfigDict from `get_config`, a nested dict, or a preset's name. On SIGTERM or
-    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised. In a job
-    of several processes, every one calls this, and a signal to any of them stops them all.
+    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised.
+    In a job of several processes, every one calls this, and a signal to any of them stops them all.
 
     Raises:
         ValueError: The config, the data or the folder is unusable, or the run has diverged.

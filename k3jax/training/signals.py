@@ -14,8 +14,8 @@ from k3jax.parallel.hosts import from_every_host
 def deferred_stop() -> Iterator[Callable[[], bool]]:
     """Yields a function that tells whether a signal has come to any process of the job.
 
-    The signal is acted on when the block is left. A second Ctrl-C acts at once. SIGTERM exits with the usual status, 143, so that a scheduler does
-    not take a pre-empted job for a finished one.
+    The signal is acted on when the block is left. A second Ctrl-C acts at once. SIGTERM exits
+    with the usual status, 143, so that a scheduler does not take a stopped job for a finished one.
     """
     received: list[int] = []
 

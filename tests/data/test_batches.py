@@ -52,3 +52,17 @@ def test_evaluation_counts_every_token_once_or_spreads_its_rows():
 
     assert targets(100) == list(range(1, 40))
     assert targets(2) == [1, 2, 3, 4, 21, 22, 23, 24]
+
+
+def test_a_process_reads_its_own_rows_and_no_others():
+    class Watched(Windows):
+        def __getitem__(self, index):
+            read.add(index)
+            return super().__getitem__(index)
+
+    read, stream = set(), ts.array(np.arange(4 * 10_000 + 1))
+    mine = list(itertools.islice(training_batches(Watched(stream, 4, -1), 8, 0, 3, [1, 6]), 2))
+    everyones = list(itertools.islice(training_batches(Windows(stream, 4, -1), 8, 0, 3), 40))
+    for own, whole in zip(mine, everyones, strict=False):
+        np.testing.assert_array_equal(own["tokens"], whole["tokens"][[1, 6]])
+    assert read <= {start // 4 for whole in everyones for start in whole["tokens"][[1, 6], 0]}

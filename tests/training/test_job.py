@@ -9,6 +9,7 @@ from k3jax.cli.main import main
 from k3jax.errors import UserError
 from k3jax.training.config import freeze
 from k3jax.training.job import open_job
+from k3jax.training.stages import Stage
 
 
 @pytest.fixture(autouse=True)
@@ -101,3 +102,33 @@ def test_runs_and_stores_among_the_data_are_not_data(tmp_path, pattern):
 def test_a_run_folder_serves_as_its_own_config(tmp_path):
     config = job(train="a.txt", batch_size=2).config
     assert freeze(tmp_path / "run") == config
+
+
+def checkpoint(tmp_path, step):
+    (tmp_path / "run" / "checkpoints" / str(step)).mkdir(parents=True)
+
+
+def test_longer_rows_begin_a_stage_that_may_bring_other_data_and_another_batch(tmp_path):
+    job(train="a.txt", holdout=0)
+    checkpoint(tmp_path, 5)
+    second = {"train": "b.txt", "holdout": 0, "sequence_length": 4000, "batch_size": 2}
+    opened = job(**second)
+    assert opened.stage == Stage(number=1, step=5, tokens=5 * 16 * 2000)
+    assert text(opened, opened.train) == "something else\n[EOS]"
+    checkpoint(tmp_path, 8)
+    assert job(**second).stage == opened.stage
+    with pytest.raises(UserError, match=r"sequence_length=4000 \(not 2000\)"):
+        job(train="a.txt", holdout=0)
+    (tmp_path / "b.txt").unlink()
+    opened = job(**second | {"sequence_length": 8000})
+    assert opened.stage == Stage(number=2, step=8, tokens=5 * 16 * 2000 + 3 * 2 * 4000)
+    assert text(opened, opened.train) == "something else\n[EOS]"
+
+
+def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
+    before = job(train="a.txt")
+    checkpoint(tmp_path, 5)
+    job(train="b.txt", sequence_length=10**6)
+    assert job(train="a.txt", sequence_length=4000).stage.number == 1
+    after = job(train="a.txt")
+    assert (after.stage, text(after, after.train)) == (Stage(), text(before, before.train))

@@ -132,6 +132,16 @@ def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(
     assert result.eval_loss == records(copy)[-1]["eval_loss"]
 
 
+def test_a_run_goes_on_with_longer_rows_on_another_mesh(workspace, copy):
+    longer = {"data.sequence_length": 125, "data.batch_size": 4, "mesh.context": 4}
+    with pytest.raises(UserError, match="raise steps"):
+        k3jax.train(workspace.config(**longer), copy)
+    k3jax.train(workspace.config(**longer, steps=STEPS + 2), copy)
+    *_, before, _, after = records(copy)
+    assert after["tokens"] == before["tokens"] + 2 * 4 * 125
+    assert after["eval_loss"] == pytest.approx(before["eval_loss"], abs=0.1)
+
+
 def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
     workspace, unbroken, tmp_path, monkeypatch
 ):

@@ -84,11 +84,16 @@ def test_one_heads_huge_gradient_changes_no_heads_update():
 
 
 @pytest.mark.parametrize(
-    ("spec", "heads"), [(P(None, None, "fsdp"), 3), (P(None, None, None, "fsdp"), 1)]
+    ("spec", "heads"),
+    [
+        (P(None, "expert", "fsdp", "tensor"), 1),
+        (P(None, "expert", ("tensor", "fsdp")), 1),
+        (P(None, None, ("expert", "fsdp"), "tensor"), 6),
+    ],
 )
 def test_a_sharded_stack_gives_the_same_update_and_is_never_gathered(spec, heads):
-    momentum = normal(3, 5, 16, 24)
-    with jax.set_mesh(k3jax.make_mesh(fsdp=4)):
+    momentum = normal(3, 6, 16, 24)
+    with jax.set_mesh(k3jax.make_mesh(fsdp=2, expert=2, tensor=2)):
         sharded = jax.device_put(momentum, spec)
         update = muon_update(sharded, heads, "float32")
         assert "all-gather" not in muon_update.lower(sharded, heads, "float32").compile().as_text()

@@ -4,39 +4,13 @@ import pytest
 
 import k3jax
 from k3jax.checkpoints.trees import named_leaves
-from k3jax.parallel.sharding import BATCH, spec
-from k3jax.training.config import OptimizerConfig
-from k3jax.training.optimizer import init_optimizer
-from k3jax.training.step import TrainState, train_step
 from tests.helpers import assert_trees_close, l2_error, toy_batch, toy_model
-
-CONFIG = OptimizerConfig(qk_clip=2.0)  # Low enough to act on the toy model.
-
-
-def take_steps(batches, accumulation=1, **changes):
-    """Returns the state and the metrics after each step."""
-    model = toy_model(**changes)
-    state, history = TrainState(model, jax.jit(init_optimizer)(model)), []
-    for step, batch in enumerate(batches, 1):
-        split = {name: x.reshape(accumulation, -1, x.shape[-1]) for name, x in batch.items()}
-        state, metrics = train_step(
-            state, jax.device_put(split, spec(None, BATCH)), step, CONFIG, 10
-        )
-        history.append(jax.tree.map(np.array, (state, metrics)))
-    return history
+from tests.training.steps import take_steps
 
 
 @pytest.fixture(scope="module")
 def plain():
     return take_steps([toy_batch(seed=seed) for seed in range(3)])
-
-
-def test_sharding_and_accumulation_change_nothing(plain):
-    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:4], data=2, fsdp=2)):
-        history = take_steps([toy_batch(seed=seed) for seed in range(3)], accumulation=2)
-    assert_trees_close(history[0][0].optimizer, plain[0][0].optimizer, 1e-4)  # The gradients.
-    assert_trees_close([metrics for _, metrics in history], [metrics for _, metrics in plain], 1e-4)
-    assert_trees_close(history[-1][0].model, plain[-1][0].model, 1e-3)
 
 
 def test_a_step_clips_the_gradient_and_the_heads_and_balances_the_experts(plain):

@@ -8,11 +8,9 @@ import pytest
 
 import k3jax
 from k3jax.model.accounting import describe_kernels
-from k3jax.parallel.sharding import BATCH, spec
+from k3jax.training.compiling import lower_step
 from k3jax.training.config import freeze
-from k3jax.training.loop import abstract_state
-from k3jax.training.step import train_step
-from tests.helpers import OLD_TOPOLOGIES, TOY, toy_batch, tpu_devices
+from tests.helpers import OLD_TOPOLOGIES, TOY, tpu_devices
 
 pytestmark = pytest.mark.slow  # Each takes about three minutes on two cores.
 
@@ -22,21 +20,8 @@ HBM_BYTES = {"v5e": 16e9, "v6e": 32e9}
 def compile_step(preset, devices):
     config = freeze(preset)
     model = dataclasses.replace(config.model, vocab_size=config.data.vocab_size)
-    shape = (
-        config.accumulation_steps,
-        config.data.batch_size // config.accumulation_steps,
-        config.data.sequence_length,
-    )
-    mesh = k3jax.make_mesh(devices, **dataclasses.asdict(config.mesh))
-    with jax.set_mesh(mesh):
-        sharding = jax.NamedSharding(mesh, spec(None, BATCH))
-        batch = {
-            k: jax.ShapeDtypeStruct(shape, x.dtype, sharding=sharding)
-            for k, x in toy_batch().items()
-        }
-        return train_step.lower(
-            abstract_state(model), batch, 1, config.optimizer, config.steps
-        ).compile()
+    with jax.set_mesh(k3jax.make_mesh(devices, **dataclasses.asdict(config.mesh))):
+        return lower_step(config, model).compile()
 
 
 @pytest.mark.parametrize(("chip", "count"), [("v5e", 1), ("v6e", 1), ("v5e", 4)])
