@@ -18,8 +18,11 @@ def as_path(source: str | os.PathLike[str]) -> Path:
     if not is_remote(source):
         return Path(source).expanduser()
     require(str(source).startswith("gs://"), f"{source} must be a local path or start with gs://.")
-    from etils import epath  # Only now, since it is slow to import.
+    import fsspec  # Only now, since they are slow to import.
+    from etils import epath
 
+    # Other hosts write to the bucket too, so a remembered listing would be stale.
+    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
     return typing.cast(Path, epath.Path(source))
 
 

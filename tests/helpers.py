@@ -107,7 +107,7 @@ def assert_trees_close(got, want, tolerance, error=relative_error):
 def ragged_reference(operands, outputs, route):
     """What `jax.lax.ragged_all_to_all` promises, with its demands checked. Devices come first."""
     count, results = len(operands), np.array(outputs)
-    starts, sizes, targets, expected = (np.reshape(x, (count, count, -1)) for x in route)
+    starts, sizes, targets, expected = (np.asarray(x).reshape(count, count, -1) for x in route)
     assert (sizes == expected.swapaxes(0, 1)).all()
     assert min(starts.min(), sizes.min(), targets.min()) >= 0
     assert (starts + sizes).max() <= operands.shape[1]

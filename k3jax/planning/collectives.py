@@ -25,12 +25,7 @@ class Collective:
     group: int  # The devices that take part in each.
     bytes: int  # Of its largest array on one device. A ragged one sends at most this.
     times: int  # In a step.
-
-    @property
-    def bytes_sent(self) -> float:
-        """By one device in a step, at the least that the op allows."""
-        share = 1 if self.kind == "collective-permute" else 1 - 1 / self.group
-        return self.times * self.bytes * share * (2 if self.kind == "all-reduce" else 1)
+    bytes_sent: float  # By one device in a step, at the least that the op allows.
 
 
 def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collective]:
@@ -41,27 +36,28 @@ def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collectiv
     }
     entry = re.findall(r"^ENTRY (%\S+)", text, re.M)[0]
 
-    def walk(name: str, part: str | None, times: int, seen: set[str]) -> Iterator[Collective]:
-        lines = computations[name]
-        for line in lines:
-            head = line.partition("backend_config=")[0]
-            label, count = read_scopes("".join(re.findall(r'op_name="([^"]*)"', head)))
+    def walk(name: str, part: str, times: int, seen: set[str]) -> Iterator[Collective]:
+        for line in computations[name]:
+            op = line.partition("backend_config=")[0]
+            label, count = read_scopes("".join(re.findall(r'op_name="([^"]*)"', op)))
             # An op that XLA merged or moved has lost its name or kept a stale one, so only the
             # loops' names say how often their bodies run.
-            is_loop = " while(" in head
-            for callee in _CALLS.findall(head):
-                again = (count, set()) if is_loop else (times, seen)
-                yield from walk(callee, label or part, *again)
-            if (match := _COLLECTIVE.search(head)) and _is_new(head, seen):
-                axes, group = _group(head, mesh_shape)
-                if group > 1:
-                    size = _bytes(match, lines, group)
-                    # On a TPU, a reduce-scatter is often an all-reduce and a slice, fused.
-                    fused = name.startswith("%all-reduce-scatter")
-                    kind = "reduce-scatter" if fused else match["kind"]
-                    yield Collective(label or part or "other", kind, axes, group, size, times)
+            inside = (count, set()) if " while(" in op else (times, seen)
+            for callee in _CALLS.findall(op):
+                yield from walk(callee, label or part, *inside)
+            if not (match := _COLLECTIVE.search(op)) or not _is_new(op, seen):
+                continue
+            axes, group = _group(op, mesh_shape)
+            size = _bytes(match, computations[name], group)
+            # On a TPU, a reduce-scatter is often an all-reduce and a slice, fused.
+            kind = "reduce-scatter" if name.startswith("%all-reduce-scatter") else match["kind"]
+            share = {"collective-permute": 1, "all-reduce": 2 - 2 / group}.get(kind, 1 - 1 / group)
+            if group > 1:
+                yield Collective(
+                    label or part, kind, axes, group, size, times, times * size * share
+                )
 
-    return list(walk(entry, None, 1, set()))
+    return list(walk(entry, "other", 1, set()))
 
 
 def _is_new(line: str, seen: set[str]) -> bool:

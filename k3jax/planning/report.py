@@ -31,11 +31,19 @@ def _table(title: str, rows: list[tuple[str, ...]], labels: int = 1) -> list[str
     ]  # fmt: skip
 
 
+def _sent(collectives: list[Collective]) -> float:
+    return sum(each.bytes_sent for each in collectives)
+
+
 def _collective_rows(collectives: list[Collective]) -> list[tuple[str, ...]]:
-    groups = collections.defaultdict(list)
+    """By part, op and axes. Those below a thousandth of the traffic are put together by op."""
+    by_key, groups = collections.defaultdict(list), collections.defaultdict(list)
     for each in collectives:
-        groups[each.part, each.kind, "+".join(each.axes)].append(each)
-    totals = {key: sum(each.bytes_sent for each in group) for key, group in groups.items()}
+        by_key[each.part, each.kind, "+".join(each.axes)].append(each)
+    for key, group in by_key.items():
+        is_small = 1000 * _sent(group) < _sent(collectives)
+        groups[("the rest", key[1], "") if is_small else key] += group
+    totals = {key: _sent(group) for key, group in groups.items()}
     return [
         ("In", "Op", "Along", "Times", "Largest", "Sent"),
         *(

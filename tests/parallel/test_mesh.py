@@ -6,7 +6,7 @@ from jax.experimental import topologies
 
 import k3jax
 from k3jax.errors import UserError
-from tests.helpers import GOLDEN, TOY, assert_trees_close, golden
+from tests.helpers import GOLDEN, TOY, assert_trees_close, golden, toy_model
 
 
 def test_a_free_axis_takes_the_devices_that_are_left():
@@ -66,7 +66,7 @@ def test_a_mesh_that_does_not_divide_the_model_is_refused(sizes, message):
 
 def test_a_sharded_model_takes_any_number_of_rows_inside_its_mesh_or_out():
     _, expected = golden("k3-text")
-    with jax.set_mesh(k3jax.make_mesh(expert=2, context=2, tensor=2)):
+    with jax.set_mesh(k3jax.make_mesh(fsdp=2, expert=2, context=2)):
         model = k3jax.load(GOLDEN / "k3-text", jnp.float32)
         inside = model(expected["input_ids"][:1], np.ones((1, 137), int))
     assert model.head[...].addressable_shards[0].data.shape == (4, 96)
@@ -74,3 +74,14 @@ def test_a_sharded_model_takes_any_number_of_rows_inside_its_mesh_or_out():
     np.testing.assert_allclose(inside, expected["logits"][:1], atol=1e-3, rtol=0)
     np.testing.assert_allclose(outside, expected["logits"], atol=1e-3, rtol=0)
     assert k3jax.generate(model, expected["input_ids"], 12) == expected["greedy_ids"].tolist()
+
+
+def test_logits_and_decoding_with_the_heads_split():
+    ids = np.random.default_rng(0).integers(64, size=(2, 9))
+    whole = toy_model()
+    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:4], context=2, tensor=2)):
+        split = toy_model()
+    logits = np.asarray(whole(ids))
+    np.testing.assert_allclose(split(ids), logits, atol=1e-4)
+    prompts = [ids[0, :4], ids[1]]
+    assert k3jax.generate(split, prompts, 5) == k3jax.generate(whole, prompts, 5)

@@ -1,14 +1,17 @@
 """Jobs of several real processes, which talk over loopback."""
 
+import json
 import shutil
 import signal
 import socket
+import sys
 
 import jax.numpy as jnp
 import pytest
 
 import k3jax
 from tests.helpers import assert_trees_close
+from tests.training.bucket import bucket
 from tests.training.workspace import Workspace, finish, records, wait_until
 
 STEPS = "--config.steps=24"
@@ -31,7 +34,7 @@ def launch(workspace):
     """Starts two processes of two devices, by flags or as Slurm would. None outlives its test."""
     started = []
 
-    def start(name, *options, slurm=False, second=()):
+    def start(name, *options, slurm=False, second=(), **environment):
         address = f"127.0.0.1:{free_port()}"
         for rank in range(2):
             flags = [
@@ -39,7 +42,7 @@ def launch(workspace):
                 "--num_processes=2",
                 f"--process_id={rank}",
             ]
-            variables = {"JAX_NUM_CPU_DEVICES": "2"}
+            variables = environment | {"JAX_NUM_CPU_DEVICES": "2"}
             if slurm:
                 flags, variables = (
                     [],
@@ -105,3 +108,31 @@ def test_one_processs_bad_input_ends_all_in_a_sentence(workspace, launch, option
     shutil.rmtree(workspace.path / "bad", ignore_errors=True)
     for process in launch("bad", *options, second=second):
         assert message in finish(process, 1).splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_run_in_a_bucket_resumes_from_its_last_whole_checkpoint_and_loads(workspace, launch):
+    run = "gs://bucket/run"
+    with bucket() as (objects, environment):
+        for process in launch(run, "--config.mesh.fsdp=4", **environment):
+            finish(process)
+        before = objects["run/metrics.jsonl"][0].splitlines()
+        del objects["run/checkpoints/24/commit_success.txt"]  # As if it had died while saving.
+        program = (sys.executable, "-m", "k3jax")
+        finish(
+            workspace.start(
+                *program, "train", f"--config={run}", "--config.mesh.fsdp=1", **environment
+            )
+        )
+        output = finish(workspace.start(*program, "generate", run, "--prompt=Hark", **environment))
+    assert "Hark" in output
+    after = objects["run/metrics.jsonl"][0].splitlines()
+    assert after[:20] == before[:20]
+    assert [json.loads(line)["loss"] for line in after] == pytest.approx(
+        [json.loads(line)["loss"] for line in before], rel=1e-4
+    )
+    log = objects["run/train.log"][0].decode()
+    assert "in 2 process(es)" in log
+    assert "Resuming from step 20." in log
+    assert "run/checkpoints/24/commit_success.txt" in objects
+    assert any(name.startswith("run/tensorboard/") for name in objects)

@@ -1,0 +1,130 @@
+"""`k3jax plan`, with the real TPU compiler."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from k3jax.cli.main import main
+from k3jax.errors import UserError
+from k3jax.planning.plan import needed_bytes
+from k3jax.planning.topology import CHIPS, OFFLINE
+from tests.helpers import tpu_devices
+
+pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+
+# Opens no socket from Python, and lets libtpu load only once it has been told to ask nobody.
+GUARDED = """
+import os, sys
+
+def guard(event, arguments):
+    assert event not in ("socket.connect", "socket.getaddrinfo"), arguments
+    if event == "import" and arguments[0] in ("jax", "libtpu"):
+        assert os.environ.get("TPU_SKIP_MDS_QUERY") and os.environ.get("JAX_PLATFORMS") == "cpu"
+
+sys.addaudithook(guard)
+from k3jax.cli.main import main
+sys.exit(main())
+"""
+
+
+def plan(*options):
+    """As on a machine where nothing has been set up for it."""
+    environment = {name: value for name, value in os.environ.items() if name not in OFFLINE}
+    command = [sys.executable, "-c", GUARDED, "plan", *options]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_a_model_that_cannot_fit_is_told_so_at_once_with_what_to_change():
+    done = plan("--config=k3", "--topology=v5p:4x4x8", "--config.mesh.data=2")
+    assert done.returncode == 1
+    assert "2,779,484,476,000 parameters" in done.stdout
+    weights = float(done.stdout.partition("  weights")[2].split()[0])
+    assert weights == pytest.approx(2.7795e12 * 4 / 64 / 2**30, rel=0.01)
+    for advice in ("does not fit", "Set mesh.data=1 and mesh.fsdp=2", "devices or more", "offload"):
+        assert advice in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--config=k3 --topology=v5p-2048", "as in v5p:8x8x16"),
+        ("--config=k3 --topology=v6e:4x4x4", "as in v5p:8x8x16"),
+        ("--config=k3 --topology=v5p:3x3x3", "knows no slice"),
+        ("--config=k3 --topology=v5p:2x2x2", "does not fit the 8 tpu"),
+        ("--config=tiny --topology=v6e:2x2 --config.data.batch_size=6", "a multiple of 4"),
+        ("--config=tiny --topology=v6e:2x4 --config.mesh.tensor=8", "kda_heads is 4"),
+        ("--config=tiny --topology=v6e:2x2 --slices=0", "at least 1"),
+    ],
+)
+def test_bad_input_is_explained(capsys, options, message):
+    assert main(["plan", *options.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["config", "config.init_from", "config.data.train"])
+def test_no_bucket_is_opened(capsys, monkeypatch, key):
+    monkeypatch.setattr("tensorstore.KvStore.open", None)
+    monkeypatch.setattr("etils.epath.Path", None)
+    assert main(["plan", "--config=tiny", "--topology=v6e:2x2", f"--{key}=gs://bucket/x"]) == 1
+    assert "opens no bucket" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "tpu7x"])
+@pytest.mark.parametrize("parts", [1, 4])
+def test_the_compiler_agrees_on_each_chips_memory_and_its_complaint_is_understood(chip, parts):
+    sharding = jax.NamedSharding(jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",)), jax.P())
+
+    def compile_holding(share):
+        shape = (int(share * CHIPS[chip].hbm_bytes / parts / 2**22), 1024, 1024)
+        arrays = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)] * parts
+        jax.jit(lambda arrays: sum(x[5] for x in arrays)).lower(arrays).compile()
+
+    compile_holding(0.99)
+    with pytest.raises(jax.errors.JaxRuntimeError) as caught:
+        compile_holding(1.1)
+    assert needed_bytes(str(caught.value)) == pytest.approx(1.1 * CHIPS[chip].hbm_bytes, rel=0.02)
+
+
+def test_any_other_complaint_is_not_taken_for_a_full_memory():
+    with pytest.raises(UserError, match="refused this step"):
+        needed_bytes("RESOURCE_EXHAUSTED: Used 20.0M of 16.0M vmem")
+
+
+@pytest.mark.slow
+def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
+    settings = {
+        "model.layers": "KM",
+        "model.remat": "offload",
+        "optimizer.offload": "true",
+        "data.batch_size": 16,
+        "data.sequence_length": 1024,
+        **{f"mesh.{axis}": 2 for axis in ("data", "fsdp", "expert", "context", "tensor")},
+    }
+    overrides = (f"--config.{key}={value}" for key, value in settings.items())
+    done = plan("--config=small", "--topology=v6e:4x4", "--slices=2", "--json", *overrides)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert result["kernels"] == "KDA tpu, MLA tpu, experts tpu"
+    assert result["memory"]["weights"] == pytest.approx(4 * result["parameters"] / 16, rel=0.05)
+    assert result["host_memory"] > 0
+    assert min(result["least_seconds"].values()) > 0
+
+    def largest(part, kind, axis):
+        wanted = (part, kind, [axis])
+        return max(
+            c["bytes"] for c in result["collectives"] if (c["part"], c["kind"], c["axes"]) == wanted
+        )
+
+    # A row, half its tokens and, padded to 4, half the 6 heads.
+    assert largest("kda", "all-to-all", "context") == 4 * 128 * 256 * 4
+    assert largest("moe", "ragged-all-to-all", "expert") == 512 * 4 * 384 * 2
+    assert largest("borrow", "ragged-all-to-all", "expert") == 16 * 384 * 256 * 2
+    assert {c["kind"] for c in result["collectives"] if c["part"] == "muon"} == {"all-to-all"}
+    assert any("data" in c["axes"] for c in result["collectives"])
