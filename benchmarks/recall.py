@@ -2,9 +2,9 @@
 
     python -m benchmarks.recall
 
-A row is filler with a few facts scattered through it, each a key and then its value. At its end come
-the keys again, in another order, and the model must give each one's value. Longer rows have the same
-number of facts and more filler.
+A row is filler with a few facts scattered through it, each a key and then its value. At its end
+come the keys again, in another order, and the model must give each one's value. Longer rows have
+as many facts, and more filler.
 """
 
 import argparse
@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 import k3jax
+from benchmarks.tables import markdown_table
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.step import TrainState, train_step
@@ -75,13 +76,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     lengths = [options.length * factor for factor in (1, 4, 16)]
-    print(
-        "| Seed |", " | ".join(f"{length:,} tokens" for length in lengths), "|\n|---|---|---|---|"
-    )
+    rows: list[dict[str, object]] = []
     for seed in range(options.seeds):
         model = train(options.length, options.steps, seed)
-        scores = " | ".join(f"{accuracy(model, length):.1%}" for length in lengths)
-        print(f"| {seed} | {scores} |", flush=True)
+        rows.append(
+            {"Seed": seed} | {f"{n:,} tokens": f"{accuracy(model, n):.1%}" for n in lengths}
+        )
+    print(markdown_table(rows))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Estimates our KDA kernels beside tokamax's, on TPUs that are not there.
 
     python -m benchmarks.tpu_estimate                  # The main job: about 5 minutes on two cores
-    python -m benchmarks.tpu_estimate --tables main shapes decode layer --plot kda.svg
+    python -m benchmarks.tpu_estimate --tables main shapes decode layer pieces --plot kda.svg
 
 tokamax and the plot need the `benchmarks` dependency group.
 """
@@ -79,11 +79,21 @@ def _layer_row(chip: str, backward: bool) -> Row:
     }
 
 
+def _piece_row(chip: str, backward: bool) -> Row:
+    whole, piece = (_report(name, chip, backward=backward)["time_us"] for name in ("ours", "piece"))
+    return {"Whole row": round(whole), "Piece": round(piece), "Ratio": round(piece / whole, 2)}
+
+
 def _rows(table: str, chips: Sequence[str]) -> list[tuple[Row, Callable[..., Row], Row]]:
     """Each row's labels, the function that estimates the rest, and its arguments."""
     if table == "decode":
         return [({"Chip": chip}, _decode_row, {"chip": chip}) for chip in chips]
-    functions: dict[str, Any] = {"main": _main_row, "shapes": _against_tokamax, "layer": _layer_row}
+    functions: dict[str, Any] = {
+        "main": _main_row,
+        "shapes": _against_tokamax,
+        "layer": _layer_row,
+        "pieces": _piece_row,
+    }
     jobs = (
         [({"Job": name}, job) for name, job in SHAPES.items()] if table == "shapes" else [({}, {})]
     )
@@ -132,7 +142,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    tables = ["main", "shapes", "decode", "layer"]
+    tables = ["main", "shapes", "decode", "layer", "pieces"]
     parser.add_argument("--tables", nargs="+", choices=tables, default=["main"])
     parser.add_argument("--chips", nargs="+", choices=CHIPS, default=["v5e", "v6e", "tpu7x"])
     parser.add_argument("--json", type=Path, help="a file for the rows")

@@ -24,7 +24,7 @@ from k3jax.training.config import TrainConfig
 from k3jax.training.job import initial_model_config
 from k3jax.training.metrics import PEAK_FLOPS
 
-_UNITS = {"": 1, "B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+_UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -130,11 +130,14 @@ def _compile(config: TrainConfig, model: ModelConfig) -> tuple[Any, int]:
 
 
 def needed_bytes(message: str) -> int:
-    """From the compiler's complaint that HBM is full, or that one array alone would fill it."""
-    if found := re.search(r"Used ([\d.]+)([BKMGT]) of \S+ hbm", message):
-        return int(float(found[1]) * _UNITS[found[2]])
-    if found := re.search(r"Allocation \(size=(\d+)\) would exceed memory.*hbm", message):
-        return int(found[1])
+    """From the compiler's complaint that HBM is full, in the words of libtpu's recent versions."""
+    for pattern in (
+        r"\(([\d.]+)([KMGT])\) exceeds available HBM",
+        r"Used ([\d.]+)([KMGT]) of \S+ hbm",
+        r"Allocation \(size=(\d+)()\) would exceed memory.*hbm",
+    ):
+        if found := re.search(pattern, message):
+            return int(float(found[1]) * _UNITS[found[2]])
     raise UserError(
         f"The TPU compiler refused this step ({message.splitlines()[0][:400]}); try another mesh, "
         "or model.kernels=xla."

@@ -95,8 +95,8 @@ def test_kda(count, bound, packed):
     ("implementation", "length", "size", "dtype", "tolerance"),
     [
         ("tpu", 4 * 200, 128, "float32", 1e-4),
-        ("tpu", 4 * 128, 128, "bfloat16", 1.5e-2),
-        ("gpu", 4 * 72, 32, "bfloat16", 1.5e-2),
+        pytest.param("tpu", 4 * 128, 128, "bfloat16", 1.5e-2, marks=pytest.mark.slow),
+        pytest.param("gpu", 4 * 72, 32, "bfloat16", 1.5e-2, marks=pytest.mark.slow),
     ],
 )
 def test_kda_on_the_interpreted_kernels(implementation, length, size, dtype, tolerance):

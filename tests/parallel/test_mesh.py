@@ -76,6 +76,8 @@ def test_a_sharded_model_takes_any_number_of_rows_inside_its_mesh_or_out():
     assert k3jax.generate(model, expected["input_ids"], 12) == expected["greedy_ids"].tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_logits_and_decoding_with_the_heads_split():
     ids = np.random.default_rng(0).integers(64, size=(2, 9))
     whole = toy_model()

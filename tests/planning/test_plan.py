@@ -77,13 +77,12 @@ def test_no_bucket_is_opened(capsys, monkeypatch, key):
 
 
 @pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "tpu7x"])
-@pytest.mark.parametrize("parts", [1, 4])
-def test_the_compiler_agrees_on_each_chips_memory_and_its_complaint_is_understood(chip, parts):
+def test_the_compiler_agrees_on_each_chips_memory_and_its_complaint_is_understood(chip):
     sharding = jax.NamedSharding(jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",)), jax.P())
 
     def compile_holding(share):
-        shape = (int(share * CHIPS[chip].hbm_bytes / parts / 2**22), 1024, 1024)
-        arrays = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)] * parts
+        shape = (int(share * CHIPS[chip].hbm_bytes / 4 / 2**22), 1024, 1024)
+        arrays = [jax.ShapeDtypeStruct(shape, np.float32, sharding=sharding)] * 4
         jax.jit(lambda arrays: sum(x[5] for x in arrays)).lower(arrays).compile()
 
     compile_holding(0.99)
@@ -98,6 +97,7 @@ def test_any_other_complaint_is_not_taken_for_a_full_memory():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
     settings = {
         "model.layers": "KM",

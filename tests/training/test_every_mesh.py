@@ -1,5 +1,6 @@
 """Five steps on packed rows give the same numbers on every mesh as on one device."""
 
+import itertools
 import math
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 
 import k3jax
 from k3jax.training import optimizer
+from k3jax.training.metrics import read_metrics
 from tests.helpers import assert_trees_close, toy_batch
 from tests.training.steps import take_steps
 
@@ -17,9 +19,9 @@ for batch in BATCHES:
     batch["segment_ids"][0] = 1  # One document runs through every piece.
 
 
-def case(slow=False, **settings):
+def case(*marks, **settings):
     name = ",".join(f"{key}={value}" for key, value in settings.items())
-    return pytest.param(settings, id=name, marks=[pytest.mark.slow] * slow)
+    return pytest.param(settings, id=name, marks=[getattr(pytest.mark, mark) for mark in marks])
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +32,16 @@ def one_device():
 @pytest.mark.parametrize(
     "settings",
     [
-        case(expert=8),
-        case(context=8),
         case(expert=2, context=2, tensor=2),
-        case(data=2, fsdp=2, tensor=2, accumulation=2, remat="offload"),
-        case(slow=True, data=8),
-        case(slow=True, fsdp=8),
-        case(slow=True, tensor=4),
-        case(slow=True, fsdp=2, expert=2, context=2),
-        case(slow=True, data=2, expert=4, accumulation=1, remat="none"),
-        case(slow=True, context=4, tensor=2, scan_layers=False),
+        case("slow", "ci", data=2, fsdp=2, tensor=2, accumulation=2, remat="offload"),
+        case("slow", data=8),
+        case("slow", fsdp=8),
+        case("slow", expert=8),
+        case("slow", context=8),
+        case("slow", tensor=4),
+        case("slow", fsdp=2, expert=2, context=2),
+        case("slow", data=2, expert=4, accumulation=1, remat="none"),
+        case("slow", context=4, tensor=2, scan_layers=False),
     ],
 )
 def test_the_loss_the_gradients_and_five_steps(one_device, settings, monkeypatch):
@@ -53,3 +55,21 @@ def test_the_loss_the_gradients_and_five_steps(one_device, settings, monkeypatch
     assert_trees_close([each[1] for each in history], [each[1] for each in one_device], 1e-4)
     assert_trees_close(history[-1][0].model, one_device[-1][0].model, 1e-3)
     assert np.all([each[1]["max_logit"] > 2 for each in history])  # QK-Clip did act.
+
+
+AXES = ("data", "fsdp", "expert", "context", "tensor")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "axes", [*itertools.combinations(AXES, 1), *itertools.combinations(AXES, 3)], ids="+".join
+)
+def test_tiny_trains_with_any_axis_at_four_or_any_three_at_two(axes, tmp_path):
+    config = k3jax.get_config("tiny")
+    config.update_from_flattened_dict({"steps": 2, "data.holdout": 0, "log_every": 1})
+    config.mesh.update(dict.fromkeys(axes, 2 if len(axes) == 3 else 4))
+    if axes == ("data",):
+        config.mesh.fsdp = -1  # Another axis must take the rest of the eight devices.
+    k3jax.train(config, tmp_path)
+    first, second = (record["loss"] for record in read_metrics(tmp_path / "metrics.jsonl"))
+    assert second < first == pytest.approx(np.log(512), abs=0.3)

@@ -14,6 +14,8 @@ from tests.helpers import assert_trees_close
 from tests.training.bucket import bucket
 from tests.training.workspace import Workspace, finish, records, wait_until
 
+pytestmark = pytest.mark.slow
+
 STEPS = "--config.steps=24"
 MESH = ("--config.mesh.expert=2", "--config.mesh.context=2", "--config.optimizer.offload=true")
 
@@ -67,6 +69,7 @@ def launch(workspace):
         process.communicate()
 
 
+@pytest.mark.ci
 def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbroken(
     workspace, launch
 ):
@@ -100,7 +103,7 @@ def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbro
     ("options", "second", "message"),
     [
         (["--config.data.train=nowhere.txt"], [], "No file matches"),
-        ([], ["--workdir=elsewhere"], "a disk that all share"),
+        pytest.param([], ["--workdir=elsewhere"], "a disk that all share", marks=pytest.mark.ci),
         ([], ["--config.seed=1"], "The processes differ"),
     ],
 )
@@ -110,7 +113,6 @@ def test_one_processs_bad_input_ends_all_in_a_sentence(workspace, launch, option
         assert message in finish(process, 1).splitlines()[-1]
 
 
-@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_from_its_last_whole_checkpoint_and_loads(workspace, launch):
     run = "gs://bucket/run"
     with bucket() as (objects, environment):
