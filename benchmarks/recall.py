@@ -8,6 +8,7 @@ as many facts, and more filler.
 """
 
 import argparse
+import sys
 
 import jax
 import numpy as np
@@ -33,7 +34,7 @@ MODEL = k3jax.ModelConfig(
     expert_width=32,
 )
 ROWS = 32
-TEST_ROWS = 512
+TEST_ROWS = 256
 
 
 def make_batch(rng: np.random.Generator, length: int) -> dict[str, np.ndarray]:
@@ -53,10 +54,15 @@ def make_batch(rng: np.random.Generator, length: int) -> dict[str, np.ndarray]:
 
 def train(length: int, steps: int, seed: int) -> k3jax.Model:
     rng, model = np.random.default_rng(seed), k3jax.create_model(MODEL, seed)
-    state, config = TrainState(model, init_optimizer(model)), OptimizerConfig(learning_rate=1e-2)
+    state, config = (
+        TrainState(model, jax.jit(init_optimizer)(model)),
+        OptimizerConfig(learning_rate=1e-2),
+    )
     for step in range(1, steps + 1):
         batch = {name: x[None] for name, x in make_batch(rng, length).items()}
-        state, _ = jax.block_until_ready(train_step(state, batch, step, config, steps))
+        state, metrics = train_step(state, batch, step, config, steps)
+        if step % 100 == 0:
+            print(f"Seed {seed}, step {step}: loss {metrics['loss']:.3f}", file=sys.stderr)
     return state.model
 
 

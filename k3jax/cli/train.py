@@ -12,7 +12,7 @@ import jax
 from k3jax.cli.generate import continue_text
 from k3jax.errors import UserError
 from k3jax.files import as_path
-from k3jax.parallel.hosts import is_first_host
+from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
 from k3jax.training.config import preset_names, with_overrides
 from k3jax.training.loop import train
@@ -30,7 +30,8 @@ def _program() -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
-    config = with_overrides(options.config, options.overrides)
+    with failing_together():
+        config = with_overrides(options.config, options.overrides)
     is_run = options.config not in preset_names() and as_path(options.config).is_dir()
     workdir = options.workdir or (options.config if is_run else f"runs/{Path(options.config).stem}")
     try:

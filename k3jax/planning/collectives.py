@@ -14,7 +14,7 @@ _COLLECTIVE = re.compile(
     rf"= (?P<result>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\((?P<first>[^,)]*)"
 )
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
-_CALLS = re.compile(r"(?:body|condition|calls|to_apply|\w+_computation)=(%[\w.-]+)")
+_CALLS = re.compile(r"(?:body|condition|calls|to_apply|\w+_computations?)=(%[\w.-]+|\{.*?\})")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collectiv
             # An op that XLA merged or moved has lost its name or kept a stale one, so only the
             # loops' names say how often their bodies run.
             inside = (count, set()) if " while(" in op else (times, seen)
-            for callee in _CALLS.findall(op):
+            for callee in re.findall(r"%[\w.-]+", " ".join(_CALLS.findall(op))):
                 yield from walk(callee, label or part, *inside)
             if not (match := _COLLECTIVE.search(op)) or not _is_new(op, seen):
                 continue

@@ -58,14 +58,14 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
     Raises:
         ValueError: The config, the data or the folder is unusable, or the run has diverged.
     """
-    config = freeze(config)
-    run = RunFolder(workdir)
     require(
         jax.process_count() == 1 or jax.distributed.is_initialized(),
         "This job has several processes; call k3jax.connect_hosts() before anything uses a device.",
     )
-    with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))), contextlib.ExitStack() as held:
+    with contextlib.ExitStack() as held:
         with failing_together():
+            config, run = freeze(config), RunFolder(workdir)
+            held.enter_context(jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))))
             _check_mesh(config, resuming=run.latest_step() is not None)
             if is_first_host():
                 held.enter_context(run.locked())

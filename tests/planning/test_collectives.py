@@ -31,7 +31,7 @@ def program(x):
     return jax.lax.psum(x, ("fsdp", "context"))
 
 
-@pytest.mark.parametrize("topology", [None, "v5p:2x2x2", "v6e:2x4"])
+@pytest.mark.parametrize("topology", [None, "v5p:2x2x2", "v6e:2x4", "v5e:2x4", "tpu7x:2x2x1"])
 def test_kinds_axes_sizes_and_repeats(topology):
     if topology:
         pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")

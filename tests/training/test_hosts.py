@@ -104,6 +104,7 @@ def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbro
     [
         (["--config.data.train=nowhere.txt"], [], "No file matches"),
         pytest.param([], ["--workdir=elsewhere"], "a disk that all share", marks=pytest.mark.ci),
+        ([], ["--config=missing.py"], "neither a file nor a preset"),
         ([], ["--config.seed=1"], "The processes differ"),
     ],
 )
