@@ -33,7 +33,6 @@ def table_row(preset: str, plan: dict[str, Any]) -> dict[str, str]:
         "Mesh": describe_mesh(plan["mesh"]),
         "Rows x tokens": f"{plan['batch_size']:,} x {plan['sequence_length']:,}",
         "GiB a device": memory + host,
-        "GiB sent": f"{sum(each['bytes_sent'] for each in plan['collectives']) / GIB:,.0f}",
         "FLOPs": f"{sum(plan['flops'].values()):.2e}",
         "Step": f"{seconds:.3g} s ({limit})" if plan["fits"] else "Does not fit",
     }

@@ -77,7 +77,9 @@ def _sizes(types: str) -> list[int]:
 
 def _bytes(match: re.Match[str], lines: list[str], group: int) -> int:
     sizes = _sizes(match["result"])
-    if match["kind"] == "ragged-all-to-all":
+    if match["kind"] == "ragged-all-to-all":  # The smaller of its operand and its output.
+        if match["start"]:
+            return min(sizes[:2])
         operand = next(line for line in lines if f" {match['first']} = " in line)
         return min(_sizes(operand.partition(" = ")[2])[0], sizes[0])
     if match["start"] and match["kind"] != "all-reduce":  # Its result holds the operand too.

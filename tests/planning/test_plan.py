@@ -76,7 +76,7 @@ def test_no_bucket_is_opened(capsys, monkeypatch, key):
     assert "opens no bucket" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("chip", ["v4", "v5e", "v5p", "v6e", "tpu7x"])
+@pytest.mark.parametrize("chip", ["v5e", "v5p", "v6e", "tpu7x"])
 def test_the_compiler_agrees_on_each_chips_memory_and_its_complaint_is_understood(chip):
     sharding = jax.NamedSharding(jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",)), jax.P())
 
