@@ -71,8 +71,9 @@ class RunFolder:
         """Copies the logs that have grown to the bucket, if the run is in one."""
         for file in self._logs.rglob("*") if self._logs is not self.path else ():
             if file.is_file() and self._published.get(file) != file.stat().st_mtime_ns:
-                self._published[file] = file.stat().st_mtime_ns
+                changed = file.stat().st_mtime_ns
                 write_atomically(self.path / file.relative_to(self._logs), file.read_bytes())
+                self._published[file] = changed
 
     @contextlib.contextmanager
     def _in_bucket(self) -> Iterator[None]:

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import sys
+import traceback
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ import jax
 from k3jax.cli.generate import continue_text
 from k3jax.errors import UserError
 from k3jax.files import as_path
-from k3jax.parallel.hosts import failing_together, is_first_host
+from k3jax.parallel.hosts import SharedError, failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
 from k3jax.training.config import preset_names, with_overrides
 from k3jax.training.loop import train
@@ -30,6 +31,26 @@ def _program() -> list[str]:
 
 def run(options: argparse.Namespace) -> None:
     connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
+    try:
+        _train(options)
+    except Exception as error:
+        if not jax.distributed.is_initialized() or isinstance(error, SharedError):
+            raise
+        if isinstance(error, UserError | OSError):
+            print(f"k3jax: {error}", file=sys.stderr)
+        elif isinstance(error, jax.errors.JaxRuntimeError):
+            print(
+                f"{error}\nk3jax: The job has failed. If another process died first, its log has "
+                "the cause. Started again, they all resume from the last checkpoint.",
+                file=sys.stderr,
+            )
+        else:
+            traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)  # An orderly exit would wait for the others, which are waiting for this one.
+
+
+def _train(options: argparse.Namespace) -> None:
     with failing_together():
         config = with_overrides(options.config, options.overrides)
     is_run = options.config not in preset_names() and as_path(options.config).is_dir()
@@ -37,21 +58,13 @@ def run(options: argparse.Namespace) -> None:
     try:
         result = train(config, workdir)
     except jax.errors.JaxRuntimeError as error:
-        cause = str(error).splitlines()[0]
-        if "RESOURCE_EXHAUSTED" in str(error):
-            raise UserError(
-                f"The devices ran out of memory ({cause}); raise accumulation_steps or mesh.fsdp, "
-                "or lower data.batch_size. For TPUs, `k3jax plan` says what fits."
-            ) from error
-        if jax.process_count() == 1:
+        if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        print(
-            f"k3jax: The job has failed, most likely because another process has died ({cause}); "
-            "start them all again, and they resume from the last checkpoint.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)  # An orderly exit would wait for the dead process.
+        raise UserError(
+            f"The devices ran out of memory ({str(error).splitlines()[0]}); raise "
+            "accumulation_steps or mesh.fsdp, or lower data.batch_size. For TPUs, `k3jax plan` "
+            "says what fits."
+        ) from error
 
     if result.eval_loss is not None and is_first_host():
         print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)

@@ -14,6 +14,10 @@ from k3jax.errors import UserError
 _MESSAGE_BYTES = 1024
 
 
+class SharedError(UserError):
+    """Bad input that every process of the job has been told of."""
+
+
 def is_first_host() -> bool:
     """Whether this is the process that writes the run folder's small files."""
     return jax.process_index() == 0
@@ -39,11 +43,13 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
+        if jax.process_count() == 1:
+            raise
         share(str(error))
-        raise
+        raise SharedError(str(error)) from error
     for process, message in enumerate(share("")):
         if message:
-            raise UserError(f"On process {process}: {message}")
+            raise SharedError(f"On process {process}: {message}")
 
 
 def own_rows(layout: jax.ShapeDtypeStruct) -> list[int]:

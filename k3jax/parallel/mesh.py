@@ -60,16 +60,21 @@ def _sizes(asked: dict[str, int], devices: list[Any], slices: int) -> dict[str, 
         # If several are -1, `data` spans the slices and the innermost takes the devices.
         shape |= {axis: slices if axis == "data" else 1 for axis in free}
         shape[free[-1]] *= max(1, len(devices) // math.prod(shape.values()))
+    require(
+        shape["data"] % slices == 0,
+        f"mesh.data spans the {slices} slices, so it must be -1 or a multiple of {slices}, not "
+        f"{shape['data']}.",
+    )
     inside = math.prod(shape.values()) // shape["data"]
     require(
         slices == 1 or len(devices) // slices % inside == 0,
         f"Only mesh.data can span the {slices} slices; the product of the other axes, {inside}, "
         f"must divide one slice's {len(devices) // slices:,} devices.",
     )
+    mend = "" if free else ", and one mesh.AXIS may be -1 to take what the others leave"
     require(
         math.prod(shape.values()) == len(devices),
         f"A mesh of {describe_mesh(asked)} does not fit the {len(devices):,} "
-        f"{devices[0].platform} device(s); the axes' product must be {len(devices)}, and one "
-        "mesh.AXIS may be -1 to take what the others leave.",
+        f"{devices[0].platform} device(s); the axes' product must be {len(devices)}{mend}.",
     )
     return shape

@@ -105,7 +105,7 @@ def per_shard(
     def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
         stays = variable.get_metadata().get("stays_split")
         for axis, name in innermost_first(spec):
-            if stays is not None and name not in stays:
+            if stays is not None and name not in ("data", *stays):
                 variable = jax.tree.map(
                     functools.partial(join_shards, axes=name, axis=axis), variable
                 )

@@ -9,26 +9,30 @@ import numpy as np
 
 from k3jax.parallel.scopes import read_scopes
 
+SLICES: tuple[str, ...] = ("slices",)
 _KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|ragged-all-to-all|collective-permute"
 _COLLECTIVE = re.compile(
     rf"= (?P<result>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\((?P<first>[^,)]*)"
 )
+_BETWEEN_SLICES = re.compile(r'= (?P<result>.*?) send\(.*megascale_transfer_type="(?P<kind>\w+)"')
 _ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLS = re.compile(r"(?:body|condition|calls|to_apply|\w+_computations?)=(%[\w.-]+|\{.*?\})")
 
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    part: str  # The label of the scope that it runs in: a kind of sublayer, "muon", or "other".
+    part: str  # The label of the scope that it runs in: such as "kda" or "muon"; else "other".
     kind: str
     axes: tuple[str, ...]
     group: int  # The devices that take part in each.
-    bytes: int  # Of its largest array on one device. A ragged one sends at most this.
+    bytes: int  # Of its largest array on one device. For a ragged one, of its buffer.
     times: int  # In a step.
-    bytes_sent: float  # By one device in a step, at the least that the op allows.
+    bytes_sent: float  # By one device in a step, by the best algorithm, from full buffers.
 
 
-def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collective]:
+def read_collectives(text: str, mesh_shape: Mapping[str, int], slices: int = 1) -> list[Collective]:
+    """The text is one slice's program. What it hands to the others runs along `SLICES`."""
+    within = {**mesh_shape, "data": mesh_shape["data"] // slices} if slices > 1 else mesh_shape
     # A kernel's metadata has line breaks of its own, but ops and computations begin with a name.
     computations = {
         block.split()[0]: re.split(r"\n(?=  (?:ROOT )?%)", block)[1:]
@@ -45,12 +49,16 @@ def read_collectives(text: str, mesh_shape: Mapping[str, int]) -> list[Collectiv
             inside = (count, set()) if " while(" in op else (times, seen)
             for callee in re.findall(r"%[\w.-]+", " ".join(_CALLS.findall(op))):
                 yield from walk(callee, label or part, *inside)
-            if not (match := _COLLECTIVE.search(op)) or not _is_new(op, seen):
+            if match := _BETWEEN_SLICES.search(op):
+                kind, size = match["kind"].lower().replace("_", "-"), _sizes(match["result"])[0]
+                axes, group = SLICES, slices
+            elif (match := _COLLECTIVE.search(op)) and _is_new(op, seen):
+                axes, group = _group(op, within)
+                size = _bytes(match, computations[name], group)
+                # On a TPU, a reduce-scatter is often an all-reduce and a slice, fused.
+                kind = "reduce-scatter" if name.startswith("%all-reduce-scatter") else match["kind"]
+            else:
                 continue
-            axes, group = _group(op, mesh_shape)
-            size = _bytes(match, computations[name], group)
-            # On a TPU, a reduce-scatter is often an all-reduce and a slice, fused.
-            kind = "reduce-scatter" if name.startswith("%all-reduce-scatter") else match["kind"]
             share = {"collective-permute": 1, "all-reduce": 2 - 2 / group}.get(kind, 1 - 1 / group)
             if group > 1:
                 yield Collective(

@@ -55,8 +55,8 @@ def advise(
     if state / replicas > 0.75 * limit:
         least = math.ceil(mesh.size / slices * state / replicas / (0.75 * limit))
         advice.append(
-            f"Use a slice of {least:,} devices or more, so that the weights, their gradients and "
-            "the optimizer state leave a quarter of the memory free."
+            f"Use a slice of {least:,} such devices or more, or chips with more memory, so that "
+            "the weights, gradients and optimizer state leave a quarter of it free."
         )
     if not config.optimizer.offload and memory["optimizer state"] > limit / 10:
         advice.append(
@@ -68,8 +68,10 @@ def advise(
     if model.remat == "none":
         advice.append("Set model.remat=sublayer, so that activations are recomputed, not kept.")
     if rows > 1:
+        needed = (sum(memory.values()) - state) / max(limit - state - memory["weights"], 1)
+        factor = next((n for n in range(2, rows) if rows % n == 0 and n >= needed), rows)
         advice.append(
-            f"Raise accumulation_steps, up to {config.accumulation_steps * rows}: a device now "
+            f"Set accumulation_steps={config.accumulation_steps * factor} or more: a device now "
             f"takes {rows} rows at once."
         )
     if model.remat != "offload" and memory["saved activations"] > limit / 10:

@@ -88,9 +88,9 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             memory[WORKING] = max(total - sum(memory.values()), 0)
         collectives, seconds, host = [], {}, 0
         if compiled:
-            collectives = read_collectives(compiled.as_text(), mesh.shape)
+            collectives = read_collectives(compiled.as_text(), mesh.shape, slices)
             compute = sum(flops.values()) / (mesh.size * PEAK_FLOPS[kind])
-            seconds = roofline.least_seconds(config, chip, slices, compute, memory, collectives)
+            seconds = roofline.least_seconds(config, model, chip, compute, memory, collectives)
             sizes = compiled.memory_analysis()
             host = sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes
         fits = compiled is not None and total <= chip.hbm_bytes

@@ -74,13 +74,13 @@ def describe(plan: Plan) -> str:
         memory["and on its host"] = plan.host_memory
     lines += _table("Memory per device", [(k, f"{x / GIB:,.2f} GiB") for k, x in memory.items()])
     if plan.collectives:
-        title = "Collectives, per device and step (for ragged ones, the most they can carry)"
+        title = "Collectives, per device and step (ragged ones at the size of their buffers)"
         lines += _table(title, _collective_rows(plan.collectives), labels=3)
     flops = plan.flops | {"total": sum(plan.flops.values())}
     lines += _table("FLOPs per step", [(kind, f"{x:.2e}") for kind, x in flops.items()])
     if seconds := plan.least_seconds:
         rows: list[tuple[str, ...]] = [(kind, f"{x:.3g} s") for kind, x in seconds.items() if x]
-        lines += _table("Roofline, at peak rates", rows)
+        lines += _table("Roofline, at peak rates, for rows that are one document each", rows)
         bound = max(seconds.values())
         lines.append(
             f"A step takes at least {bound:.3g} s: at most {tokens / bound:,.0f} tokens/s."

@@ -6,8 +6,8 @@ from k3jax.checkpoints.trees import named_variables
 from k3jax.model.accounting import abstract_model, training_flops_per_token
 from k3jax.model.config import ModelConfig
 from k3jax.model.weights import Matrix
-from k3jax.parallel.sharding import shards
-from k3jax.planning.collectives import Collective
+from k3jax.parallel.sharding import BATCH, shards
+from k3jax.planning.collectives import SLICES, Collective
 from k3jax.planning.topology import Chip
 from k3jax.training.config import TrainConfig
 from k3jax.training.muon import orthogonalize_flops
@@ -29,22 +29,26 @@ def step_flops(config: TrainConfig, model: ModelConfig) -> dict[str, float]:
     }
 
 
+def _dispatched_bytes(config: TrainConfig, model: ModelConfig) -> float:
+    """What a device sends to the experts and back, if tokens choose experts wherever they are."""
+    tokens = config.data.batch_size * config.data.sequence_length / shards((*BATCH, "context"))
+    row = (model.expert_width or model.width) * jax.numpy.dtype(model.dtype).itemsize
+    trips = 2 * (2 if model.remat == "none" else 3) * len(model.layers_of.get("moe", ()))
+    return trips * tokens * model.experts_per_token * row * (1 - 1 / shards("expert"))
+
+
 def least_seconds(
     config: TrainConfig,
+    model: ModelConfig,
     chip: Chip,
-    slices: int,
     compute_seconds: float,
     memory: dict[str, int],
     collectives: list[Collective],
 ) -> dict[str, float]:
     """By resource, at its peak rate. Borrowed experts are left out: there may be none."""
-    ici = sum(each.bytes_sent for each in collectives if each.part != "borrow")
-    # A device need only send its part of what its slice has summed already.
-    dcn = sum(
-        each.bytes_sent / (1 - 1 / each.group) * (1 - 1 / slices) * slices / each.group
-        for each in collectives
-        if "data" in each.axes and slices > 1
-    )
+    fixed = [each for each in collectives if each.kind != "ragged-all-to-all"]
+    dcn = sum(each.bytes_sent for each in fixed if each.axes == SLICES)
+    ici = sum(each.bytes_sent for each in fixed) - dcn + _dispatched_bytes(config, model)
     # A micro-batch reads the weights both ways and writes their gradients, and its activations go
     # out and come back. The update reads and writes the state. All that is sent is read first.
     passes = 3 * memory["weights"] + 2 * memory["saved activations"]

@@ -90,6 +90,7 @@ _RANGES = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: int = 1000
+    stop_at: int | None = None
     seed: int = 0
     log_every: int = 10
     accumulation_steps: int = 1
@@ -113,6 +114,10 @@ class TrainConfig:
             f"accumulation_steps ({self.accumulation_steps}) must divide data.batch_size "
             f"({self.data.batch_size}).",
         )
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
 
 
 def preset_names() -> list[str]:

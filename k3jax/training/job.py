@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 # What a resumed run may set differently: its length, and how it is executed and watched.
 CHANGEABLE = (
-    *("steps", "log_every", "accumulation_steps", "eval.", "checkpoint.", "profile.", "mesh."),
-    "optimizer.offload",
+    *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
+    *("eval.", "checkpoint.", "profile.", "mesh."),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
 PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
@@ -177,10 +177,12 @@ def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, s
         for key in now
         if before[key] != now[key] and not key.startswith(changeable) and not may_have_moved(key)
     ]
+    mend = f"resume it with its own settings, by --config={run.path}"
+    if len(run.read().get("stages", [])) > len(as_of_step(run.read(), start).get("stages", [])):
+        mend = "to take back the stage that it began, set each of those keys to its old value"
     require(
         not differences,
-        f"{run.path} was trained with {name_some(differences, 6)}; resume it with its own "
-        f"settings, by --config={run.path}, or use another workdir.",
+        f"{run.path} was trained with {name_some(differences, 6)}; {mend}, or use another workdir.",
     )
     require(
         config.steps >= start,
@@ -188,8 +190,9 @@ def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, s
         "another workdir.",
     )
     require(
-        config.steps > start or not _is_new_stage(config, stored),
-        f"{run.path} has taken all its {start} steps; raise steps to go on with longer rows.",
+        config.last_step > start or not _is_new_stage(config, stored),
+        f"{run.path} is at step {start} already; raise "
+        f"{'stop_at' if config.steps > start else 'steps'} to go on with longer rows.",
     )
     if config.steps != stored.steps:
         log.warning(

@@ -73,7 +73,7 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
         job = open_job(config, run)
         _describe(job, run)
         state, eval_loss = _initial_state(job, run), None
-        if job.start < config.steps:
+        if job.start < config.last_step:
             state, eval_loss = _run_steps(job, run, state)
         elif job.eval:
             eval_loss = _evaluate(state.model, job)
@@ -112,8 +112,12 @@ def _initial_state(job: Job, run: RunFolder) -> TrainState:
     config = job.config
     targets = abstract_state(job.model, config.optimizer)
     if job.start:
-        finished = job.start == config.steps
-        log.info("The run ended at step %d." if finished else "Resuming from step %d.", job.start)
+        if job.start < config.last_step:
+            log.info("Resuming from step %d.", job.start)
+        elif job.start < config.steps:
+            log.info("The run has stopped at step %d; raise stop_at to go on.", job.start)
+        else:
+            log.info("The run ended at step %d.", job.start)
         return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets._asdict()))
     if config.init_from:
         log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
@@ -154,12 +158,13 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
     position = (config.seed + stage.number, job.start - stage.step)
     rows = training_batches(job.train, data.batch_size, *position, own_rows(layout))
     batches = (_to_devices(batch, layout) for batch in rows)
-    batch = next(batches)
-    log.info("Compiling the training step.")
     with failing_together():  # A barrier: a first collective does not wait long for a slow host.
+        batch = next(batches)
+        log.info("Compiling the training step.")
         take_step = lower_step(config, job.model).compile()
     # Counted from this start, and brought forward if the run would end first.
-    first = max(1, min(config.profile.start, config.steps - job.start - config.profile.steps + 1))
+    left = config.last_step - job.start
+    first = max(1, min(config.profile.start, left - config.profile.steps + 1))
     profiled = range(first, first + config.profile.steps * is_first_host())
     eval_loss, skipped_in_a_row, timed_steps, seconds = None, 0, 0, 0.0
 
@@ -169,7 +174,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
         Recorder(run, job.start, config.steps) if is_first_host() else Silent() as recorder,
         contextlib.ExitStack() as profiler,
     ):
-        for step in range(job.start + 1, config.steps + 1):
+        for step in range(job.start + 1, config.last_step + 1):
             if step - job.start in profiled[:1]:
                 profiler.enter_context(jax.profiler.trace(run.tensorboard))
             started = time.perf_counter()
@@ -184,7 +189,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
             skipped_in_a_row = skipped_in_a_row + 1 if metrics.pop("skipped") else 0
             if skipped_in_a_row and is_first_host():
                 log.warning("Step %d was skipped: its loss or a gradient is not finite.", step)
-            last, stopping = step == config.steps, stop_requested()
+            last, stopping = step == config.last_step, stop_requested()
 
             def due(every: int, step: int = step, last: bool = last) -> bool:
                 return last or (every > 0 and step % every == 0)

@@ -86,7 +86,10 @@ class Recorder:
         """Puts the records on disk, so that no checkpoint is ahead of them."""
         os.fsync(self._file.fileno())
         self._board.flush()
-        self._run.publish_logs()
+        try:
+            self._run.publish_logs()
+        except OSError as error:
+            log.warning("The logs could not be copied to %s for now: %s", self._run.path, error)
         self._published = time.monotonic()
 
     def __enter__(self) -> Self:

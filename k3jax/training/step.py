@@ -10,6 +10,7 @@ from jax import Array
 from k3jax.checkpoints.trees import with_leaves
 from k3jax.model.model import Model
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics, merge_statistics
+from k3jax.parallel.replicas import side_by_side, summed_over_replicas
 from k3jax.parallel.scopes import repeated
 from k3jax.training.balancing import balanced_bias
 from k3jax.training.config import OptimizerConfig
@@ -43,21 +44,23 @@ def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByK
         loss, statistics = summed_loss(model, batch, statistics=True)
         return loss / total_weight, statistics
 
-    def compute(batch: Arrays) -> tuple[Array, Model, ByKind]:
+    def compute(model: Model, batch: Arrays) -> tuple[Array, Model, ByKind]:
         (loss, statistics), gradients = jax.value_and_grad(mean_loss, has_aux=True)(model, batch)
         return loss, gradients, statistics
 
     def accumulate(totals: Any, batch: Arrays) -> tuple[Any, None]:
         # Or XLA tries to move the gradients' scatters out of the loop, which would hold them whole.
-        *sums, statistics = jax.lax.optimization_barrier(compute(batch))
+        *sums, statistics = jax.lax.optimization_barrier(compute(replicas, batch))
         sums = jax.tree.map(jnp.add, list(totals[:2]), sums)
         return (*sums, merge_statistics(totals[2], statistics)), None
 
     if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
-        return compute({name: x[0] for name, x in batches.items()})
-    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, model), empty_statistics(model.config))
+        return compute(model, {name: x[0] for name, x in batches.items()})
+    replicas = side_by_side(model)
+    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, replicas), empty_statistics(model.config))
     with repeated("batch", len(batches["tokens"])):
-        return jax.lax.scan(accumulate, zeros, batches)[0]
+        loss, gradients, statistics = jax.lax.scan(accumulate, zeros, batches)[0]
+    return loss, summed_over_replicas(gradients), statistics
 
 
 @jax.jit(static_argnames=("config", "steps"), donate_argnames="state")

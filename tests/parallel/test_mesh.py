@@ -53,6 +53,8 @@ def test_slices_meet_only_along_data():
         ]
     with pytest.raises(UserError, match=r"Only mesh\.data can span the 2 slices"):
         k3jax.make_mesh(devices, fsdp=16)
+    with pytest.raises(UserError, match="a multiple of 2, not 1"):
+        k3jax.make_mesh(devices, data=1, fsdp=-1)
 
 
 @pytest.mark.parametrize(

@@ -49,3 +49,29 @@ def test_kinds_axes_sizes_and_repeats(topology):
         ("all-to-all", "batch", ("fsdp",), 3, 3 * BLOCK / 2),
         ("collective-permute", "other", ("context",), 1, BLOCK),
     ]
+
+
+def test_what_crosses_between_slices_is_told_apart():
+    pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+    mesh = k3jax.make_mesh(
+        topologies.get_topology_desc("v6e:2x2", "tpu", num_slices=2).devices, fsdp=4
+    )
+    rows = P(("data", "fsdp"))
+    x = jax.ShapeDtypeStruct((8 * 64, 1024), np.float32, sharding=jax.NamedSharding(mesh, rows))
+
+    def both(x):
+        return jax.lax.all_gather(jnp.sin(jax.lax.psum(x, "data")), "fsdp", tiled=True)
+
+    with jax.set_mesh(mesh):
+        text = (
+            jax.jit(jax.shard_map(both, out_specs=rows, check_vma=False))
+            .lower(x)
+            .compile()
+            .as_text()
+        )
+    assert sorted(
+        (c.kind, c.axes, c.bytes_sent) for c in read_collectives(text, mesh.shape, 2)
+    ) == [
+        ("all-gather", ("fsdp",), 3 * BLOCK),
+        ("all-reduce", ("slices",), BLOCK),
+    ]

@@ -103,7 +103,8 @@ def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
         "model.layers": "KM",
         "model.remat": "offload",
         "optimizer.offload": "true",
-        "data.batch_size": 16,
+        "data.batch_size": 64,
+        "accumulation_steps": 4,
         "data.sequence_length": 1024,
         **{f"mesh.{axis}": 2 for axis in ("data", "fsdp", "expert", "context", "tensor")},
     }
@@ -116,15 +117,14 @@ def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
     assert result["host_memory"] > 0
     assert min(result["least_seconds"].values()) > 0
 
-    def largest(part, kind, axis):
-        wanted = (part, kind, [axis])
-        return max(
-            c["bytes"] for c in result["collectives"] if (c["part"], c["kind"], c["axes"]) == wanted
-        )
+    def sizes(part, kind, axis):
+        found = (c for c in result["collectives"] if c["part"] in part and c["kind"] == kind)
+        return {c["bytes"] for c in found if c["axes"] == [axis]}
 
-    # A row, half its tokens and, padded to 4, half the 6 heads.
-    assert largest("kda", "all-to-all", "context") == 4 * 128 * 256 * 4
-    assert largest("moe", "ragged-all-to-all", "expert") == 512 * 4 * 384 * 2
-    assert largest("borrow", "ragged-all-to-all", "expert") == 16 * 384 * 256 * 2
-    assert {c["kind"] for c in result["collectives"] if c["part"] == "muon"} == {"all-to-all"}
-    assert any("data" in c["axes"] for c in result["collectives"])
+    # Two rows, each with half of the 6 heads, and half of the 1,024 tokens.
+    assert sizes(["kda"], "all-to-all", "context") == {6 * 128 * width * 4 for width in (128, 256)}
+    tokens, experts = 2 * 512 * 4 * 384 * 2, 16 * 384 * 256 * 2
+    assert sizes(["moe", "borrow"], "ragged-all-to-all", "expert") == {tokens, experts}
+    # The gradients cross between the slices once, and not for each micro-batch.
+    between = sum(c["bytes_sent"] for c in result["collectives"] if c["axes"] == ["slices"])
+    assert between == pytest.approx(result["memory"]["weights"], rel=0.1)

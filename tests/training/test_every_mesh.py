@@ -10,7 +10,7 @@ import pytest
 import k3jax
 from k3jax.training import optimizer
 from k3jax.training.metrics import read_metrics
-from tests.helpers import assert_trees_close, toy_batch
+from tests.helpers import assert_trees_close, l2_error, toy_batch
 from tests.training.steps import take_steps
 
 SIZES = {"layers": "KMK", "kda_heads": 4, "mla_heads": 4, "experts": 8}
@@ -55,6 +55,19 @@ def test_the_loss_the_gradients_and_five_steps(one_device, settings, monkeypatch
     assert_trees_close([each[1] for each in history], [each[1] for each in one_device], 1e-4)
     assert_trees_close(history[-1][0].model, one_device[-1][0].model, 1e-3)
     assert np.all([each[1]["max_logit"] > 2 for each in history])  # QK-Clip did act.
+
+
+@pytest.mark.slow
+def test_in_bfloat16_a_mesh_is_no_further_from_float32_than_one_device_is(one_device):
+    def error(history):
+        got, want = (
+            jax.tree.leaves(each[0][0].optimizer.momentum) for each in (history, one_device)
+        )
+        return l2_error(*(np.concatenate([x.ravel() for x in each]) for each in (got, want)))
+
+    alone = error(take_steps(BATCHES[:1], **SIZES, dtype="bfloat16"))
+    with jax.set_mesh(k3jax.make_mesh(expert=2, context=2, tensor=2)):
+        assert error(take_steps(BATCHES[:1], **SIZES, dtype="bfloat16")) < 1.5 * alone
 
 
 AXES = ("data", "fsdp", "expert", "context", "tensor")

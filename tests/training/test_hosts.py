@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import pytest
 
 import k3jax
+from k3jax.cli.main import main
 from tests.helpers import assert_trees_close
 from tests.training.bucket import bucket
 from tests.training.workspace import Workspace, finish, records, wait_until
@@ -139,3 +140,21 @@ def test_a_run_in_a_bucket_resumes_from_its_last_whole_checkpoint_and_loads(work
     assert "Resuming from step 20." in log
     assert "run/checkpoints/24/commit_success.txt" in objects
     assert any(name.startswith("run/tensorboard/") for name in objects)
+
+
+def test_a_process_that_freezes_ends_the_job_by_its_missing_heartbeat(workspace, launch):
+    first, second = launch("frozen", "--config.steps=10000", "--config.checkpoint.every=0")
+    wait_until(lambda: records(workspace.path / "frozen"), first)
+    second.send_signal(signal.SIGSTOP)
+    output, _ = first.communicate(timeout=300)
+    assert first.returncode not in (0, 143)
+    assert "heartbeat" in output or "The job has failed" in output
+
+
+def test_data_that_one_process_cannot_read_ends_all_with_its_message(workspace, launch):
+    main(["prepare", str(workspace.path / "train.jsonl"), f"--output={workspace.path}/store"])
+    shutil.copytree(workspace.path / "store", workspace.path / "damaged")
+    (workspace.path / "damaged" / "tokens" / "c" / "0").write_bytes(b"cut short")
+    pair = launch("unread", "--config.data.train=store", second=["--config.data.train=damaged"])
+    for process in pair:
+        assert "cannot be used" in finish(process, 1).splitlines()[-1]

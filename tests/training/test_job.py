@@ -129,6 +129,8 @@ def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
     before = job(train="a.txt")
     checkpoint(tmp_path, 5)
     job(train="b.txt", sequence_length=10**6)
+    with pytest.raises(UserError, match="to take back the stage"):
+        job(train="b.txt")
     assert job(train="a.txt", sequence_length=4000).stage.number == 1
     after = job(train="a.txt")
     assert (after.stage, text(after, after.train)) == (Stage(), text(before, before.train))

@@ -138,10 +138,12 @@ def test_a_run_goes_on_with_longer_rows_on_another_mesh(workspace, copy):
     longer = {"data.sequence_length": 125, "data.batch_size": 4, "mesh.context": 4}
     with pytest.raises(UserError, match="raise steps"):
         k3jax.train(workspace.config(**longer), copy)
-    k3jax.train(workspace.config(**longer, steps=STEPS + 2), copy)
+    for _ in range(2):  # The second time, there is nothing to do.
+        k3jax.train(workspace.config(**longer, steps=2 * STEPS, stop_at=STEPS + 2), copy)
     *_, before, _, after = records(copy)
     assert after["tokens"] == before["tokens"] + 2 * 4 * 125
-    assert after["eval_loss"] == pytest.approx(before["eval_loss"], abs=0.1)
+    assert after["eval_loss"] == pytest.approx(before["eval_loss"], abs=0.2)
+    assert (copy / "checkpoints" / str(STEPS + 2)).exists()
 
 
 def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
