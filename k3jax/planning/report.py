@@ -37,7 +37,8 @@ def _sent(collectives: list[Collective]) -> float:
 
 def _collective_rows(collectives: list[Collective]) -> list[tuple[str, ...]]:
     """By part, op and axes. Those below a thousandth of the traffic are put together by op."""
-    by_key, groups = collections.defaultdict(list), collections.defaultdict(list)
+    by_key = collections.defaultdict(list)
+    groups: dict[tuple[str, ...], list[Collective]] = collections.defaultdict(list)
     for each in collectives:
         by_key[each.part, each.kind, "+".join(each.axes)].append(each)
     for key, group in by_key.items():

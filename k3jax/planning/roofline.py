@@ -2,6 +2,8 @@
 
 import math
 
+import jax.numpy as jnp
+
 from k3jax.checkpoints.trees import named_variables
 from k3jax.model.accounting import abstract_model, training_flops_per_token
 from k3jax.model.config import ModelConfig
@@ -32,7 +34,7 @@ def step_flops(config: TrainConfig, model: ModelConfig) -> dict[str, float]:
 def _dispatched_bytes(config: TrainConfig, model: ModelConfig) -> float:
     """What a device sends to the experts and back, if tokens choose experts wherever they are."""
     tokens = config.data.batch_size * config.data.sequence_length / shards((*BATCH, "context"))
-    row = (model.expert_width or model.width) * jax.numpy.dtype(model.dtype).itemsize
+    row = (model.expert_width or model.width) * jnp.dtype(model.dtype).itemsize
     trips = 2 * (2 if model.remat == "none" else 3) * len(model.layers_of.get("moe", ()))
     return trips * tokens * model.experts_per_token * row * (1 - 1 / shards("expert"))
 
