@@ -123,7 +123,8 @@ def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
 
     # Two rows, each with half of the 6 heads, and half of the 1,024 tokens.
     assert max(sizes(["kda"], "all-to-all", "context")) == 6 * 128 * 256 * 4
-    tokens, experts = 2 * 512 * 4 * 384 * 2, 16 * 384 * 256 * 2
+    # The compiler pads a token's 384 channels to 512.
+    tokens, experts = 2 * 512 * 4 * 512 * 2, 16 * 384 * 256 * 2
     assert sizes(["moe", "borrow"], "ragged-all-to-all", "expert") == {tokens, experts}
     # The gradients cross between the slices once, and not for each micro-batch.
     between = sum(c["bytes_sent"] for c in result["collectives"] if c["axes"] == ["slices"])
