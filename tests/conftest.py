@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.training.bucket import clients_of
+
 # Before JAX loads. Without TPU_SKIP_MDS_QUERY, libtpu asks a cloud metadata server who it is.
 os.environ.update(
     JAX_PLATFORMS="cpu",
@@ -14,6 +16,8 @@ os.environ.update(
     TPU_LOG_DIR="disabled",
     ALLOW_MULTIPLE_LIBTPU_LOAD="1",
 )
+# No test can reach a real bucket, or ask for credentials, by mistake. Nothing listens on port 0.
+os.environ.update(clients_of("127.0.0.1:0"))
 
 import jax
 

@@ -36,7 +36,12 @@ class RunFolder:
         self.tensorboard = folder / "tensorboard"
 
     def exists(self) -> bool:
-        return self.manifest.is_file()
+        try:
+            return self.manifest.is_file()
+        except Exception as error:  # A bucket's client has no common error type.
+            raise UserError(
+                f"{self.path} cannot be read ({error}); check its name and your permissions."
+            ) from error
 
     def read(self) -> dict[str, Any]:
         manifest = read_json(self.manifest)

@@ -66,7 +66,7 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
         with failing_together():
             config, run = freeze(config), RunFolder(workdir)
             held.enter_context(jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))))
-            _check_mesh(config, resuming=run.latest_step() is not None)
+            _check_mesh(config, resuming=run.exists() and run.latest_step() is not None)
             if is_first_host():
                 held.enter_context(run.locked())
                 held.enter_context(run_log(run))

@@ -100,25 +100,25 @@ class Handler(http.server.BaseHTTPRequestHandler):
         return 200, self.describe(name)
 
 
+def clients_of(host):
+    """An environment in which Cloud Storage's clients reach `host` and nothing else."""
+    return {
+        **dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), f"http://{host}"),
+        **dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), host),
+        "GOOGLE_APPLICATION_CREDENTIALS": "no-such-file.json",
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
+        "FSSPEC_GCS_TOKEN": "anon",
+        "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
+    }
+
+
 @contextlib.contextmanager
 def bucket():
-    """Yields the objects of gs://bucket, and an environment in which clients reach nothing else."""
+    """Yields the objects of gs://bucket, and the environment for its clients."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         host = f"127.0.0.1:{server.server_port}"
         server.url, server.objects = f"http://{host}", {}
         server.lock, server.generations = threading.Lock(), itertools.count(1)
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield (
-            server.objects,
-            {
-                **dict.fromkeys(("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"), server.url),
-                **dict.fromkeys(
-                    ("GCE_METADATA_HOST", "GCE_METADATA_IP", "GCE_METADATA_ROOT"), host
-                ),
-                "GOOGLE_APPLICATION_CREDENTIALS": "no-such-file.json",
-                "GOOGLE_AUTH_TOKEN_FOR_TESTING": "none",
-                "FSSPEC_GCS_TOKEN": "anon",
-                "GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT": "false",
-            },
-        )
+        yield server.objects, clients_of(host)
         server.shutdown()
