@@ -130,7 +130,7 @@ def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
     checkpoint(tmp_path, 5)
     job(train="b.txt", sequence_length=10**6)
     with pytest.raises(UserError, match="to take back the stage"):
-        job(train="b.txt")
+        job(train="a.txt", batch_size=2)
     assert job(train="a.txt", sequence_length=4000).stage.number == 1
     after = job(train="a.txt")
     assert (after.stage, text(after, after.train)) == (Stage(), text(before, before.train))
