@@ -45,7 +45,9 @@ def launch(workspace):
                 "--num_processes=2",
                 f"--process_id={rank}",
             ]
-            variables = environment | {"JAX_NUM_CPU_DEVICES": "2"}
+            # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
+            variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+            variables |= environment
             if slurm:
                 flags, variables = (
                     [],
