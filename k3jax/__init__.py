@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from k3jax.checkpoints.export import save
     from k3jax.checkpoints.loading import load
     from k3jax.inference.generate import generate
     from k3jax.model.config import ModelConfig
@@ -24,6 +25,7 @@ __all__ = [
     "load",
     "load_tokenizer",
     "make_mesh",
+    "save",
     "train",
 ]
 
@@ -38,6 +40,7 @@ _HOMES = {
     "load": "checkpoints.loading",
     "load_tokenizer": "text.tokenizer",
     "make_mesh": "parallel.mesh",
+    "save": "checkpoints.export",
     "train": "training.loop",
 }
 

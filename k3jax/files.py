@@ -1,8 +1,12 @@
-"""Small files, read forgivingly and written atomically."""
+"""Files and folders, read forgivingly and written atomically."""
 
+import contextlib
+import fcntl
 import json
 import os
+import shutil
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,12 +30,16 @@ def as_path(source: str | os.PathLike[str]) -> Path:
     return typing.cast(Path, epath.Path(source))
 
 
-def parse_json(data: bytes, name: object) -> dict[str, Any]:
+def parse_any_json(data: bytes, name: object) -> Any:
     """Takes UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        value = json.loads(data)
+        return json.loads(data)
     except ValueError as error:
         raise UserError(f"{name} is not valid JSON: {error}.") from None
+
+
+def parse_json(data: bytes, name: object) -> dict[str, Any]:
+    value = parse_any_json(data, name)
     require(isinstance(value, dict), f"{name} must hold a JSON object.")
     return value
 
@@ -56,6 +64,49 @@ def write_atomically(path: Path, data: bytes) -> None:
         file.flush()
         os.fsync(file.fileno())
     temporary.replace(path)
+
+
+def check_unused(folder: str | os.PathLike[str]) -> None:
+    path = as_path(folder)
+    try:
+        is_used = path.is_file() or (path.is_dir() and any(path.iterdir()))
+    except Exception as error:  # A bucket's client has no common error type.
+        raise UserError(
+            f"{folder} cannot be read ({error}); check its name and your permissions."
+        ) from error
+    require(not is_used, f"{folder} is there already and is not empty; delete it, or name another.")
+
+
+@contextlib.contextmanager
+def new_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yields where to write. On a disk that is beside `folder`, and takes its name at the end."""
+    check_unused(folder)
+    if is_remote(folder):
+        yield as_path(folder)
+        return
+    path = as_path(folder).resolve()
+    require(
+        path != Path.cwd() and not path.is_mount(),
+        f"{folder} cannot be replaced in one step; name a new folder inside it.",
+    )
+    partial = path.with_name(f".{path.name}.partial")
+    partial.mkdir(parents=True, exist_ok=True)
+    lock = os.open(partial, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another process is writing {folder}; wait for it.") from None
+        try:
+            for stale in partial.iterdir():  # Of a process that was killed.
+                stale.unlink()
+            yield partial
+            partial.replace(path)
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+    finally:
+        os.close(lock)
 
 
 def check_version(manifest: dict[str, Any], supported: int, name: object) -> None:

@@ -18,6 +18,7 @@ os.environ.update(
 )
 # No test can reach a real bucket, or ask for credentials, by mistake. Nothing listens on port 0.
 os.environ.update(clients_of("127.0.0.1:0"))
+os.environ.update(HF_ENDPOINT="http://127.0.0.1:0", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
 
 import jax
 

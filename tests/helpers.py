@@ -11,8 +11,8 @@ from jax.experimental import topologies
 from safetensors.numpy import load_file
 
 import k3jax
-from k3jax.checkpoints.trees import named_leaves, on_devices, with_leaves
 from k3jax.model.accounting import abstract_model
+from k3jax.model.trees import named_leaves, on_devices, with_leaves
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -46,7 +46,8 @@ def tpu_devices(chip):
 @functools.cache
 def golden(name):
     """A float32 model, and what Moonshot's code computes with it."""
-    return k3jax.load(GOLDEN / name, jnp.float32), load_file(GOLDEN / name / "expected.safetensors")
+    model = k3jax.load(GOLDEN / name, jnp.float32, packed=False)
+    return model, load_file(GOLDEN / name / "expected.safetensors")
 
 
 def toy_model(**changes):

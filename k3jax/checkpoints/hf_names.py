@@ -1,10 +1,16 @@
 """Which tensor of the Hugging Face layout each of the model's weights comes from."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from k3jax.checkpoints.hf_tensors import CODES, SCALES
 from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model
+from k3jax.model.trees import named_leaves
 
 _GLU = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
 _EXPERT = {"gate": "w1", "up": "w3", "down": "w2"}
@@ -67,51 +73,71 @@ _BODIES = {
     },
 }
 _MODULES = {"kda": "self_attn", "mla": "self_attn", "dense": "mlp", "moe": "block_sparse_moe"}
+_PACKED = {"codes": CODES, "scales": SCALES}
 _BARE = ("A_log", "dt_bias", "gate.e_score_correction_bias")  # The names with no ".weight".
 
 
+class Part(NamedTuple):
+    """MLA stores each head's keys and values together. This is where one of the two lies."""
+
+    size: int
+    stride: int
+    offset: int
+
+
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Place:
     """Where one weight of the model is stored."""
 
     names: np.ndarray  # Tensor names, shaped like the weight's stacked axes: [], [L] or [L, E].
     stored_shape: tuple[int, ...]
     shape: tuple[int, ...]  # Of the weight, without those axes.
     transposed: bool
-    # MLA stores each head's keys and values together: (heads, which of each head's outputs).
-    part: tuple[int, slice] | None = None
+    part: Part | None = None
+
+    @property
+    def row_axis(self) -> int:
+        """The axis of a matrix that runs over its stored rows."""
+        return -1 if self.transposed else -2
 
     def accepts(self, name: str, shape: tuple[int, ...]) -> bool:
         if name.endswith("A_log"):  # K3 pads it with zeros; Kimi Linear gives it four axes.
-            return int(np.prod(shape)) >= self.shape[0]
+            return bool(shape) and math.prod(shape) >= self.shape[0]
         return shape == self.stored_shape
 
-    def convert(self, tensor: np.ndarray) -> np.ndarray:
-        if len(self.shape) == 1:
-            return tensor.ravel()[: self.shape[0]]
-        if self.part:
-            heads, outputs = self.part
-            tensor = tensor.reshape(heads, -1, tensor.shape[-1])[:, outputs]
-        return tensor.reshape(self.shape[::-1]).T if self.transposed else tensor
+    def runs(self, start: int, stop: int, most: int) -> Iterator[tuple[int, int, int]]:
+        """Cuts a range of `row_axis` into (first stored row, first index, at most `most` rows)."""
+        size, stride, offset = self.part or (stop, 0, 0)
+        while start < stop:
+            head, within = divmod(start, size)
+            count = min(stop - start, size - within, most)
+            yield head * stride + offset + within, start, count
+            start += count
 
 
-def origin_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Origin:
+def places_of(model: Model) -> dict[str, Place]:
+    return {k: place_of(k, x.shape, model.config) for k, x in named_leaves(model).items()}
+
+
+def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     """Takes a weight's dotted path in the model, like `stack.kda.body.query`, and its shape."""
     part = None
     if path in _TOP:
-        names = np.array(_TOP[path])
+        names = np.array(_TOP[path], object)
     else:
         _, kind, module, name = path.split(".", 3)
         if module == "read":
             suffix = (_ATTENTION_READ if kind in ("kda", "mla") else _MLP_READ)[name] + ".weight"
         else:
-            theirs = _BODIES[kind][name]
+            matrix, _, last = name.rpartition(".")
+            theirs = _BODIES[kind][matrix if last in _PACKED else name]
             if theirs == "q_b_proj" and not config.query_rank:
                 theirs = "q_proj"
             if theirs == "kv_b_proj":
-                border = config.key_size
-                part = (config.mla_heads, slice(border) if name == "key" else slice(border, None))
-            suffix = f"{_MODULES[kind]}.{theirs}" + ("" if theirs in _BARE else ".weight")
+                key, value = config.key_size, config.value_size
+                part = Part(key, key + value, 0) if name == "key" else Part(value, key + value, key)
+            ending = "" if theirs in _BARE else ".weight" + _PACKED.get(last, "")
+            suffix = f"{_MODULES[kind]}.{theirs}{ending}"
         patterns = [f"model.layers.{layer}.{suffix}" for layer in config.layers_of[kind]]
         if "{expert}" in suffix:
             experts = range(config.experts)
@@ -129,5 +155,5 @@ def origin_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Origin:
     elif path.endswith("read.query"):
         stored = (1, *shape)
     elif part:
-        stored = (config.mla_heads * (config.key_size + config.value_size), config.kv_rank)
-    return Origin(names, stored, shape, transposed, part)
+        stored = (config.mla_heads * part.stride, config.kv_rank)
+    return Place(names, stored, shape, transposed, part)

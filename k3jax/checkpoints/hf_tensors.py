@@ -1,100 +1,114 @@
-"""The text tensors of a folder of safetensors files, by name, with MXFP4 decoded."""
+"""The text tensors of a checkpoint in the Hugging Face layout, by name."""
 
+import concurrent.futures
+import functools
 import logging
 import re
-from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
 import numpy as np
-import safetensors
 
 from k3jax.checkpoints import mxfp4
+from k3jax.checkpoints.shard_files import DTYPES, Files, Stored, read_header, read_rows
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import read_json
 
 log = logging.getLogger(__name__)
 
+INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 TEXT_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
-_FLOATS = ("BF16", "F16", "F32", "F64")
+CODES, SCALES = "_packed", "_scale"  # After `.weight`, the two tensors of an MXFP4 matrix.
 # transformers saves a dense layer's MLP under the name of the expert layers' block.
 _MISNAMED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
-def _open(path: Path) -> Any:
-    require(path.is_file(), f"{path} is missing; download it again.")
-    try:
-        return safetensors.safe_open(path, framework="numpy")
-    except safetensors.SafetensorError as error:
-        raise UserError(f"{path} is truncated or damaged ({error}); download it again.") from None
-
-
-def _file_names(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        single = "model.safetensors"
-        require((folder / single).exists(), f"{folder} has neither {single} nor {index.name}.")
-        return [single]
-    weight_map = read_json(index).get("weight_map")
-    require(isinstance(weight_map, dict), f"{index} has no weight_map; download it again.")
-    assert weight_map is not None
-    return sorted(set(weight_map.values()))
+def _read_index(files: Files) -> dict[str, str]:
+    """The file of each tensor. Empty if one file has them all."""
+    if not (files.folder / INDEX).is_file():
+        require(files.size(SINGLE) is not None, f"{files.name} has neither {SINGLE} nor {INDEX}.")
+        return {}
+    places = read_json(files.folder / INDEX).get("weight_map")
+    if not (places and isinstance(places, dict) and {str} == set(map(type, places.values()))):
+        raise UserError(f"{files.name}/{INDEX} has no weight_map; download it again.")
+    return places
 
 
 class Tensors:
-    """Opening reads only the headers. A packed matrix appears under its `.weight` name."""
+    """Opening reads only the headers. A packed matrix can also be read by its `.weight` name."""
 
-    def __init__(self, folder: Path):
-        self._folder = folder
-        self._stored: dict[str, tuple[Any, str]] = {}
-        skipped = 0
-        for file in [_open(folder / name) for name in _file_names(folder)]:
-            for key in file.keys():  # noqa: SIM118  It is not a dict.
-                name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
-                require(name not in self._stored, f"{folder} holds the tensor {name} twice.")
-                if name.startswith(VISION_PREFIXES):
-                    skipped += 1
-                else:
-                    self._stored[name] = (file, key)
-        if skipped:
-            log.warning("Skipped %d vision tensors: k3jax runs the text model only.", skipped)
+    def __init__(self, files: Files):
+        self.files, self.prefix = files, ""
+        self.sizes: dict[str, int] = {}
+        self._stored: dict[str, Stored] = {}
+        index = _read_index(files)
+        vision = {name for name in index if name.startswith(VISION_PREFIXES)}
+        needed = sorted({file for name, file in index.items() if name not in vision}) or [SINGLE]
+        with concurrent.futures.ThreadPoolExecutor(1 if files.is_local else 16) as pool:
+            headers = pool.map(functools.partial(read_header, files), needed)
+            for file, (tensors, size) in zip(needed, headers, strict=True):
+                self.sizes[file] = size
+                for key, tensor in tensors.items():
+                    if key.startswith(VISION_PREFIXES):
+                        vision.add(key)
+                    else:
+                        self._add(key, tensor)
+        if vision:
+            log.warning("Skipped %d vision tensors: k3jax runs the text model only.", len(vision))
 
-    def _parts(self, name: str) -> list[str]:
-        packed = [name + "_packed", name + "_scale"]
-        return packed if any(part in self._stored for part in packed) else [name]
+    def _add(self, key: str, tensor: Stored) -> None:
+        name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
+        if key.startswith(TEXT_PREFIX):
+            self.prefix = TEXT_PREFIX
+        if self._stored.setdefault(name, tensor) is not tensor:
+            raise UserError(f"{self.files.name} holds the tensor {name} twice.")
 
-    def _header(self, name: str) -> tuple[tuple[int, ...], str]:
-        file, key = self._stored[name]
-        view = file.get_slice(key)
-        return tuple(view.get_shape()), view.get_dtype()
+    @property
+    def has_packed_experts(self) -> bool:
+        """Whether all are. The tensors decide: the release's config also covers some plain ones."""
+        experts = [name for name in self._stored if ".experts." in name]
+        return bool(experts) and all(name.endswith((CODES, SCALES)) for name in experts)
+
+    def find(self, ending: str) -> Stored | None:
+        return next((x for name, x in self._stored.items() if name.endswith(ending)), None)
+
+    def _parts(self, name: str) -> list[Stored]:
+        return [self._stored[part] for part in self._part_names(name)]
+
+    def _part_names(self, name: str) -> list[str]:
+        codes, scales = name + CODES, name + SCALES
+        return [codes, scales] if codes in self._stored or scales in self._stored else [name]
 
     def check_names(self, names: list[str]) -> None:
-        """Fails unless the folder holds exactly these."""
-        wanted = {part for name in names for part in self._parts(name)}
+        """Fails unless the checkpoint holds exactly these."""
+        wanted = {part for name in names for part in self._part_names(name)}
         missing, unused = sorted(wanted - set(self._stored)), sorted(set(self._stored) - wanted)
         problems = [f"lacks {name_some(missing)}"] if missing else []
         problems += [f"has no use for {name_some(unused)}"] if unused else []
         require(
             not problems,
-            f"The model in {self._folder} {', and '.join(problems)}; "
+            f"The model in {self.files.name} {', and '.join(problems)}; "
             "check that config.json belongs to these weights.",
         )
 
     def shape(self, name: str) -> tuple[int, ...]:
-        (shape, dtype), *scales = map(self._header, self._parts(name))
+        (_, dtype, shape, _), *scales = self._parts(name)
         if not scales:
-            require(dtype in _FLOATS, f"{name} in {self._folder} is {dtype}, which is unsupported.")
+            if dtype not in DTYPES or (dtype == "U8") != name.endswith((CODES, SCALES)):
+                raise UserError(f"{name} in {self.files.name} is {dtype}, which is unsupported.")
             return shape
-        scale_shape, scale_dtype = scales[0]
-        require(
+        _, scale_dtype, scale_shape, _ = scales[0]
+        if not (
             dtype == scale_dtype == "U8"
             and len(scale_shape) == 2
-            and shape == (scale_shape[0], scale_shape[1] * mxfp4.GROUP // 2),
-            f"{name} in {self._folder} is packed, but not as MXFP4 in groups of {mxfp4.GROUP}.",
-        )
+            and shape == (scale_shape[0], scale_shape[1] * mxfp4.GROUP // 2)
+        ):
+            raise UserError(
+                f"{name} in {self.files.name} is packed, but not as MXFP4 in groups of "
+                f"{mxfp4.GROUP}."
+            )
         return shape[0], 2 * shape[1]
 
-    def read(self, name: str) -> np.ndarray:
-        parts = [file.get_tensor(key) for file, key in map(self._stored.get, self._parts(name))]  # type: ignore[misc]
+    def read(self, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The tensor's rows from `start` to `stop`."""
+        parts = [read_rows(self.files, x, start, stop or x.shape[0]) for x in self._parts(name)]
         return mxfp4.decode(*parts) if len(parts) == 2 else parts[0]

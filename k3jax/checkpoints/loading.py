@@ -1,71 +1,102 @@
-"""`k3jax.load`: a model from whichever kind of folder holds one."""
+"""`k3jax.load`: a model from whichever kind of place holds one."""
 
 import dataclasses
 import os
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
+from k3jax import hub
 from k3jax.checkpoints import huggingface
-from k3jax.checkpoints.hf_config import read_config
+from k3jax.checkpoints.conversion import convert
+from k3jax.checkpoints.hf_config import read_config, says_mxfp4
+from k3jax.checkpoints.hf_origin import read_origin
+from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.checkpoints.trees import on_devices
+from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError, require
-from k3jax.files import as_path, is_remote
+from k3jax.files import is_remote
+from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
-from k3jax.model.model import Model, create_model
-from k3jax.model.weights import cast
+from k3jax.model.model import Model
+from k3jax.model.origin import Origin
+from k3jax.model.trees import on_devices
 
 Source = str | os.PathLike[str]
 
 
 def _folder(source: Source) -> Path:
-    folder = as_path(source)
-    if is_remote(folder):
-        require(RunFolder(folder).exists(), f"{source} is not a run folder: it has no run.json.")
-        return folder
+    folder = hub.small_files(source)
     require(
-        folder.is_dir(),
-        f"There is no folder {source}; give a run folder or a downloaded Hugging Face folder.",
+        is_remote(folder) or folder.is_dir(),
+        f"There is no folder {source}; give a run folder, a Hugging Face folder or a hub id.",
     )
     if RunFolder(folder).exists() or (folder / "config.json").exists():
         return folder
-    run = next((above for above in folder.resolve().parents if RunFolder(above).exists()), None)
+    parents = () if is_remote(folder) else folder.resolve().parents
+    run = next((above for above in parents if RunFolder(above).exists()), None)
     raise UserError(
         f"{source} holds no model: it has neither a run's run.json nor a Hugging Face config.json"
         + (f"; give the run folder, {run}." if run else ".")
     )
 
 
-def load_config(source: Source) -> ModelConfig:
-    folder = _folder(source)
-    run = RunFolder(folder)
-    return run.model_config() if run.exists() else read_config(folder)
+class Checkpoint:
+    """Opening one reads only its config."""
+
+    def __init__(self, source: Source):
+        self._source, self._folder = source, _folder(source)
+        self._run = RunFolder(self._folder)
+        self._is_run = self._run.exists()
+        self.config = self._run.model_config() if self._is_run else read_config(self._folder)
+        self._tensors: Tensors | None = None
+
+    def _open(self) -> Tensors:
+        self._tensors = self._tensors or Tensors(Files(self._source))
+        return self._tensors
+
+    def is_packed(self, by_config: bool = False) -> bool:
+        """Whether its experts are stored in MXFP4. `by_config` needs no weights to be there."""
+        if self._is_run:
+            return self.config.packed_experts
+        return says_mxfp4(self._folder) if by_config else self._open().has_packed_experts
+
+    def origin(self) -> Origin:
+        return self._run.read_origin() if self._is_run else read_origin(self._open())
+
+    def read(self, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
+        """Its weights under `config`, on the current mesh, with the large ones in `dtype`."""
+        if self._is_run:
+            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)))
+        else:
+            stored = self.config.plain(config.packed_experts and self.is_packed())
+            model = huggingface.read_weights(
+                self._open(), on_devices(abstract_model(stored, dtype))
+            )
+        return convert(model, config, dtype, seed)
 
 
-def load_weights(source: Source, config: ModelConfig, dtype: Any) -> Model:
-    """Reads the weights onto the current mesh, holding the large ones in `dtype`."""
-    folder = _folder(source)
-    target = on_devices(jax.eval_shape(lambda: cast(create_model(config), dtype)))
-    run = RunFolder(folder)
-    return run.read_model(target) if run.exists() else huggingface.read_weights(folder, target)
-
-
-def load(source: Source, dtype: Any = jnp.bfloat16, *, kernels: str = "auto") -> Model:
-    """Loads a run folder's latest checkpoint, or a Hugging Face folder, onto the current mesh.
+def load(
+    source: Source, dtype: Any = jnp.bfloat16, *, kernels: str = "auto", packed: bool | None = None
+) -> Model:
+    """Loads a model onto the current mesh. A LoRA run's adapters are merged in.
 
     Args:
-        source: The folder.
+        source: A run folder or a Hugging Face folder, local or in gs://, or a hub id.
         dtype: bfloat16 or float32, for the activations and the large weights.
         kernels: "auto" picks by device; "xla" uses no Pallas kernel; "interpret" runs the TPU
             kernels in the interpreter.
+        packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
+            default they are if they were stored or trained so.
 
     Raises:
-        ValueError: The folder holds no such model, or a tensor is missing, unused or misshapen.
+        ValueError: There is no such model, or a tensor is missing, unused or misshapen.
     """
+    checkpoint = Checkpoint(source)
     execution: dict[str, Any] = {"dtype": jnp.dtype(dtype).name, "kernels": kernels}
-    execution |= {"scan_layers": True, "remat": "sublayer"}
-    config = dataclasses.replace(load_config(source), **execution)
-    return load_weights(source, config, dtype)
+    config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="sublayer", **execution)
+    if packed is None:
+        packed = config.quantize_experts or checkpoint.is_packed()
+    model = checkpoint.read(config.plain(packed), dtype)
+    return model.with_origin(checkpoint.origin())

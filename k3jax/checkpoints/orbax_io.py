@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from orbax.checkpoint import v1 as ocp
 
-from k3jax.checkpoints.trees import named_leaves, with_leaves
 from k3jax.errors import UserError
 from k3jax.files import is_remote
+from k3jax.model.trees import named_leaves, with_leaves
 
 
 def latest_step(directory: Path) -> int | None:

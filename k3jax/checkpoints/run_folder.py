@@ -3,19 +3,31 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.hf_origin import read_companions
 from k3jax.errors import UserError, require
 from k3jax.files import as_path, check_version, is_remote, json_bytes, read_json, write_atomically
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.origin import Origin
+from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.weights import trained_leaves
 from k3jax.settings import from_dict
+from k3jax.text import tokenizer as tokenizers
 
 FORMAT_VERSION = 1
+
+
+def split_frozen(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights that a checkpoint holds, and the others."""
+    trained = trained_leaves(model, model.config)
+    return trained, {name: x for name, x in named_leaves(model).items() if name not in trained}
 
 
 class RunFolder:
@@ -27,6 +39,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.tokenizer = self.path / "tokenizer"
         self.tokens = self.path / "tokens"
+        self.origin = self.path / "origin"
+        self.base = self.path / "base"
         self._log_in(self.path)
 
     def _log_in(self, folder: Path) -> None:
@@ -66,7 +80,37 @@ class RunFolder:
         return from_dict(ModelConfig, manifest["model"], "model.")
 
     def read_model(self, target: Model) -> Model:
-        return orbax_io.restore(self.checkpoints, self._trained_step(), {"model": target})["model"]
+        return self.restore(self._trained_step(), target)["model"]
+
+    def restore(self, step: int, model: Model, **others: Any) -> dict[str, Any]:
+        """Fills in these trees of abstract arrays, from a checkpoint and the frozen weights."""
+        trained, frozen = split_frozen(model)
+        trees = orbax_io.restore(self.checkpoints, step, {"model": trained, **others})
+        if frozen:
+            trees["model"] |= orbax_io.restore(self.base, 0, {"model": frozen})["model"]
+        return trees | {"model": with_leaves(model, trees["model"])}
+
+    def write_base(self, model: Model) -> None:
+        """Weights that never change are stored once, not in every checkpoint."""
+        if frozen := split_frozen(model)[1]:
+            with orbax_io.Saver(self.base, keep=1) as saver:
+                saver.save(0, {"model": frozen})
+
+    def read_origin(self) -> Origin:
+        folders = (folder for folder in (self.origin, self.tokenizer) if folder.is_dir())
+        return Origin({k: v for folder in folders for k, v in read_companions(folder).items()})
+
+    def write_origin(self, origin: Origin, tokenizer: tokenizers.Tokenizer) -> None:
+        """Replaces whatever an attempt that never reached a checkpoint has left."""
+        others = {k: v for k, v in origin.files.items() if k not in tokenizers.FILES}
+        for folder, files in {self.origin: others, self.tokenizer: tokenizer.to_files()}.items():
+            for stale in read_companions(folder).keys() - files.keys() if folder.is_dir() else ():
+                (folder / stale).unlink()
+            for name, contents in files.items():
+                folder.mkdir(exist_ok=True)
+                write_atomically(folder / name, contents)
+        if self.base.is_dir():
+            self.base.rmtree() if is_remote(self.base) else shutil.rmtree(self.base)  # type: ignore[attr-defined]
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Makes this process the folder's writer. On a disk, a second one is refused."""
@@ -114,7 +158,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)
-        for path in (*ours, self.path / "config.json"):
+        for path in (*ours, self.origin, self.base, self.path / "config.json"):
             require(
                 not path.exists(),
                 f"{self.path} is not a run folder but holds {path.name}; use another workdir.",

@@ -3,8 +3,9 @@
 import argparse
 import secrets
 
-from k3jax.checkpoints.loading import load, load_config
-from k3jax.inference.generate import generate
+from k3jax.checkpoints.loading import Checkpoint
+from k3jax.cli.models import load_model
+from k3jax.inference.generate import check_sampling, generate
 from k3jax.model.model import Model
 from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -27,8 +28,9 @@ def continue_text(
 
 
 def run(options: argparse.Namespace) -> None:
-    dtype = options.dtype or load_config(options.model).dtype
+    Checkpoint(options.model)  # A wrong path is named as that, not as a missing tokenizer.
     tokenizer = load_tokenizer(options.model)
     seed = secrets.randbits(31) if options.seed is None else options.seed
     settings = (options.max_new_tokens, options.temperature, options.top_p, seed)
-    print(continue_text(load(options.model, dtype), tokenizer, options.prompt, *settings))
+    check_sampling(*settings)
+    print(continue_text(load_model(options), tokenizer, options.prompt, *settings))

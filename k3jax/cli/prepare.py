@@ -17,10 +17,11 @@ def run(options: argparse.Namespace) -> None:
     vocab_size = 4096 if options.vocab_size is None else options.vocab_size
     files = list(dict.fromkeys(path for pattern in options.inputs for path in find_files(pattern)))
     tokenizer = make_tokenizer(options.tokenizer, vocab_size, files, options.text_field)
-    prepare(files, options.output, tokenizer, options.text_field)
+    prepare(files, options.output, tokenizer, options.text_field, not options.nothinking)
     manifest = open_store(options.output).manifest
+    kind = "conversation" if "conversations" in manifest else "document"
     print(
-        f"{options.output} holds {manifest['tokens']:,} tokens of {manifest['documents']:,} "
-        f"document(s), with a vocabulary of {tokenizer.vocab_size:,}.\n"
+        f"{options.output} holds {manifest['tokens']:,} tokens of {manifest[kind + 's']:,} "
+        f"{kind}(s), with a vocabulary of {tokenizer.vocab_size:,}.\n"
         f"Train on it with --config.data.train={shlex.quote(options.output)}"
     )

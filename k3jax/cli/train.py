@@ -70,6 +70,9 @@ def _train(options: argparse.Namespace) -> None:
         print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)
     if jax.process_count() > 1:  # A sample would keep a whole pod waiting.
         return
+    if result.on_conversations:
+        print(f"\nTo talk to it:\n  {shlex.join([*_program(), 'chat', workdir])}")
+        return
     sample = continue_text(result.model, result.tokenizer, "\n", 256, 0.8, 0.95, config.seed)
     print(f"\nSample:\n{sample.strip()}\n")
     print(f"For more:\n  {shlex.join([*_program(), 'generate', workdir])} --prompt 'Your text'")

@@ -1,17 +1,29 @@
-"""Grain pipelines over a stream of tokens. A step's batch depends only on the seed and the step."""
+"""Grain pipelines over rows of tokens. A step's batch depends only on the seed and the step."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import grain
 import numpy as np
 import tensorstore as ts
 
-from k3jax.data.store import storage_errors
+from k3jax.data.store import read_tokens
 
 BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
 Batch = dict[str, np.ndarray]  # Those arrays, each [B, T].
+
+
+class Rows(Protocol):
+    length: int
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> Batch: ...
+
+
+def empty_row(length: int) -> Batch:
+    return {name: np.zeros(length, dtype) for name, dtype in BATCH_DTYPES.items()}
 
 
 class Windows:
@@ -19,17 +31,16 @@ class Windows:
 
     def __init__(self, stream: ts.TensorStore, length: int, eos_id: int):
         self._stream = stream.translate_to[0]
-        self._length = length
+        self.length = length
         self._eos_id = eos_id
 
     def __len__(self) -> int:
-        return -(-(self._stream.shape[0] - 1) // self._length)
+        return -(-(self._stream.shape[0] - 1) // self.length)
 
     def __getitem__(self, index: int) -> Batch:
-        start = index * self._length
-        stop = min(start + self._length + 1, self._stream.shape[0])
-        with storage_errors(self._stream.kvstore.url if self._stream.kvstore else "in memory"):
-            ids = self._stream[start:stop].read().result().astype(np.int32)
+        start = index * self.length
+        stop = min(start + self.length + 1, self._stream.shape[0])
+        ids = read_tokens(self._stream, start, stop).astype(np.int32)
         row = {
             "tokens": ids[:-1],
             "targets": ids[1:],
@@ -38,10 +49,7 @@ class Windows:
             "segment_ids": 1 + np.cumsum(ids[:-1] == self._eos_id, dtype=np.int32),
             "weights": np.ones(len(ids) - 1, np.float32),
         }
-        return {name: np.pad(x, (0, self._length - len(x))) for name, x in row.items()}
-
-    def padding(self) -> Batch:
-        return {name: np.zeros(self._length, dtype) for name, dtype in BATCH_DTYPES.items()}
+        return {name: np.pad(x, (0, self.length - len(x))) for name, x in row.items()}
 
 
 def _read(row: Callable[[int, int], Batch], steps: range, rows: Sequence[int]) -> Iterator[Batch]:
@@ -58,25 +66,25 @@ def _read(row: Callable[[int, int], Batch], steps: range, rows: Sequence[int]) -
 
 
 def training_batches(
-    windows: Windows, batch_size: int, seed: int, first_step: int, rows: Sequence[int] | None = None
+    source: Rows, batch_size: int, seed: int, first_step: int, rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
     """Endless, and reshuffled on every pass. `first_step` batches are skipped at no cost.
 
     Only `rows` of each batch are read, if they are given.
     """
-    order: Any = grain.MapDataset.source(windows).shuffle(seed).repeat()
+    order: Any = grain.MapDataset.source(source).shuffle(seed).repeat()
     steps = range(first_step, 2**31)
     return _read(lambda step, i: order[step * batch_size + i], steps, rows or range(batch_size))
 
 
 def evaluation_batches(
-    windows: Windows, batch_size: int, most_rows: int, rows: Sequence[int] | None = None
+    source: Rows, batch_size: int, most_rows: int, rows: Sequence[int] | None = None
 ) -> Iterator[Batch]:
     """The same rows every time: all of them, or `most_rows` spread evenly over the stream."""
-    count = min(len(windows), most_rows)
+    count = min(len(source), most_rows)
 
     def row(step: int, place: int) -> Batch:
         index = step * batch_size + place
-        return windows[index * len(windows) // count] if index < count else windows.padding()
+        return source[index * len(source) // count] if index < count else empty_row(source.length)
 
     return _read(row, range(-(-count // batch_size)), rows or range(batch_size))

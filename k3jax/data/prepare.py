@@ -1,6 +1,7 @@
 """Tokenizes raw files into a token store."""
 
 import concurrent.futures
+import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from k3jax.data.conversations import encode_conversations, holds_conversations
 from k3jax.data.readers import Piece, read_documents
-from k3jax.data.store import open_store, read_manifest, write_store
+from k3jax.data.store import TRAINED, open_store, read_manifest, write_store
 from k3jax.errors import name_some, require
 from k3jax.text.bpe import train_bpe
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer, find_tokenizer, load_tokenizer
@@ -24,8 +26,10 @@ def make_tokenizer(choice: str, vocab_size: int, files: list[Path], text_field: 
     if choice == "bytes":
         return byte_tokenizer()
     if choice == "bpe":
+        if holds_conversations(files, text_field):
+            return train_bpe(_rendered(files), vocab_size)
         return train_bpe((piece.text for piece in read_documents(files, text_field)), vocab_size)
-    if "://" in choice:
+    if choice.startswith("gs://") and read_manifest(choice):
         return open_store(choice).tokenizer
     require(
         find_tokenizer(choice),
@@ -34,10 +38,23 @@ def make_tokenizer(choice: str, vocab_size: int, files: list[Path], text_field: 
     return load_tokenizer(choice)
 
 
-def describe_source(files: list[Path], text_field: str, tokenizer: Tokenizer) -> dict[str, Any]:
+def _rendered(files: list[Path]) -> Iterator[str]:
+    """The conversations' text, tags included, with a line break for each control token."""
+    for marked in encode_conversations(files, byte_tokenizer(), thinking=True):
+        ids = marked & ~TRAINED
+        yield np.where(ids < 256, ids, ord("\n")).astype(np.uint8).tobytes().decode()
+
+
+def describe_source(
+    files: list[Path], text_field: str, tokenizer: Tokenizer, thinking: bool = True
+) -> dict[str, Any]:
     """Changes whenever the tokens would."""
     stats = [[str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files]
-    return {"files": stats, "text_field": text_field, "tokenizer": tokenizer.fingerprint}
+    source = {"files": stats, "text_field": text_field, "tokenizer": tokenizer.fingerprint}
+    if holds_conversations(files, text_field):
+        template = hashlib.sha256((tokenizer.chat_template or "").encode()).hexdigest()
+        return source | {"thinking": thinking, "template": template}
+    return source
 
 
 def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -67,10 +84,14 @@ def _tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndar
 
 
 def prepare(
-    files: list[Path], location: str, tokenizer: Tokenizer, text_field: str = "text"
+    files: list[Path],
+    location: str,
+    tokenizer: Tokenizer,
+    text_field: str = "text",
+    thinking: bool = True,
 ) -> None:
     """Does nothing if the store is up to date, and never replaces another finished one."""
-    source = describe_source(files, text_field, tokenizer)
+    source = describe_source(files, text_field, tokenizer, thinking)
     existing = read_manifest(location)
     if existing and existing["complete"]:
         require(
@@ -78,6 +99,11 @@ def prepare(
             f"{location} already holds a token store, made from other or older files or with other "
             "options; delete it or use a new folder.",
         )
+        return
+    if holds_conversations(files, text_field):
+        encoded = encode_conversations(files, tokenizer, thinking)
+        bar = tqdm(encoded, "Tokenizing", unit=" conversations", disable=None, leave=False)
+        write_store(location, bar, tokenizer, source, conversations=True)
         return
     pieces = read_documents(files, text_field)
     first = list(itertools.islice(pieces, 1))

@@ -27,15 +27,28 @@ class Piece(NamedTuple):
 def read_documents(files: Iterable[Path], text_field: str = "text") -> Iterator[Piece]:
     """A text file is one document, and so is each record. Blank documents are left out."""
     for path in files:
-        name = path.name.lower().removesuffix(".gz")
-        with path.open("rb") as file:
-            start = file.read(8)
-        if name.endswith((".parquet", ".pq")) or start.startswith(b"PAR1\x15"):
+        if _is_parquet(path):
             yield from _read_parquet(path, text_field)
-        elif name.endswith(_JSON_SUFFIXES):
-            yield from _read_json_lines(path, text_field)
+        elif is_json_lines(path):
+            for where, record in read_records(path):
+                if text_field not in record:
+                    raise _missing_field(where, text_field, record)
+                yield from _record(record[text_field], where, text_field)
         else:
             yield from _read_text(path)
+
+
+def _ends_with(path: Path, suffixes: tuple[str, ...]) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(suffixes)
+
+
+def _is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _ends_with(path, (".parquet", ".pq")) or file.read(5) == b"PAR1\x15"
+
+
+def is_json_lines(path: Path) -> bool:
+    return _ends_with(path, _JSON_SUFFIXES) and not _is_parquet(path)
 
 
 def _read_text(path: Path) -> Iterator[Piece]:
@@ -74,7 +87,8 @@ def _record(text: Any, where: str, text_field: str) -> Iterator[Piece]:
         yield Piece(text)
 
 
-def _read_json_lines(path: Path, text_field: str) -> Iterator[Piece]:
+def read_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The objects of a JSON Lines file, each with where it stands."""
     with open_text(path) as file:
         for number, raw in enumerate(file, 1):
             check_text(raw, path, number)
@@ -91,11 +105,10 @@ def _read_json_lines(path: Path, text_field: str) -> Iterator[Piece]:
                 ) from None
             require(
                 isinstance(record, dict),
-                f'{where}: each line must be one JSON object, like {{"{text_field}": "..."}}.',
+                f'{where}: each line must be one JSON object, like {{"text": "..."}} or '
+                '{"messages": [...]}.',
             )
-            if text_field not in record:
-                raise _missing_field(where, text_field, record)
-            yield from _record(record[text_field], where, text_field)
+            yield where, record
 
 
 def _read_parquet(path: Path, text_field: str) -> Iterator[Piece]:

@@ -1,16 +1,22 @@
 """Finds the files that a path or a glob names."""
 
+import atexit
+import functools
 import glob
+import shutil
+import tempfile
 from pathlib import Path
 
+from k3jax.data import synthetic
 from k3jax.errors import require
 
 SAMPLE = "sample:shakespeare"
+SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out")
 _CORPUS = Path(__file__).parent / "corpus"
 _IN_FOLDERS = (".txt", ".txt.gz", ".jsonl", ".jsonl.gz", ".ndjson", ".json.gz", ".parquet")
 _IN_RUNS = (
     *("run.json", "metrics.jsonl", "train.log"),
-    *("checkpoints", "tensorboard", "tokenizer", "tokens"),
+    *("checkpoints", "tensorboard", "tokenizer", "tokens", "base", "origin"),
 )
 
 
@@ -27,14 +33,24 @@ def _is_ours(path: Path) -> bool:
     )
 
 
+@functools.cache
+def _sample(name: str) -> Path:
+    if name == SAMPLE:
+        return _CORPUS
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    (folder / "synthetic.jsonl").write_text(synthetic.json_lines(name.endswith("held_out")))
+    return folder
+
+
 def find_files(pattern: str) -> list[Path]:
-    """Takes a file, a folder of data files, a glob or `SAMPLE`. The order is always the same."""
+    """Takes a file, a folder of data files, a glob or a sample. The order is always the same."""
     require(
         "://" not in pattern,
         f"{pattern} is not a token store, and raw files must be local; copy them here, or run "
         "`k3jax prepare` first.",
     )
-    path = _CORPUS if pattern == SAMPLE else Path(pattern).expanduser()
+    path = _sample(pattern) if pattern in SAMPLES else Path(pattern).expanduser()
     if path.is_dir():
         visible = (p for p in path.rglob("*") if "/." not in f"/{p.relative_to(path).as_posix()}")
         found = [p for p in visible if p.name.lower().endswith(_IN_FOLDERS) and not _is_ours(p)]

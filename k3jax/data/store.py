@@ -12,17 +12,19 @@ import tensorstore as ts
 
 from k3jax.errors import UserError, require
 from k3jax.files import check_version, json_bytes, parse_json
-from k3jax.text.tokenizer import CONFIG_FILE, RANKS_FILE, Tokenizer, parse_tokenizer
+from k3jax.text.tokenizer import FILES, RANKS_FILE, Tokenizer, parse_tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "store.json"
 FILE_TOKENS = 2**23  # Written at once, as one file.
 READ_TOKENS = 2**13  # The least that a read fetches.
+TRAINED = np.uint32(2**31)  # In a conversation, the bit that marks an id as the assistant's.
 
 
 @dataclasses.dataclass(frozen=True)
 class TokenStore:
-    tokens: ts.TensorStore  # [N]: each document, followed by [EOS].
+    tokens: ts.TensorStore  # [N]: each document, followed by [EOS], or else each conversation.
+    ends: ts.TensorStore | None  # Where each conversation ends. None for documents.
     tokenizer: Tokenizer
     manifest: dict[str, Any]
 
@@ -68,13 +70,20 @@ def open_store(location: str) -> TokenStore:
         raise UserError(f"{location} is not a finished token store; run `k3jax prepare` again.")
     with storage_errors(location):
         folder = _folder(location)
-        ranks, config = (folder.read(name).result().value for name in (RANKS_FILE, CONFIG_FILE))
-        spec = {
-            "driver": "zarr3",
-            "fill_missing_data_reads": False,
-        }  # A lost file is no run of zeros.
-        tokens = ts.open(spec, kvstore=folder / "tokens/", read=True).result()
-    return TokenStore(tokens, parse_tokenizer(ranks, config, f"{location}/{RANKS_FILE}"), manifest)
+        files = {name: folder.read(name).result().value for name in FILES}
+        tokens = _open_array(folder / "tokens/")
+        ends = _open_array(folder / "ends/") if "conversations" in manifest else None
+    return TokenStore(tokens, ends, parse_tokenizer(files, f"{location}/{RANKS_FILE}"), manifest)
+
+
+def _open_array(place: ts.KvStore) -> ts.TensorStore:
+    spec = {"driver": "zarr3", "fill_missing_data_reads": False}  # A lost file is no run of zeros.
+    return ts.open(spec, kvstore=place, read=True).result()
+
+
+def read_tokens(stream: ts.TensorStore, start: int, stop: int) -> np.ndarray:
+    with storage_errors(stream.kvstore.url if stream.kvstore else "in memory"):
+        return stream[start:stop].read().result()
 
 
 def delete_store(location: str) -> None:
@@ -83,7 +92,8 @@ def delete_store(location: str) -> None:
         folder = _folder(location)
         manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
         folder.write(MANIFEST, json_bytes(manifest)).result()
-        (folder / "tokens/").delete_range(ts.KvStore.KeyRange()).result()
+        for name in ("tokens/", "ends/"):
+            (folder / name).delete_range(ts.KvStore.KeyRange()).result()
 
 
 def _regroup(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
@@ -100,12 +110,49 @@ def _regroup(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
         yield np.concatenate(held)
 
 
+def _write_array(
+    place: ts.KvStore, pieces: Iterable[np.ndarray], dtype: Any
+) -> Iterator[np.ndarray]:
+    """Writes the pieces end to end, and yields each block once it is stored."""
+    array = ts.open(
+        {"driver": "zarr3", "store_data_equal_to_fill_value": True},
+        kvstore=place,
+        create=True,
+        delete_existing=True,
+        dtype=ts.dtype(np.dtype(dtype)),
+        shape=[0],
+        chunk_layout=ts.ChunkLayout(
+            write_chunk_shape=[FILE_TOKENS], read_chunk_shape=[READ_TOKENS]
+        ),
+        codec=ts.CodecSpec({"driver": "zarr3", "codecs": ["zstd", "crc32c"]}),
+    ).result()
+    for block in _regroup((piece.astype(dtype) for piece in pieces), FILE_TOKENS):
+        start = array.shape[0]
+        array = array.resize(exclusive_max=[start + len(block)]).result()
+        array[start:].write(block).result()
+        yield block
+
+
 def write_store(
-    location: str, ids: Iterable[np.ndarray], tokenizer: Tokenizer, source: dict[str, Any]
+    location: str,
+    ids: Iterable[np.ndarray],
+    tokenizer: Tokenizer,
+    source: dict[str, Any],
+    conversations: bool = False,
 ) -> None:
-    """Writes to an empty folder, or over an unfinished store. It opens only once it is whole."""
+    """Writes to an empty folder, or over an unfinished store. It opens only once it is whole.
+
+    With `conversations`, each of `ids` is one.
+    """
     manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": source}
-    dtype = np.dtype(np.uint16 if tokenizer.vocab_size <= 2**16 else np.uint32)
+    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 and not conversations else np.uint32
+    lengths: list[int] = []
+
+    def measured() -> Iterator[np.ndarray]:
+        for piece in ids:
+            lengths.append(len(piece))
+            yield piece
+
     with storage_errors(location):
         folder = _folder(location)
         require(
@@ -113,26 +160,18 @@ def write_store(
             f"{location} holds other files; write the token store to a new folder.",
         )
         folder.write(MANIFEST, json_bytes(manifest)).result()
-        for name, contents in tokenizer.to_files().items():
-            folder.write(name, contents).result()
-        array = ts.open(
-            {"driver": "zarr3", "store_data_equal_to_fill_value": True},
-            kvstore=folder / "tokens/",
-            create=True,
-            delete_existing=True,
-            dtype=ts.dtype(dtype),
-            shape=[0],
-            chunk_layout=ts.ChunkLayout(
-                write_chunk_shape=[FILE_TOKENS], read_chunk_shape=[READ_TOKENS]
-            ),
-            codec=ts.CodecSpec({"driver": "zarr3", "codecs": ["zstd", "crc32c"]}),
-        ).result()
+        files = tokenizer.to_files()
+        for name in FILES:
+            folder.write(name, files.get(name)).result()  # None deletes an earlier attempt's.
         count, documents, digest = 0, 0, hashlib.sha256()
-        for block in _regroup((piece.astype(dtype) for piece in ids), FILE_TOKENS):
-            array = array.resize(exclusive_max=[count + len(block)]).result()
-            array[count:].write(block).result()
+        for block in _write_array(folder / "tokens/", measured(), dtype):
             count += len(block)
             documents += int(np.count_nonzero(block == tokenizer.eos_id))
             digest.update(block)
-        totals = {"tokens": count, "documents": documents, "sha256": digest.hexdigest()}
-        folder.write(MANIFEST, json_bytes(manifest | totals | {"complete": True})).result()
+        totals: dict[str, Any] = {"tokens": count, "documents": documents}
+        if conversations:
+            for block in _write_array(folder / "ends/", [np.cumsum(lengths)], np.int64):
+                digest.update(block)
+            totals = {"tokens": count, "conversations": len(lengths)}
+        totals |= {"sha256": digest.hexdigest(), "complete": True}
+        folder.write(MANIFEST, json_bytes(manifest | totals)).result()

@@ -1,7 +1,7 @@
 """Batched generation from the KDA state and the MLA latent cache."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -39,6 +39,34 @@ def generate(
         stop_ids: A row ends with the first of these that it produces. By default they are the
             model's end-of-text ids; pass () never to stop early.
     """
+    prompts = list(prompts)
+    results: list[list[int]] = [[] for _ in prompts]
+    for new in stream(model, prompts, max_new_tokens, temperature, top_p, seed, stop_ids):
+        for row, token in new.items():
+            results[row].append(token)
+    return results
+
+
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int) -> None:
+    for name, value in {"max_new_tokens": max_new_tokens, "seed": seed}.items():
+        require(
+            isinstance(value, int | np.integer) and 0 <= value < 2**32,
+            f"{name} must be a whole number from 0 to 2^32 - 1, not {value!r}.",
+        )
+    require(0 <= temperature < math.inf, f"temperature must be 0 or more, not {temperature}.")
+    require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
+
+
+def stream(
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    max_new_tokens: int,
+    temperature: float,
+    top_p: float,
+    seed: int,
+    stop_ids: Iterable[int] | None,
+) -> Iterator[dict[int, int]]:
+    """`generate`, a step at a time: the new id of each row that has not ended."""
     rows = [np.asarray(prompt) for prompt in prompts]
     for row in rows:
         require(
@@ -46,35 +74,26 @@ def generate(
             "prompts must be a list of non-empty lists of ids, like [tokenizer.encode(text)].",
         )
         check_ids(row, model.config)
-    for name, value in {"max_new_tokens": max_new_tokens, "seed": seed}.items():
-        require(
-            isinstance(value, int | np.integer) and 0 <= value < 2**32,
-            f"{name} must be a whole number from 0 to 2^32 - 1, not {value!r}.",
-        )
+    check_sampling(max_new_tokens, temperature, top_p, seed)
     require(not np.isscalar(stop_ids), f"stop_ids must be a list of ids, not {stop_ids!r}.")
-    require(0 <= temperature < math.inf, f"temperature must be 0 or more, not {temperature}.")
-    require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
     stops = set(model.config.stop_ids if stop_ids is None else stop_ids)
-    results: list[list[int]] = [[] for _ in rows]
     if not rows or not max_new_tokens:
-        return results
+        return
 
-    with mesh_of(model):
+    with mesh_of(model):  # Never across a yield, or the caller would find itself inside it.
         spare_rows = [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))
         logits, cache = _prefill(model, rows + spare_rows, int(max_new_tokens))
         key, ones = jax.random.key(seed), np.ones(len(logits), np.int32)
-        running = set(range(len(rows)))
-        for step in range(max_new_tokens):
+    running, tokens = list(range(len(rows))), ones
+    for step in range(max_new_tokens):
+        with mesh_of(model):
+            if step:
+                logits, cache = _extend(model, cache, logits, tokens[:, None], ones)
             tokens, finite = jax.device_get(_pick(logits, key, step, temperature, top_p))
-            for index in sorted(running):
-                require(finite[index], "The model's logits are not finite; check its weights.")
-                results[index].append(int(tokens[index]))
-                if results[index][-1] in stops:
-                    running.remove(index)
-            if not running or step == max_new_tokens - 1:
-                break
-            logits, cache = _extend(model, cache, logits, tokens[:, None], ones)
-    return results
+        require(finite[running].all(), "The model's logits are not finite; check its weights.")
+        yield {row: int(tokens[row]) for row in running}
+        if not (running := [row for row in running if tokens[row] not in stops]):
+            return
 
 
 def _round_up(count: int, least: int) -> int:

@@ -2,34 +2,40 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
+from k3jax.model.weights import cast, trained_leaves
 from pallas_kernels import choose_kda
 from pallas_kernels.experts.api import choose_grouped_matmul
 from pallas_kernels.softmax_attention.api import choose_attention
 
 
-def abstract_model(config: ModelConfig) -> Model:
+def abstract_model(config: ModelConfig, dtype: Any = "float32") -> Model:
     """A model whose weights are only shapes, with their shardings on the current mesh."""
-    return jax.eval_shape(lambda: create_model(config))
+    return jax.eval_shape(lambda: cast(create_model(config), dtype))
 
 
 @functools.cache
 def count_parameters(config: ModelConfig, active: bool = False) -> int:
-    """All parameters, or those that one token uses, leaving out the embedding and the head."""
+    """All but the adapters, or those that one token uses besides the embedding and the head."""
 
     def size(tree: object) -> int:
         return sum(math.prod(x.shape) for x in jax.tree.leaves(tree))
 
-    model = abstract_model(config)
+    model = abstract_model(config.plain())
     if not active:
         return size(model)
     routed = size(model.stack.moe.body.experts) if "moe" in config.layers_of else 0
     idle = routed and routed // config.experts * (config.experts - config.experts_per_token)
     return size(model) - idle - size((model.embedding, model.head))
+
+
+def count_trained(config: ModelConfig) -> int:
+    return sum(x.size for x in trained_leaves(abstract_model(config), config).values())
 
 
 def training_flops_per_token(config: ModelConfig, length: int) -> float:
@@ -39,7 +45,8 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
     head_size = config.key_size + config.shared_key_size + config.value_size
     mla = config.layers.count("M") * config.mla_heads * head_size * length / 2
     kda = config.layers.count("K") * config.kda_heads * 3 * config.kda_head_size**2
-    return 6 * (weights + mla + kda)
+    # A frozen weight has no gradient of its own to compute.
+    return (4 if config.lora_rank else 6) * weights + 6 * (mla + kda)
 
 
 def describe_kernels(config: ModelConfig) -> str:

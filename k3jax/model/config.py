@@ -5,9 +5,12 @@ from typing import Any
 
 from k3jax.errors import require
 from k3jax.settings import check_types
+from pallas_kernels.experts.mxfp4 import GROUP
 
 # How the model is run, as against what it is: the same weights work under any of these.
 EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
+# How the weights are held and tuned, which a run chooses whatever model it starts from.
+TUNING_KEYS = ("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,12 @@ class ModelConfig:
     pad_id: int | None = None
     stop_ids: tuple[int, ...] = ()
 
+    packed_experts: bool = False  # The routed experts are held in MXFP4, and so are frozen.
+    quantize_experts: bool = False  # They compute on MXFP4 weights and MXFP8 inputs.
+    lora_rank: int | None = None
+    lora_alpha: float = 32.0
+    lora_targets: tuple[str, ...] = ("*",)
+
     dtype: str = "float32"
     scan_layers: bool = True
     remat: str = "sublayer"
@@ -89,6 +98,14 @@ class ModelConfig:
             require(
                 value in allowed, f"model.{name} must be {' or '.join(allowed)}, not {value!r}."
             )
+        require(self.lora_targets, "model.lora_targets is empty; '*' names every matrix.")
+        if self.uses_mxfp4:
+            sizes = (self.expert_width or self.width, self.expert_hidden)
+            require(
+                "moe" in self.layers_of and all(size % GROUP == 0 for size in sizes),
+                f"MXFP4 needs routed experts whose widths are multiples of {GROUP}; this model "
+                + (f"has {sizes[0]} and {sizes[1]}." if "moe" in self.layers_of else "has none."),
+            )
         if self.kernels == "interpret" and "K" in self.layers:
             size, bound = self.kda_head_size, self.decay_lower_bound
             require(
@@ -111,6 +128,16 @@ class ModelConfig:
             "moe": moe,
         }
         return {kind: layers for kind, layers in kinds.items() if layers}
+
+    @property
+    def uses_mxfp4(self) -> bool:
+        return self.packed_experts or self.quantize_experts
+
+    def plain(self, packed_experts: bool = False) -> "ModelConfig":
+        """The same model with no adapters, and with nothing quantised as it runs."""
+        defaults: dict[str, Any] = {key: getattr(ModelConfig, key) for key in TUNING_KEYS}
+        defaults["packed_experts"] = packed_experts
+        return dataclasses.replace(self, **defaults)
 
     @property
     def is_scanned(self) -> bool:

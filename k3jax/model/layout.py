@@ -5,6 +5,7 @@ import math
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.sharding import shards
+from pallas_kernels.experts.mxfp4 import GROUP
 
 
 def check_mesh(config: ModelConfig) -> None:
@@ -26,6 +27,11 @@ def check_mesh(config: ModelConfig) -> None:
             f"mesh.{axis}={shards(axis)} does not divide the model: model.{name} is {size}. Make "
             f"it {math.gcd(size, shards(axis))}, and give the other devices to another axis.",
         )
+    require(
+        not config.uses_mxfp4 or config.expert_hidden // GROUP % shards("tensor") == 0,
+        f"mesh.tensor={shards('tensor')} would split MXFP4's groups of {GROUP}; it must divide "
+        f"{config.expert_hidden // GROUP}, since model.expert_hidden is {config.expert_hidden}.",
+    )
 
 
 def padded_length(config: ModelConfig, length: int) -> int:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh, padded_length
+from k3jax.model.origin import Origin
 from k3jax.model.residuals import Read
 from k3jax.model.stack import Stack
 from k3jax.model.state import ByKind, Cache, Context
@@ -35,7 +36,7 @@ class Model(nnx.Module):
         check_mesh(config)
         keys = key_stream(key)
         vocabulary, width = config.vocab_size, config.width
-        self.config = config
+        self.config, self.origin = config, Origin()
         self.embedding = large(Table, next(keys), (vocabulary, width), 1.0)
         self.stack = Stack(config, next(keys))
         self.read = Read(config)
@@ -54,6 +55,12 @@ class Model(nnx.Module):
             raise UserError(f"segment_ids must be {ids.shape} like tokens, not {segments.shape}.")
         with mesh_of(self):
             return _logits_of_any_rows(self, ids, segments)
+
+    def with_origin(self, origin: Origin) -> "Model":
+        """The same weights, not copied."""
+        model = jax.tree.map(lambda x: x, self)
+        model.origin = origin
+        return model
 
     def hidden(
         self, tokens: Array, context: Context, cache: ByKind | None = None

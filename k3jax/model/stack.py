@@ -17,6 +17,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from k3jax.model import lora
 from k3jax.model.config import ModelConfig
 from k3jax.model.kda import KDA
 from k3jax.model.mla import MLA
@@ -24,7 +25,8 @@ from k3jax.model.mlp import MLP
 from k3jax.model.moe import MoE
 from k3jax.model.residuals import Read, Sources
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
-from k3jax.model.weights import cast, key_stream
+from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.weights import cast, key_stream, trained_leaves
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import per_shard, row_major
 
@@ -36,6 +38,8 @@ class Sublayer(nnx.Module):
     def __init__(self, config: ModelConfig, kind: str, key: Array):
         self.read = Read(config)
         self.body: Any = BODIES[kind](config, key)
+        if config.lora_rank:
+            self.lora = lora.create_adapters(config, kind, self.body, key)
 
 
 class Stack(nnx.Module):
@@ -53,6 +57,9 @@ class Stack(nnx.Module):
         ):
             create = jax.vmap(functools.partial(Sublayer, config, kind))
             setattr(self, kind, create(jax.random.split(kind_key, len(layers))))
+        if config.lora_rank:
+            bodies = {kind: getattr(self, kind).body for kind in config.layers_of}
+            lora.check_targets(config, lora.adaptable(bodies))
 
     def __call__(
         self, x: Array, context: Context, cache: ByKind | None = None
@@ -83,7 +90,9 @@ def _apply(
     """Returns the new running sum, with the sublayer's new cache and its statistics."""
 
     def local(sublayer: Sublayer, sources: Sources, context: Context, cache: Arrays) -> Any:
-        y, cache, statistics = sublayer.body(sublayer.read(sources), context, cache)
+        body = sublayer.body
+        body = lora.adapted(body, sublayer.lora) if body.config.lora_rank else body
+        y, cache, statistics = body(sublayer.read(sources), context, cache)
         return (sources.running + y, cache), statistics
 
     weights = cast(sublayer, sources.running.dtype)
@@ -218,14 +227,15 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
     def at_sublayer(kind: str, layer: Any, index: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
         d_sublayers, d_running, d_bank = grads
 
-        def run(weights: Sublayer, running: Array, bank: Array | None) -> Array:
+        def run(trained: Arrays, running: Array, bank: Array | None) -> Array:
             sources = Sources(running, bank, _visible(config, kind, layer))
-            return _apply(weights, sources, context, {})[0]
+            return _apply(with_leaves(weights, trained), sources, context, {})[0]
 
         weights, running = _take((sublayers[kind], inputs[kind]), index)
         if config.remat == "offload":
             running = jax.device_put(running, jax.memory.Space.Device)
-        _, pullback = jax.vjp(run, *row_major((weights, running)), bank)
+        weights, running = row_major((weights, running))
+        _, pullback = jax.vjp(run, trained_leaves(weights, config), running, bank)
         d_weights, d_running, d_read = pullback(d_running)
         d_weights = row_major(d_weights)
         d_sublayers = d_sublayers | {kind: _put(d_sublayers[kind], index, d_weights)}
@@ -233,8 +243,13 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
 
     # Every later sublayer adds to a block's gradient: too many terms for bfloat16.
     d_bank = None if d_end.bank is None else d_end.bank.astype(jnp.float32)
-    start = (jax.tree.map(jnp.zeros_like, sublayers), d_end.running, d_bank)
-    d_sublayers, d_x, _ = _sweep(config, at_sublayer, at_block_start, start, reverse=True)
+    trained = {kind: trained_leaves(stack, config) for kind, stack in sublayers.items()}
+    start = (jax.tree.map(jnp.zeros_like, trained), d_end.running, d_bank)
+    d_trained, d_x, _ = _sweep(config, at_sublayer, at_block_start, start, reverse=True)
+    d_sublayers = {
+        kind: with_leaves(stack, dict.fromkeys(named_leaves(stack)) | d_trained[kind])
+        for kind, stack in sublayers.items()
+    }  # None for a frozen weight, which takes no memory.
     return d_sublayers, d_x, None
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.config import ModelConfig
+from k3jax.model.trees import named_leaves, named_variables
 from k3jax.parallel.sharding import Axes, dividing, is_variable, shards, spec
 from pallas_kernels.arrays import precision
 
@@ -25,6 +27,14 @@ class Table(nnx.Param):
     """The embedding or the output head: as large as a matrix, but trained by AdamW."""
 
 
+class LowRank(nnx.Param):
+    """One of LoRA's two factors."""
+
+
+class Bits(nnx.Variable):
+    """The codes or the scales of a packed matrix."""
+
+
 class RouterBias(nnx.Variable):
     """Set by Quantile Balancing, not by gradients."""
 
@@ -38,6 +48,21 @@ def normal(key: Array, shape: tuple[int, ...], scale: float, *axes: Axes) -> Arr
     return scale * jax.random.normal(key, shape, jnp.float32, out_sharding=spec(*axes))
 
 
+def storage(shape: tuple[int, ...], split: tuple[str | None, ...], thin: bool = False) -> list[Any]:
+    """The mesh axes of a weight [..., in, out] that is used split over `split`, or else whole.
+
+    It is stored in smaller parts still, which `per_shard` gathers: its rows are spread over all the
+    other axes but `data`, as far as they divide. A TPU would pad a few columns to 128, so columns
+    are taken only for a weight that may be `thin`, when they divide better.
+    """
+    layout: list[Any] = [(name,) if name else () for name in split or [None] * len(shape)]
+    free = [name for name in ("fsdp", "expert", "context", "tensor") if name not in split]
+    spread = {axis: dividing(shape[axis] // shards(layout[axis]), free) for axis in (-2, -1)}
+    axis = -1 if thin and shards(spread[-1]) > shards(spread[-2]) else -2
+    layout[axis] += spread[axis]
+    return layout
+
+
 def large[T: nnx.Variable](
     kind: type[T],
     key: Array,
@@ -46,16 +71,8 @@ def large[T: nnx.Variable](
     *split: str | None,
     **facts: Any,
 ) -> T:
-    """A weight [..., in, out] that is used split over the mesh axes `split`, or else whole.
-
-    It is stored in smaller parts still, which `per_shard` gathers: its rows are spread over all the
-    other axes but `data`, as far as they divide. A TPU would pad a few columns to 128.
-    """
-    layout: list[Any] = [(name,) if name else () for name in split or [None] * len(shape)]
-    free = [name for name in ("fsdp", "expert", "context", "tensor") if name not in split]
-    # A vocabulary can be of any size.
-    axis = -1 if kind is Table and shape[-2] % shards(dividing(shape[-1], free)) else -2
-    layout[axis] += dividing(shape[axis] // shards(layout[axis]), free)
+    """A random weight in its `storage`."""
+    layout = storage(shape, split, thin=kind in (Table, LowRank))  # A vocabulary has any size.
     return kind(normal(key, shape, scale, *layout), stays_split=split, **facts)
 
 
@@ -86,6 +103,17 @@ def cast(tree: Any, dtype: Any) -> Any:
         return jax.tree.map(lambda x: x.astype(dtype), variable) if is_large else variable
 
     return jax.tree.map(convert, tree, is_leaf=is_variable)
+
+
+def trained_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
+    """The arrays of a model, or of a part of one, that training may change."""
+    variables = named_variables(tree)
+    return {
+        name: x
+        for name, x in named_leaves(tree).items()
+        if isinstance(variables[name], LowRank)
+        or not (config.lora_rank or isinstance(variables[name], Bits))
+    }
 
 
 def project(x: Array, weight: nnx.Variable) -> Array:

@@ -18,23 +18,24 @@ AXIS = "expert"
 
 
 def with_balanced_experts(
-    compute: Callable[[Array, list[Array], Array], Array],
+    compute: Callable[[Array, list[Any], Array], Array],
     rows: Array,
-    weights: list[Array],
+    weights: list[Any],
     sizes: Array,
 ) -> Array:
     """Inside `per_shard`, `compute(rows, weights, sizes)` as if this rank had all the experts.
 
-    `rows` [C, ...] are sorted into groups of `sizes` [E], and each of `weights` [E / R, ...] holds
-    this rank's experts. Whatever the routing, `compute` is given exactly C rows.
+    `rows` [C, ...] are sorted into groups of `sizes` [E], and each array in `weights` [E / R, ...]
+    holds this rank's experts. Whatever the routing, `compute` is given exactly C rows.
     """
     if not split_over(AXIS):
         return compute(rows, weights, sizes)
     rank = jax.lax.axis_index(AXIS)
     plan = expert_plan.make_plan(jax.lax.all_gather(sizes, AXIS))
     out, back = expert_plan.token_routes(plan, rank)
+    arrays, structure = jax.tree.flatten(weights)
     with repeated("borrow", 1):
-        weights = _borrow(weights, plan)
+        weights = jax.tree.unflatten(structure, _borrow(arrays, plan))
     results = compute(_move(rows, out, back), weights, plan.loads[rank])
     return _move(results, back, out)
 

@@ -31,6 +31,13 @@ def from_every_host(x: np.ndarray) -> np.ndarray:
         return multihost_utils.process_allgather(x)
 
 
+def to_host(x: Array) -> np.ndarray:
+    """The whole array, on every process."""
+    if x.is_fully_addressable:
+        return np.asarray(x)
+    return np.asarray(jax.reshard(x, jax.P()).addressable_data(0))
+
+
 @contextlib.contextmanager
 def failing_together() -> Iterator[None]:
     """Ends with a barrier. If any process met bad input, all raise, so none is left waiting."""

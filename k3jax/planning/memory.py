@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from k3jax.model.config import ModelConfig
+from k3jax.model.weights import trained_leaves
 from k3jax.parallel.mesh import count_slices
 from k3jax.parallel.sharding import shards
 from k3jax.planning.topology import GIB
@@ -26,13 +27,13 @@ def bytes_per_device(tree: Any, on_host: bool = False) -> int:
 def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
     """The bytes by kind that follow from the shapes. Only the compiler knows the rest."""
     state = abstract_state(model, config.optimizer)
-    weights = bytes_per_device(state.model)
+    gradients = bytes_per_device(trained_leaves(state.model, model))
     tokens = micro_batch_layout(config, model)
     activation = bytes_per_device(tokens.update(dtype=jax.numpy.dtype(model.dtype))) * model.width
     return {
-        "weights": weights,
+        "weights": bytes_per_device(state.model),
         "optimizer state": bytes_per_device(state.optimizer),
-        "gradients": weights * min(config.accumulation_steps, 2),  # Their sum is a second copy.
+        "gradients": gradients * min(config.accumulation_steps, 2),  # Their sum is a second copy.
         "saved activations": 2 * len(model.layers) * activation * (model.remat != "offload"),
     }
 
@@ -68,7 +69,8 @@ def advise(
     if model.remat == "none":
         advice.append("Set model.remat=sublayer, so that activations are recomputed, not kept.")
     if rows > 1:
-        needed = (sum(memory.values()) - state) / max(limit - state - memory["weights"], 1)
+        second = memory["gradients"] * (config.accumulation_steps == 1)  # For their sum.
+        needed = (sum(memory.values()) - state) / max(limit - state - second, 1)
         factor = next((n for n in range(2, rows) if rows % n == 0 and n >= needed), rows)
         advice.append(
             f"Set accumulation_steps={config.accumulation_steps * factor} or more: a device now "

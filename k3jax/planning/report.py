@@ -86,6 +86,9 @@ def describe(plan: Plan) -> str:
         lines.append(
             f"A step takes at least {bound:.3g} s: at most {tokens / bound:,.0f} tokens/s."
         )
-    usage = f"{total / GIB:,.1f} of {plan.memory_limit / GIB:,.1f} GiB"
-    verdict = f"It fits: {usage}." if plan.fits else f"It does not fit: it needs at least {usage}."
-    return "\n".join([*lines, "", verdict, *(f"  - {line}" for line in plan.advice)])
+    return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
+
+
+def verdict(plan: Plan) -> str:
+    usage = f"{sum(plan.memory.values()) / GIB:,.1f} of {plan.memory_limit / GIB:,.1f} GiB"
+    return f"It fits: {usage}." if plan.fits else f"It does not fit: it needs at least {usage}."

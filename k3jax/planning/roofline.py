@@ -4,9 +4,9 @@ import math
 
 import jax.numpy as jnp
 
-from k3jax.checkpoints.trees import named_variables
 from k3jax.model.accounting import abstract_model, training_flops_per_token
 from k3jax.model.config import ModelConfig
+from k3jax.model.trees import named_variables
 from k3jax.model.weights import Matrix
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.collectives import SLICES, Collective
@@ -22,11 +22,11 @@ def step_flops(config: TrainConfig, model: ModelConfig) -> dict[str, float]:
     muon = sum(
         math.prod(x.shape[:-2]) * x.heads * orthogonalize_flops(x.shape[-2], x.shape[-1] // x.heads)
         for x in named_variables(abstract_model(model)).values()
-        if isinstance(x, Matrix)
+        if isinstance(x, Matrix) and not model.lora_rank
     )
     return {
         "forward and backward": useful,
-        "recomputation": 0 if model.remat == "none" else useful / 3,
+        "recomputation": 0 if model.remat == "none" else useful / (2 if model.lora_rank else 3),
         "Muon": muon * shards("data"),
     }
 
@@ -53,8 +53,9 @@ def least_seconds(
     ici = sum(each.bytes_sent for each in fixed) - dcn + _dispatched_bytes(config, model)
     # A micro-batch reads the weights both ways and writes their gradients, and its activations go
     # out and come back. The update reads and writes the state. All that is sent is read first.
-    passes = 3 * memory["weights"] + 2 * memory["saved activations"]
-    update = 3 * memory["weights"] + 2 * memory["optimizer state"]
+    gradients = memory["gradients"] / min(config.accumulation_steps, 2)
+    passes = 2 * memory["weights"] + gradients + 2 * memory["saved activations"]
+    update = 3 * gradients + 2 * memory["optimizer state"]
     hbm = config.accumulation_steps * passes + update + 2 * ici
     return {
         "compute": compute_seconds,

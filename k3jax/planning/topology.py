@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import math
 import os
 import re
 from typing import Any
@@ -25,6 +26,7 @@ class Chip:
     """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
 
     sides: int  # Of a slice's shape.
+    most_chips: int  # In a slice.
     hbm_gib: float  # What the runtime leaves to a program.
     hbm_bytes_per_s: float
     ici_bytes_per_s: float  # All its links to other chips of the slice, together.
@@ -36,10 +38,10 @@ class Chip:
 
 
 CHIPS = {
-    "v5e": Chip(2, 15.75, 819e9, 200e9, 3.125e9),
-    "v5p": Chip(3, 95, 2765e9, 600e9, 6.25e9),
-    "v6e": Chip(2, 31.25, 1640e9, 400e9, 12.5e9),
-    "tpu7x": Chip(3, 94.75, 3690e9, 300e9, 6.25e9),
+    "v5e": Chip(2, 256, 15.75, 819e9, 200e9, 3.125e9),
+    "v5p": Chip(3, 6144, 95, 2765e9, 600e9, 6.25e9),
+    "v6e": Chip(2, 256, 31.25, 1640e9, 400e9, 12.5e9),
+    "tpu7x": Chip(3, 9216, 94.75, 3690e9, 300e9, 6.25e9),
 }
 
 
@@ -51,6 +53,16 @@ def chip_of(topology: str) -> Chip:
         f"or v6e:4x4, not {topology}.",
     )
     return CHIPS[name]
+
+
+def slices_of(name: str) -> list[str]:
+    """A chip's slices from 4 chips up, each twice the last and as near a cube as it can be."""
+    chip, found = CHIPS[name], []
+    sides = [2, 2, 1][: chip.sides]
+    while math.prod(sides) <= chip.most_chips:
+        found.append(f"{name}:{'x'.join(map(str, sides))}")
+        sides = sorted([2 * min(sides), *sorted(sides)[1:]])
+    return found
 
 
 def absent_devices(topology: str, slices: int = 1) -> list[Any]:

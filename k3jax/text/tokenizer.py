@@ -8,14 +8,19 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import tiktoken
 
+from k3jax import hub
 from k3jax.errors import UserError, require
-from k3jax.files import as_path, json_bytes, parse_json
+from k3jax.files import json_bytes, parse_json
+from k3jax.text.chat import Chat
 
 RANKS_FILE = "tiktoken.model"
 CONFIG_FILE = "tokenizer_config.json"
+TEMPLATE_FILE = "chat_template.jinja"
+FILES = (RANKS_FILE, CONFIG_FILE, TEMPLATE_FILE)
 
 SPECIAL_COUNT = 256  # The ids after the last rank.
 SPECIAL_TOKENS = {
@@ -68,11 +73,21 @@ def cut(text: str) -> Iterator[str]:
         yield from (piece[a:b] for a, b in itertools.pairwise([0, *cuts, len(piece)]))
 
 
-class Tokenizer:
-    """`ranks` maps each token's bytes to its id. `special` spells the ids that follow them."""
+class Tokenizer(Chat):
+    """`ranks` maps each token's bytes to its id. `special` spells the ids that follow them.
 
-    def __init__(self, ranks: Mapping[bytes, int], special: Mapping[int, str] | None = None):
+    `config` is the rest of a tokenizer_config.json. With no `chat_template`, chats are in XTML.
+    """
+
+    def __init__(
+        self,
+        ranks: Mapping[bytes, int],
+        special: Mapping[int, str] | None = None,
+        config: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+    ):
         count = len(ranks)
+        self.config, self.chat_template = dict(config or {}), chat_template
         special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
         self._ranks = dict(ranks)
         self._spelt = dict(special)
@@ -110,12 +125,19 @@ class Tokenizer:
             )
         return self._encoding.decode(tokens, errors="replace")
 
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""
+        inside = 0 <= token < self.vocab_size
+        return self._encoding.decode_single_token_bytes(token) if inside else b""
+
     def to_files(self) -> dict[str, bytes]:
-        """The two files that K3's tokenizer comes as."""
+        """The files that Moonshot's tokenizers come as."""
         ranked = sorted(self._ranks.items(), key=lambda item: item[1])
         lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranked)
         added = {str(i): {"content": name} for i, name in sorted(self._spelt.items())}
-        return {RANKS_FILE: lines, CONFIG_FILE: json_bytes({"added_tokens_decoder": added})}
+        config = json_bytes({"added_tokens_decoder": added} | self.config)
+        template = {TEMPLATE_FILE: self.chat_template.encode()} if self.chat_template else {}
+        return {RANKS_FILE: lines, CONFIG_FILE: config, **template}
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -129,13 +151,15 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer({bytes([value]): value for value in range(256)})
 
 
+def _decoded(data: bytes) -> str:
+    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+
+
 def _parse_ranks(data: bytes, name: object) -> dict[bytes, int]:
     # tiktoken's own loader caches by path, and so returns stale ranks after a file is rewritten.
     ranks = {}
-    text = data.decode(
-        "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
-    )
-    for number, line in enumerate(text.splitlines(), 1):
+    for number, line in enumerate(_decoded(data).splitlines(), 1):
         if line.strip():
             try:
                 token, rank = line.split()
@@ -153,16 +177,28 @@ def _parse_ranks(data: bytes, name: object) -> dict[bytes, int]:
     return ranks
 
 
-def parse_tokenizer(ranks: bytes, config: bytes | None, name: object) -> Tokenizer:
-    """Builds a tokenizer from the contents of its files. With no config it has K3's specials."""
-    parsed = _parse_ranks(ranks, name)
+def _parse_template(file: bytes | None, config: dict[str, Any], where: str) -> str | None:
+    """The file wins over the config's field, which may hold several templates by name."""
+    template = _decoded(file) if file else config.get("chat_template")
+    if isinstance(template, list):
+        named = {each.get("name"): each for each in template if isinstance(each, dict)}
+        template = named.get("default", {}).get("template", template)
+    require(isinstance(template, str | None), f"{where} has a malformed chat_template.")
+    return template or None
+
+
+def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
+    """Builds a tokenizer from the contents of its `FILES`. With no config it has K3's specials."""
+    ranks = _parse_ranks(files[RANKS_FILE], name)
     where = f"The {CONFIG_FILE} beside {name}"
-    added = parse_json(config, where).get("added_tokens_decoder", {}) if config else {}
+    config = parse_json(files[CONFIG_FILE], where) if files.get(CONFIG_FILE) else {}
+    added = config.get("added_tokens_decoder", {})
     try:
         special = {int(i): str(token["content"]) for i, token in added.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(f"{where} has a malformed added_tokens_decoder.") from None
-    tokenizer = Tokenizer(parsed, special)
+    template = _parse_template(files.get(TEMPLATE_FILE), config, where)
+    tokenizer = Tokenizer(ranks, special, config, template)
     require(
         {"[EOS]", "[PAD]"} <= set(tokenizer.special_ids),
         f"{where} has no [EOS] and [PAD] after the last rank, so it belongs to another tokenizer.",
@@ -171,17 +207,20 @@ def parse_tokenizer(ranks: bytes, config: bytes | None, name: object) -> Tokeniz
 
 
 def find_tokenizer(source: str | os.PathLike[str]) -> Path | None:
-    path = as_path(source)
+    path = hub.small_files(source)
     candidates = (path, path / RANKS_FILE, path / "tokenizer" / RANKS_FILE)
     return next((candidate for candidate in candidates if candidate.is_file()), None)
 
 
+def read_tokenizer_files(ranks: Path) -> dict[str, bytes]:
+    """The file `ranks`, and those that go with it."""
+    paths = {name: ranks.with_name(name) for name in FILES} | {RANKS_FILE: ranks}
+    return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
+
+
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    """Takes a tiktoken file, or a run folder, token store or Hugging Face folder that has one."""
+    """Takes a tiktoken file, or a run folder, token store, model folder or hub id that has one."""
     path = find_tokenizer(source)
     if path is None:
         raise UserError(f"{source} is neither a tiktoken file nor a folder with a {RANKS_FILE}.")
-    config = path.with_name(CONFIG_FILE)
-    return parse_tokenizer(
-        path.read_bytes(), config.read_bytes() if config.exists() else None, path
-    )
+    return parse_tokenizer(read_tokenizer_files(path), path)

@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
-from k3jax.checkpoints.trees import on_devices
 from k3jax.data.batches import BATCH_DTYPES
 from k3jax.errors import require
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import padded_length
+from k3jax.model.trees import on_devices
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
 from k3jax.training.config import OptimizerConfig, TrainConfig
 from k3jax.training.optimizer import init_optimizer
@@ -25,9 +25,14 @@ def check_batch(config: TrainConfig) -> None:
     )
 
 
+def weight_dtype(model: ModelConfig) -> str:
+    """Only a weight that takes small updates needs float32."""
+    return model.dtype if model.lora_rank else "float32"
+
+
 def abstract_state(model: ModelConfig, optimizer: OptimizerConfig) -> TrainState:
     """The shapes, dtypes and shardings of a run's state on the current mesh."""
-    shapes = abstract_model(model)
+    shapes = abstract_model(model, weight_dtype(model))
     state = on_devices(TrainState(shapes, jax.eval_shape(init_optimizer, shapes)))
     if optimizer.offload:
         for name, x in state.optimizer.momentum.items():

@@ -26,6 +26,7 @@ class DataConfig:
     eval: str | None = None  # None: the end of the training data is held out.
     holdout: float = 0.02
     text_field: str = "text"
+    thinking: bool = True  # For the conversations that do not say.
     tokenizer: str = "bytes"
     vocab_size: int = 4096  # Of a BPE tokenizer that is trained on the data.
     batch_size: int = 16

@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from k3jax.checkpoints.loading import load_config
+from k3jax import hub
+from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import Windows
+from k3jax.data.batches import Rows
 from k3jax.data.prepare import make_tokenizer
-from k3jax.data.sources import SAMPLE, find_files
+from k3jax.data.sources import SAMPLES, find_files
 from k3jax.data.store import open_store, read_manifest
 from k3jax.errors import name_some, require
-from k3jax.files import write_atomically
-from k3jax.model.config import EXECUTION_KEYS, ModelConfig
+from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
+from k3jax.model.origin import Origin
 from k3jax.parallel.hosts import failing_together, from_every_host, is_first_host
 from k3jax.settings import flatten, from_dict
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.config import TrainConfig
-from k3jax.training.splits import open_split, patterns_of, prepare_split, streams
+from k3jax.training.splits import open_split, patterns_of, prepare_split, rows_of
 from k3jax.training.stages import STAGE_KEYS, Stage, as_of_step, end_stage, present_stage
 
 log = logging.getLogger(__name__)
@@ -42,15 +43,27 @@ class Job:
     config: TrainConfig
     model: ModelConfig  # With what the tokenizer and `init_from` decide filled in.
     tokenizer: Tokenizer
-    train: Windows
-    eval: Windows | None
+    train: Rows
+    eval: Rows | None
     start: int  # The steps already taken.
     stage: Stage
 
 
 def initial_model_config(config: TrainConfig) -> ModelConfig:
     """The model that a new run would train, before the tokenizer is known."""
-    return _executed_as(load_config(config.init_from), config) if config.init_from else config.model
+    asked = config.model
+    require(
+        asked.lora_rank or not asked.packed_experts,
+        "Packed experts cannot be trained; set model.lora_rank, or for experts that learn and are "
+        "exported in MXFP4, model.quantize_experts instead of model.packed_experts.",
+    )
+    if not config.init_from:
+        return asked
+    source, tuning = Checkpoint(config.init_from), {key: getattr(asked, key) for key in TUNING_KEYS}
+    if asked.lora_rank:
+        stored = source.config.uses_mxfp4 or source.is_packed(by_config=True)
+        tuning["packed_experts"] = asked.uses_mxfp4 or stored
+    return dataclasses.replace(_executed_as(source.config, config), **tuning)
 
 
 def open_job(config: TrainConfig, run: RunFolder) -> Job:
@@ -97,6 +110,7 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
             kept = {k for k in kept if same_field and patterns[k] == getattr(stored.data, k)}
             folders |= {k: f"{k}-{len(manifest['stages'])}" for k in patterns.keys() - kept}
     else:
+        origin = Checkpoint(config.init_from).origin() if config.init_from else Origin()
         tokenizer = _choose_tokenizer(config)
         model = _fit_to_tokenizer(initial_model_config(config), tokenizer, config.init_from)
 
@@ -107,9 +121,9 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
         for k in patterns
     }
     if not start:
-        run.tokenizer.mkdir(exist_ok=True)
-        for name, contents in tokenizer.to_files().items():
-            write_atomically(run.tokenizer / name, contents)
+        if open_split(config.data.train, run, folders["train"]).ends is not None:
+            model = _stopping_at(model, tokenizer.stop_ids)
+        run.write_origin(origin, tokenizer)
     run.write(
         config=dataclasses.asdict(config),
         model=dataclasses.asdict(model),
@@ -128,14 +142,11 @@ def _read_job(config: TrainConfig, run: RunFolder) -> Job:
             stores[split].manifest["sha256"] == manifest["data"].get(split),
             f"{pattern} holds other tokens here than on the first process; give all the same data.",
         )
-    train, held_out = streams(stores, config.data.holdout)
-    row = (config.data.sequence_length, tokenizer.eos_id)
     return Job(
         config,
         from_dict(ModelConfig, manifest["model"], "model."),
         tokenizer,
-        Windows(train, *row),
-        None if held_out is None else Windows(held_out, *row),
+        *rows_of(stores, config.data),
         run.latest_step() or 0,
         present_stage(manifest),
     )
@@ -153,13 +164,16 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
     """So that a run resumes from another working directory."""
 
     def absolute(path: str | None) -> Any:
-        if not path or "://" in path or path in (SAMPLE, "bytes", "bpe"):
+        if not path or "://" in path or path in (*SAMPLES, "bytes", "bpe"):
             return path or None
         return os.path.abspath(os.path.expanduser(path))
 
-    paths = {key: absolute(getattr(config.data, key)) for key in ("train", "eval", "tokenizer")}
-    data = dataclasses.replace(config.data, **paths)
-    return dataclasses.replace(config, data=data, init_from=absolute(config.init_from))
+    def model_source(source: str | None) -> Any:
+        return source if hub.is_id(source) else absolute(source)
+
+    paths = {key: absolute(getattr(config.data, key)) for key in ("train", "eval")}
+    data = dataclasses.replace(config.data, tokenizer=model_source(config.data.tokenizer), **paths)
+    return dataclasses.replace(config, data=data, init_from=model_source(config.init_from))
 
 
 def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:
@@ -217,9 +231,10 @@ def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | No
         f"The tokenizer has {tokenizer.vocab_size} ids, but the model's vocab_size is {size}; "
         f"{mend}.",
     )
-    return dataclasses.replace(
-        model,
-        vocab_size=size,
-        pad_id=tokenizer.pad_id if model.pad_id is None else model.pad_id,
-        stop_ids=tuple(dict.fromkeys([*model.stop_ids, tokenizer.eos_id])),
-    )
+    pad_id = tokenizer.pad_id if model.pad_id is None else model.pad_id
+    model = dataclasses.replace(model, vocab_size=size, pad_id=pad_id)
+    return _stopping_at(model, (tokenizer.eos_id,))
+
+
+def _stopping_at(model: ModelConfig, ids: tuple[int, ...]) -> ModelConfig:
+    return dataclasses.replace(model, stop_ids=tuple(dict.fromkeys([*model.stop_ids, *ids])))

@@ -8,13 +8,13 @@ import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from k3jax.checkpoints import orbax_io
-from k3jax.checkpoints.loading import load_weights
-from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.checkpoints.loading import Checkpoint
+from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.data.batches import Batch, evaluation_batches, training_batches
+from k3jax.data.packing import PackedConversations
 from k3jax.errors import require
 from k3jax.model import accounting
 from k3jax.model.layout import check_mesh
@@ -28,8 +28,9 @@ from k3jax.training.compiling import (
     check_batch,
     lower_step,
     micro_batch_layout,
+    weight_dtype,
 )
-from k3jax.training.config import TrainConfig, freeze
+from k3jax.training.config import TrainConfig, freeze, preset_names
 from k3jax.training.job import Job, initial_model_config, open_job
 from k3jax.training.metrics import PEAK_FLOPS, Recorder, Silent, run_log
 from k3jax.training.optimizer import init_optimizer
@@ -46,6 +47,7 @@ class TrainResult:
     model: Model
     tokenizer: Tokenizer
     eval_loss: float | None  # In nats a token. None if nothing was held out.
+    on_conversations: bool
 
 
 def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
@@ -77,14 +79,33 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
             state, eval_loss = _run_steps(job, run, state)
         elif job.eval:
             eval_loss = _evaluate(state.model, job)
-    return TrainResult(state.model, job.tokenizer, eval_loss)
+    model = state.model.with_origin(run.read_origin())
+    return TrainResult(model, job.tokenizer, eval_loss, isinstance(job.train, PackedConversations))
 
 
 def _check_mesh(config: TrainConfig, resuming: bool) -> None:
     """Fails before the data is read, which can take long."""
     check_batch(config)
+    require(
+        config.init_from or not config.model.lora_rank,
+        "LoRA tunes a model that is trained already; name one by init_from.",
+    )
     if not (resuming and config.init_from):  # The source may be gone by now.
-        check_mesh(initial_model_config(config))
+        _check_source(config.init_from)
+        model = initial_model_config(config)
+        check_mesh(model)
+        if model.lora_rank:
+            accounting.abstract_model(model)  # Which checks model.lora_targets.
+
+
+def _check_source(source: str | None) -> None:
+    """A preset may start from the run of another."""
+    if source and os.path.basename(source) in preset_names() and source.startswith("./runs/"):
+        require(
+            os.path.exists(source),
+            f"There is no run {source} to start from; make it by `k3jax train "
+            f"--config={os.path.basename(source)}`, or name another model by init_from.",
+        )
 
 
 def _describe(job: Job, run: RunFolder) -> None:
@@ -97,6 +118,8 @@ def _describe(job: Job, run: RunFolder) -> None:
         f"Model: {total:,} parameters in {job.model.dtype}; a token uses {active:,} besides the "
         "embedding and the head"
     )
+    if job.model.lora_rank:
+        log.info(f"LoRA: {accounting.count_trained(job.model):,} parameters are trained")
     log.info(
         f"Devices: {mesh.size} x {jax.devices()[0].device_kind}, in {jax.process_count()} "
         f"process(es), as {describe_mesh(mesh.shape)}"
@@ -106,6 +129,16 @@ def _describe(job: Job, run: RunFolder) -> None:
         f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
         f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
     )
+    for name, rows in {"training": job.train, "held-out": job.eval}.items():
+        if isinstance(rows, PackedConversations):
+            filled = rows.tokens / (len(rows) * rows.length)
+            kept = rows.count - rows.too_long
+            log.info(f"Conversations: {kept:,} fill {filled:.0%} of the {name} rows")
+            if rows.too_long:
+                log.warning(
+                    f"Left out {rows.too_long:,} of {rows.count:,} {name} conversations as too "
+                    f"long; data.sequence_length={rows.longest} would hold them all."
+                )
 
 
 def _initial_state(job: Job, run: RunFolder) -> TrainState:
@@ -118,10 +151,11 @@ def _initial_state(job: Job, run: RunFolder) -> TrainState:
             log.info("The run has stopped at step %d; raise stop_at to go on.", job.start)
         else:
             log.info("The run ended at step %d.", job.start)
-        return TrainState(**orbax_io.restore(run.checkpoints, job.start, targets._asdict()))
+        return TrainState(**run.restore(job.start, **targets._asdict()))
     if config.init_from:
         log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
-        model = load_weights(config.init_from, job.model, jnp.float32)
+        model = Checkpoint(config.init_from).read(job.model, weight_dtype(job.model), config.seed)
+        run.write_base(model)
     else:
         model = create_model(job.model, config.seed)
     shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
@@ -208,7 +242,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
             )
             if stopping or due(config.checkpoint.every):
                 recorder.sync()
-                saver.save(step, state._asdict())
+                saver.save(step, state._asdict() | {"model": split_frozen(state.model)[0]})
             if stopping:
                 log.info("Stopping at step %d; the same command resumes from there.", step)
                 break

@@ -11,9 +11,9 @@ import optax
 from flax import nnx
 from jax import Array
 
-from k3jax.checkpoints.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.model import Model
-from k3jax.model.weights import Matrix, Table
+from k3jax.model.trees import named_leaves, named_variables, with_leaves
+from k3jax.model.weights import Matrix, Table, trained_leaves
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import row_major, shards, spec_of
 from k3jax.training.config import OptimizerConfig
@@ -42,7 +42,10 @@ def learning_rate(config: OptimizerConfig, step: Array, steps: int) -> Array:
 
 
 def init_optimizer(model: Model) -> OptimizerState:
-    variables = {k: v for k, v in named_variables(model).items() if isinstance(v, nnx.Param)}
+    trained = trained_leaves(model, model.config)
+    variables = {
+        k: v for k, v in named_variables(model).items() if k in trained and isinstance(v, nnx.Param)
+    }
 
     def zeros(muon: bool) -> dict[str, Array]:
         return {
@@ -55,7 +58,7 @@ def init_optimizer(model: Model) -> OptimizerState:
 def apply_gradients(
     config: OptimizerConfig,
     model: Model,
-    gradients: Model,
+    gradients: Any,
     state: OptimizerState,
     rate: Array,
     finite: Array | bool = True,

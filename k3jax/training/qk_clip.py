@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.checkpoints.trees import with_leaves
 from k3jax.model.model import Model
+from k3jax.model.trees import with_leaves
 
 
 def clip_heads(model: Model, max_logit: Array, limit: float) -> Model:

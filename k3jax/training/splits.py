@@ -4,19 +4,21 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import tensorstore as ts
+import numpy as np
 
 from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.data.batches import Rows, Windows
+from k3jax.data.packing import PackedConversations
 from k3jax.data.prepare import describe_source, prepare
 from k3jax.data.sources import find_files
-from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest
+from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest, read_tokens
 from k3jax.errors import UserError, require
 from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.config import DataConfig
 
 log = logging.getLogger(__name__)
 
-MOST_HELD_OUT = 2**22
+MOST_HELD_OUT = 2**22  # Tokens.
 
 
 def patterns_of(data: DataConfig) -> dict[str, str]:
@@ -59,9 +61,10 @@ def prepare_split(
             log.warning("%s has changed or gone; the run keeps the tokens it began with.", pattern)
     else:
         files = find_files(pattern)
-        if made and made["source"] != describe_source(files, data.text_field, tokenizer):
+        source = describe_source(files, data.text_field, tokenizer, data.thinking)
+        if made and made["source"] != source:
             delete_store(location)
-        prepare(files, location, tokenizer, data.text_field)
+        prepare(files, location, tokenizer, data.text_field, data.thinking)
     digest = open_split(pattern, run, folder).manifest["sha256"]
     require(
         not resumed or resumed["data"][split] == digest,
@@ -80,15 +83,41 @@ def _looks_like(pattern: str, source: dict[str, Any]) -> bool:
     return found == [(Path(path).name, size) for path, size, _ in source["files"]]
 
 
-def streams(
-    stores: dict[str, TokenStore], holdout: float
-) -> tuple[ts.TensorStore, ts.TensorStore | None]:
-    train = stores["train"].tokens
+def rows_of(stores: dict[str, TokenStore], data: DataConfig) -> tuple[Rows, Rows | None]:
+    """The rows to train on, and those to evaluate on."""
+    cut = _windows if stores["train"].ends is None else _conversations
+    train, held_out = cut(stores["train"], data, 0 if "eval" in stores else data.holdout)
     if "eval" in stores:
-        return train, stores["eval"].tokens
+        cut = _windows if stores["eval"].ends is None else _conversations
+        held_out, _ = cut(stores["eval"], data, 0)
+    return train, held_out
+
+
+def _windows(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows, Rows | None]:
+    tokens, row = store.tokens, (data.sequence_length, store.tokenizer.eos_id)
     if not holdout:
-        return train, None
-    count = train.shape[0]
+        return Windows(tokens, *row), None
+    count = tokens.shape[0]
     border = count - min(max(round(count * holdout), 2), MOST_HELD_OUT)
     require(border >= 2, f"The data set has only {count} tokens, too few to hold some out.")
-    return train[:border], train[border:]
+    return Windows(tokens[:border], *row), Windows(tokens[border:], *row)
+
+
+def _conversations(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows, Rows | None]:
+    """Whole conversations are held out, and none if their share is less than one."""
+    assert store.ends is not None
+    ends = read_tokens(store.ends, 0, store.ends.shape[0])
+    starts, length = np.append(0, ends[:-1]), data.sequence_length
+    most = int(np.sum(starts >= ends[-1] - MOST_HELD_OUT))
+    border = len(ends) - min(int(len(ends) * holdout), most)
+    if np.all(ends[border:] - starts[border:] - 1 > length):  # There is nothing to evaluate on.
+        border = len(ends)
+    train = PackedConversations(store.tokens, starts[:border], ends[:border], length)
+    require(
+        len(train),
+        f"All {train.count:,} conversations are longer than data.sequence_length={length}; raise "
+        f"it, to {train.longest} for the longest.",
+    )
+    if border == len(ends):
+        return train, None
+    return train, PackedConversations(store.tokens, starts[border:], ends[border:], length)

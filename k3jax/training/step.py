@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from k3jax.checkpoints.trees import with_leaves
 from k3jax.model.model import Model
 from k3jax.model.state import Arrays, ByKind, Context, empty_statistics, merge_statistics
+from k3jax.model.trees import with_leaves
+from k3jax.model.weights import trained_leaves
 from k3jax.parallel.replicas import side_by_side, summed_over_replicas
 from k3jax.parallel.scopes import repeated
 from k3jax.training.balancing import balanced_bias
@@ -36,16 +37,17 @@ def eval_step(model: Model, batch: Arrays) -> tuple[Array, Array]:
     return summed_loss(model, batch)[0], batch["weights"].sum()
 
 
-def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByKind]:
+def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Arrays, ByKind]:
     """Accumulates the mean loss, its gradients and the statistics over [A, B, T] micro-batches."""
     total_weight = jnp.maximum(batches["weights"].sum(), 1)
+    trained = trained_leaves(model, model.config)
 
-    def mean_loss(model: Model, batch: Arrays) -> tuple[Array, ByKind]:
-        loss, statistics = summed_loss(model, batch, statistics=True)
+    def mean_loss(trained: Arrays, batch: Arrays) -> tuple[Array, ByKind]:
+        loss, statistics = summed_loss(with_leaves(model, trained), batch, statistics=True)
         return loss / total_weight, statistics
 
-    def compute(model: Model, batch: Arrays) -> tuple[Array, Model, ByKind]:
-        (loss, statistics), gradients = jax.value_and_grad(mean_loss, has_aux=True)(model, batch)
+    def compute(trained: Arrays, batch: Arrays) -> tuple[Array, Arrays, ByKind]:
+        (loss, statistics), gradients = jax.value_and_grad(mean_loss, has_aux=True)(trained, batch)
         return loss, gradients, statistics
 
     def accumulate(totals: Any, batch: Arrays) -> tuple[Any, None]:
@@ -55,8 +57,8 @@ def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Model, ByK
         return (*sums, merge_statistics(totals[2], statistics)), None
 
     if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
-        return compute(model, {name: x[0] for name, x in batches.items()})
-    replicas = side_by_side(model)
+        return compute(trained, {name: x[0] for name, x in batches.items()})
+    replicas = side_by_side(trained)
     zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, replicas), empty_statistics(model.config))
     with repeated("batch", len(batches["tokens"])):
         loss, gradients, statistics = jax.lax.scan(accumulate, zeros, batches)[0]
@@ -81,16 +83,17 @@ def train_step(
     )
     metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
 
+    is_frozen = bool(model.config.lora_rank)  # Clipping and balancing would change the base.
     if "mla" in statistics:
         metrics["max_logit"] = statistics["mla"]["max_logit"].max()
-        if config.qk_clip:
+        if config.qk_clip and not is_frozen:
             peaks = jnp.where(finite, statistics["mla"]["max_logit"], 0)
             model = clip_heads(model, peaks, config.qk_clip)
     if "moe" in statistics:
         load, histogram = statistics["moe"]["load"], statistics["moe"]["histogram"]
         relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
         metrics |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
-        if config.balance_experts:
+        if config.balance_experts and not is_frozen:
             bias = model.stack.moe.body.router.bias[...]
             balanced = balanced_bias(bias, histogram, model.config.experts_per_token)
             bias = jnp.where(finite, balanced, bias)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import matmul
+from pallas_kernels.experts.mxfp4 import Packed, unpack
 
 
 def _tile_rows(rows: int, groups: int) -> int:
@@ -29,24 +30,30 @@ def _over_tiles(
     )
 
 
-def _multiply(x: Array, weights: Array, sizes: Array, transpose: bool = False) -> Array:
+def multiply(x: Array, weights: Array | Packed, sizes: Array, transpose: bool = False) -> Array:
+    """`tiled_matmul` with no gradient."""
+
+    def matrix_of(group: Any) -> Array:
+        one = jax.tree.map(lambda part: part[group], weights)
+        matrix = unpack(one, x.dtype) if isinstance(one, Packed) else one
+        return matrix.T if transpose else matrix
+
     rows, tile = len(x), _tile_rows(len(x), len(sizes))
     x = jnp.pad(x, [(0, tile), (0, 0)])
 
     def update(group: Array, start: Array, _: Array, out: Array) -> Array:
         # Rows past the group's end get wrong values, which the next group overwrites.
-        matrix = weights[group].T if transpose else weights[group]
-        product = matmul(jax.lax.dynamic_slice_in_dim(x, start, tile), matrix, x.dtype)
+        product = matmul(jax.lax.dynamic_slice_in_dim(x, start, tile), matrix_of(group), x.dtype)
         return jax.lax.dynamic_update_slice_in_dim(out, product, start, 0)
 
-    out = jnp.zeros((len(x), weights.shape[1 if transpose else 2]), jnp.float32)
+    out = jnp.zeros((len(x), jax.eval_shape(matrix_of, 0).shape[1]), jnp.float32)
     return _over_tiles(sizes, rows, tile, update, out)[:rows].astype(x.dtype)
 
 
 @jax.custom_vjp
 def tiled_matmul(x: Array, weights: Array, sizes: Array) -> Array:
     """See `grouped_matmul`."""
-    return _multiply(x, weights, sizes)
+    return multiply(x, weights, sizes)
 
 
 def _backward(residuals: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
@@ -61,7 +68,7 @@ def _backward(residuals: tuple[Array, ...], d_out: Array) -> tuple[Any, ...]:
         return jax.lax.dynamic_update_index_in_dim(d_weights, total, group, 0)
 
     d_weights = _over_tiles(sizes, rows, tile, update, jnp.zeros(weights.shape, jnp.float32))
-    return _multiply(d_out, weights, sizes, transpose=True), d_weights.astype(weights.dtype), None
+    return multiply(d_out, weights, sizes, transpose=True), d_weights.astype(weights.dtype), None
 
 
-tiled_matmul.defvjp(lambda *arguments: (_multiply(*arguments), arguments), _backward)
+tiled_matmul.defvjp(lambda *arguments: (multiply(*arguments), arguments), _backward)

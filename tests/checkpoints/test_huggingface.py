@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 
 import k3jax
 from k3jax.checkpoints import mxfp4
-from k3jax.checkpoints.trees import named_leaves
 from k3jax.errors import UserError
+from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, assert_trees_close, golden
 
 NORM = "model.layers.1.block_sparse_moe.routed_expert_norm.weight"

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import k3jax
-from k3jax.checkpoints.trees import with_leaves
 from k3jax.errors import UserError
 from k3jax.inference.sampling import sample
+from k3jax.model.trees import with_leaves
 from tests.helpers import toy_model
 
 PROMPTS = [[5], [1, 2, 3, 4, 5, 6, 7], [9, 8]]

@@ -7,12 +7,19 @@ import optax
 import pytest
 
 import k3jax
-from k3jax.checkpoints.hf_names import origin_of
-from k3jax.checkpoints.trees import named_leaves
+from k3jax.checkpoints.hf_names import place_of
 from k3jax.model.state import Context, empty_cache
+from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, golden, l2_error, relative_error
 
 NAMES = ["k3-text", "k3-mxfp4", "kimi-linear"]
+
+
+def as_weight(place, tensor):
+    if place.part:
+        size, stride, offset = place.part
+        tensor = tensor.reshape(-1, stride, tensor.shape[-1])[:, offset : offset + size]
+    return tensor.reshape(place.shape[::-1]).T if place.transposed else tensor
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -36,10 +43,10 @@ def test_logits_loss_and_gradients(name):
     }
     compared = set()
     for path, grad in named_leaves(jax.device_get(grads)).items():
-        origin = origin_of(path, grad.shape, model.config)
-        for index, tensor in np.ndenumerate(origin.names):
+        place = place_of(path, grad.shape, model.config)
+        for index, tensor in np.ndenumerate(place.names):
             if tensor in wanted:
-                assert relative_error(grad[index], origin.convert(wanted[tensor])) <= 2e-3, tensor
+                assert relative_error(grad[index], as_weight(place, wanted[tensor])) <= 2e-3, tensor
                 compared.add(tensor)
             elif name != "k3-mxfp4":  # That one has only a selection.
                 assert not grad[index].any(), tensor

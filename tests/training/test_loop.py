@@ -12,9 +12,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import k3jax
-from k3jax.checkpoints.trees import named_leaves
 from k3jax.cli.main import main
 from k3jax.errors import UserError
+from k3jax.model.trees import named_leaves
 from k3jax.training import loop
 from k3jax.training.metrics import read_metrics
 from tests.helpers import ROOT, assert_trees_close

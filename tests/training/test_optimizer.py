@@ -6,7 +6,7 @@ import pytest
 from jax import P
 
 import k3jax
-from k3jax.checkpoints.trees import named_leaves, with_leaves
+from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.muon import muon_update
 from k3jax.training.optimizer import apply_gradients, init_optimizer, learning_rate

@@ -1,8 +1,8 @@
 import jax
 import numpy as np
 
-from k3jax.checkpoints.trees import named_leaves
 from k3jax.model.state import Context
+from k3jax.model.trees import named_leaves
 from k3jax.training.qk_clip import clip_heads
 from tests.helpers import toy_batch, toy_model
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import k3jax
-from k3jax.checkpoints.trees import named_leaves
+from k3jax.model.trees import named_leaves
 from tests.helpers import assert_trees_close, l2_error, toy_batch, toy_model
 from tests.training.steps import take_steps
 

@@ -1,0 +1,17 @@
+"""Fine-tunes the run of `tiny` on synthetic conversations, in which it learns to call tools."""
+
+from ml_collections import ConfigDict
+
+import k3jax
+
+
+def get_config() -> ConfigDict:
+    config = k3jax.get_config("tiny")
+    config.init_from = "./runs/tiny"
+    config.steps = 420
+    config.data.update(
+        train="sample:chat", eval="sample:chat_held_out", batch_size=2, sequence_length=1280
+    )
+    config.optimizer.update(weight_decay=0.01)
+    config.mesh.update(data=1, context=-1)  # Two rows cannot be shared out, but their tokens can.
+    return config

@@ -1,0 +1,69 @@
+"""Changes how a model's weights are held, on the devices and a layer at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+
+from k3jax.model import lora
+from k3jax.model.accounting import abstract_model
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model, create_model
+from k3jax.model.quantization import pack
+from k3jax.model.trees import named_leaves, named_variables, with_leaves
+from k3jax.model.weights import trained_leaves
+from k3jax.parallel.sharding import shard, spec
+from pallas_kernels.experts.mxfp4 import Packed, unpack
+
+
+def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
+    """The same model under `config`: its adapters are merged, its experts packed or decoded as
+    `config` asks, and any adapters of `config` are new. Unchanged weights are not copied."""
+    target = abstract_model(config, dtype)
+    have, wanted = named_leaves(model), named_variables(target)
+    arrays = {name: have[name] for name in wanted if name in have and ".lora." not in name}
+    for name, variable in wanted.items():
+        adapter, matrix = name.replace(".body.", ".lora."), name.removesuffix(".codes")
+        split, like = variable.get_metadata().get("stays_split"), variable.get_value()
+        if f"{adapter}.down" in have:
+            factors = (have[f"{adapter}.down"], have[f"{adapter}.up"])
+            arrays[name] = _merge(model.config, _spec(like), arrays[name], *factors)
+        elif name not in have and matrix in have:
+            specs = Packed(_spec(like), _spec(wanted[f"{matrix}.scales"].get_value()))
+            arrays[name], arrays[f"{matrix}.scales"] = _by_layer(pack, split, specs, have[matrix])
+        elif f"{name}.codes" in have:
+            packed = Packed(have[f"{name}.codes"], have[f"{name}.scales"])
+            decode = functools.partial(unpack, dtype=like.dtype)
+            arrays[name] = _by_layer(decode, split, _spec(like), packed)
+    if config.lora_rank:
+        arrays |= jax.jit(lambda: trained_leaves(create_model(config, seed), config))()
+    return with_leaves(target, arrays).with_origin(model.origin)
+
+
+def _spec(stack: Any) -> Any:
+    """Of one layer."""
+    return None if spec() is None else jax.P(*stack.sharding.spec[1:])
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _merge(config: ModelConfig, layout: Any, *stacks: Array) -> Array:
+    def one(layer: tuple[Array, ...]) -> Array:
+        matrix, down, up = layer
+        return lora.merged(config, matrix, shard(down), shard(up), layout)
+
+    return jax.lax.map(one, stacks)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _by_layer(function: Callable[[Any], Any], split: Any, specs: Any, stacks: Any) -> Any:
+    """Applies `function` to each layer as it is used, with no group of MXFP4 across devices."""
+
+    def one(layer: Any) -> Any:
+        if spec() is None:
+            return function(layer)
+        layer = jax.tree.map(lambda x: shard(x, *split), layer)
+        return jax.reshard(jax.shard_map(function, out_specs=spec(*split))(layer), specs)
+
+    return jax.lax.map(one, stacks)

@@ -1,0 +1,137 @@
+"""`k3jax.save`: a model in the layout of Moonshot's releases."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax.numpy as jnp
+from tqdm.auto import tqdm
+
+from k3jax.checkpoints import hf_config
+from k3jax.checkpoints.conversion import convert
+from k3jax.checkpoints.hf_origin import LAYOUT
+from k3jax.checkpoints.hf_tensors import INDEX, SINGLE
+from k3jax.checkpoints.hf_writing import Batch, tensor_batches
+from k3jax.checkpoints.shard_files import DTYPES, write_file
+from k3jax.errors import require
+from k3jax.files import json_bytes, new_folder, write_atomically
+from k3jax.model.model import Model
+from k3jax.parallel.hosts import failing_together, is_first_host
+from k3jax.parallel.sharding import mesh_of
+from k3jax.text import tokenizer as tokenizers
+
+log = logging.getLogger(__name__)
+
+FILE_BYTES = 5 * 10**9  # A file ends with the first layer that fills it.
+
+
+def save(
+    model: Model,
+    folder: str | os.PathLike[str],
+    *,
+    tokenizer: tokenizers.Tokenizer | None = None,
+    dtype: Any = jnp.bfloat16,
+    packed: bool | None = None,
+) -> None:
+    """Writes a Hugging Face folder, which appears whole or not at all. Adapters are merged in.
+
+    In a job of several processes every one calls this, and the first writes.
+
+    Args:
+        model: The model.
+        folder: A new or empty folder, local or in gs://.
+        tokenizer: By default, the one that the model was loaded or trained with, if any.
+        dtype: bfloat16 or float32. What K3's release keeps in float32 is never rounded.
+        packed: Whether to write the routed experts in MXFP4. By default they are if the model
+            holds them so, or was trained for it.
+
+    Raises:
+        ValueError: The folder is not empty, or the experts' sizes do not suit MXFP4.
+    """
+    require(isinstance(model, Model), f"save takes a model and then a folder, not {type(model)}.")
+    name = jnp.dtype(dtype).name
+    require(name in ("bfloat16", "float32"), f"dtype must be bfloat16 or float32, not {name}.")
+    config = model.config.plain(model.config.uses_mxfp4 if packed is None else packed)
+    # Packed experts are decoded one at a time as they are written, not all at once.
+    held = dataclasses.replace(
+        config, packed_experts=config.uses_mxfp4 or model.config.packed_experts
+    )
+    files = _small_files(model, tokenizer)
+    original = json.loads(files.pop("config.json", b"null"))
+    described = json_bytes(hf_config.describe(config, original, name))
+
+    with contextlib.ExitStack() as stack:
+        with failing_together():
+            place = stack.enter_context(new_folder(folder)) if is_first_host() else None
+        stack.enter_context(mesh_of(model))
+        model = convert(model, held, model.embedding.dtype)
+        shards = _into_files(list(tensor_batches(model, name, config.packed_experts)))
+        for file, batches in tqdm(
+            shards.items(), "Writing", unit="file", delay=2, disable=not place
+        ):
+            _write_shard(place and place / file, batches)
+        with failing_together():
+            # In a bucket, the config marks the folder as whole.
+            for file, data in (files | {INDEX: _index(shards), "config.json": described}).items():
+                if place:
+                    write_atomically(place / file, data)
+            stack.close()
+    if original and "vision_config" in original and is_first_host():
+        log.warning("%s has the text model only: k3jax keeps no vision tensors.", folder)
+
+
+def _small_files(model: Model, tokenizer: tokenizers.Tokenizer | None) -> dict[str, bytes]:
+    files = {name: data for name, data in model.origin.files.items() if name != LAYOUT}
+    if tokenizer is None:
+        return files
+    require(
+        isinstance(tokenizer, tokenizers.Tokenizer)
+        and tokenizer.vocab_size <= (model.config.vocab_size or 0),
+        "tokenizer must come from k3jax.load_tokenizer, and have no more ids than the model.",
+    )
+    return {k: v for k, v in files.items() if k not in tokenizers.FILES} | tokenizer.to_files()
+
+
+def _bytes(batch: Batch) -> int:
+    return len(batch.names) * math.prod(batch.shape) * DTYPES[batch.dtype].itemsize
+
+
+def _into_files(layers: list[list[Batch]]) -> dict[str, list[Batch]]:
+    files: list[list[Batch]] = []
+    for batches in layers:
+        if not files or sum(map(_bytes, files[-1])) >= FILE_BYTES:
+            files.append([])
+        files[-1] += batches
+    for batches in files:  # The widest first, so that every tensor is aligned.
+        batches.sort(key=lambda batch: -DTYPES[batch.dtype].itemsize)
+    if len(files) == 1:
+        return {SINGLE: files[0]}
+    return {f"model-{i:05}-of-{len(files):05}.safetensors": x for i, x in enumerate(files, 1)}
+
+
+def _index(shards: dict[str, list[Batch]]) -> bytes:
+    every = [(file, batch) for file, batches in shards.items() for batch in batches]
+    places = {name: file for file, batch in every for name in batch.names}
+    total = sum(_bytes(batch) for _, batch in every)
+    return json_bytes({"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _write_shard(path: Any, batches: list[Batch]) -> None:
+    """With no path, this process only takes its part in gathering the tensors."""
+    gathered: Iterator[Any] = (batch.fetch() for batch in batches)
+    layout = {name: (batch.dtype, batch.shape) for batch in batches for name in batch.names}
+    with failing_together():
+        try:
+            if path:
+                write_file(path, layout, (tensor for each in gathered for tensor in each))
+        except OSError:
+            for _ in gathered:  # Or the other processes would wait for this one for ever.
+                pass
+            raise
+        for _ in gathered:
+            pass

@@ -1,0 +1,125 @@
+"""`k3jax chat`."""
+
+import argparse
+import contextlib
+import re
+import secrets
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from k3jax.checkpoints.loading import Checkpoint
+from k3jax.cli.models import load_model
+from k3jax.errors import UserError, require
+from k3jax.files import as_path, parse_any_json
+from k3jax.inference.generate import check_sampling, stream
+from k3jax.model.model import Model
+from k3jax.text.messages import Message
+from k3jax.text.reply import Delta
+from k3jax.text.tokenizer import Tokenizer, load_tokenizer
+
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A reply must not drive the terminal.
+
+
+class _Screen:
+    """Shows deltas as they come, with a label wherever their kind changes."""
+
+    def __init__(self) -> None:
+        self._kind: str | None = None
+
+    def show(self, deltas: Iterable[Delta]) -> None:
+        for delta in deltas:
+            [(kind, text)] = delta.items()
+            if kind == "tool_calls":
+                function = text[0]["function"]
+                if "name" in function:
+                    self.end()
+                    self._write("call", f"{function['name']} ")
+                self._write("call", function["arguments"])
+            else:
+                self._write("assistant" if kind == "content" else "thinking", text)
+
+    def _write(self, kind: str, text: str) -> None:
+        if kind != self._kind:
+            self.end()
+            self._kind, text = kind, f"{kind}: {text}"
+        print(_CONTROL.sub("\ufffd", text), end="", flush=True)
+
+    def end(self) -> None:
+        if self._kind:
+            print(flush=True)
+        self._kind = None
+
+
+def _ask(label: str) -> str:
+    """Piped input is echoed, so that the output reads as a transcript."""
+    label = _CONTROL.sub("\ufffd", label) + ": "
+    if sys.stdin.isatty():
+        return input(label)
+    text = input().lstrip("\ufeff").removesuffix("\r")
+    print(label + text, flush=True)
+    return text
+
+
+def _read_tools(name: str) -> Any:
+    path = as_path(name)
+    require(path.is_file(), f"There is no file {name}; --tools takes a JSON list of tools.")
+    value = parse_any_json(path.read_bytes(), name)
+    return value.get("tools", [value]) if isinstance(value, dict) else value
+
+
+def _reply(
+    model: Model, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
+) -> Message:
+    parser, screen = tokenizer.reply_parser(options.thinking_effort != "none"), _Screen()
+    seed = secrets.randbits(31) if options.seed is None else options.seed
+    settings = (options.max_new_tokens, options.temperature, options.top_p, seed)
+    with contextlib.suppress(KeyboardInterrupt):  # It ends this reply, not the chat.
+        for new in stream(model, [prompt], *settings, {*parser.stop_ids, *model.config.stop_ids}):
+            screen.show(parser.feed(new.values()))
+            if parser.done:
+                break
+    screen.show(parser.finish())
+    screen.end()
+    message = parser.message
+    if parser.finish_reason == "length":
+        print("[The reply was cut off. --max_new_tokens sets its limit.]")
+    if parser.finish_reason != "tool_calls":
+        message.pop("tool_calls", None)
+    return message
+
+
+def run(options: argparse.Namespace) -> None:
+    check_sampling(options.max_new_tokens, options.temperature, options.top_p, options.seed or 0)
+    Checkpoint(options.model)
+    tokenizer = load_tokenizer(options.model)
+    effort = options.thinking_effort
+    template: dict[str, Any] = {"thinking": effort != "none", "thinking_effort": effort}
+    if options.tools:
+        template["tools"] = _read_tools(options.tools)
+    try:
+        tokenizer.encode_chat([{"role": "user", "content": "Hi"}], **template)
+    except UserError as error:
+        raise UserError(f"{options.tools or options.model}: {error}") from None
+    model = load_model(options)
+    messages = [{"role": "system", "content": options.system}] if options.system else []
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Gives `input` its editing and history.
+        print("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+
+    with contextlib.suppress(EOFError):
+        while True:
+            # The user plays the tools, if there are any.
+            calls = messages[-1].get("tool_calls", []) if messages and options.tools else []
+            for call in calls:
+                result = _ask(f"result of {call['function']['name']}")
+                messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
+            if not calls:
+                if not (text := _ask("user")).strip():
+                    continue
+                messages.append({"role": "user", "content": text})
+            prompt = tokenizer.encode_chat(messages, **template)
+            messages.append(_reply(model, tokenizer, prompt, options))
+    if sys.stdin.isatty():
+        print()

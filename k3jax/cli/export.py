@@ -1,0 +1,34 @@
+"""`k3jax export`."""
+
+import argparse
+
+import jax
+
+from k3jax.checkpoints.export import save
+from k3jax.checkpoints.loading import Checkpoint, load
+from k3jax.cli.models import mesh_context
+from k3jax.files import check_unused
+from k3jax.parallel.hosts import failing_together, is_first_host
+from k3jax.parallel.launch import connect_hosts
+from k3jax.text.tokenizer import RANKS_FILE, load_tokenizer
+
+
+def run(options: argparse.Namespace) -> None:
+    connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
+    dtype = "float32" if options.format == "float32" else "bfloat16"
+    packed = options.format and options.format == "mxfp4"
+    with failing_together():  # All that can fail early does, since a large model loads slowly.
+        check_unused(options.output)
+        config = Checkpoint(options.model).config.plain(bool(packed))
+        tokenizer = options.tokenizer and load_tokenizer(options.tokenizer)
+    with mesh_context(options.mesh or ("fsdp=-1" if jax.process_count() > 1 else None)):
+        # In its own dtype or better, so that adapters are merged before anything is rounded.
+        model = load(options.model, "float32" if "float32" in (dtype, config.dtype) else dtype)
+        save(model, options.output, tokenizer=tokenizer, dtype=dtype, packed=packed)
+    if is_first_host():
+        experts = " with MXFP4 experts" * (
+            model.config.packed_experts if packed is None else packed
+        )
+        has_tokenizer = tokenizer or RANKS_FILE in model.origin.files
+        lack = "" if has_tokenizer else " It has no tokenizer, since the source has none."
+        print(f"{options.output} holds the model in {dtype}{experts}.{lack}")

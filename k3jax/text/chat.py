@@ -1,0 +1,102 @@
+"""A tokenizer's chat methods: conversations to ids and replies back, in the model's own format."""
+
+import abc
+import functools
+import inspect
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from k3jax.errors import UserError, require
+from k3jax.text import xtml
+from k3jax.text.jinja import Template
+from k3jax.text.messages import Message, Segment, check_conversation
+from k3jax.text.parsers import TemplateParser, XtmlParser
+from k3jax.text.reply import ReplyParser
+
+_TURN_ENDS = (xtml.END, "<|im_end|>", "[EOS]")  # K3's, Kimi Linear's, and any document's.
+_XTML_OPTIONS = list(inspect.signature(xtml.render).parameters)[2:]
+
+
+class Chat(abc.ABC):
+    special_ids: dict[str, int]
+    config: dict[str, Any]
+    chat_template: str | None
+
+    @abc.abstractmethod
+    def encode(self, text: str, allow_special: bool = False) -> list[int]: ...
+
+    @abc.abstractmethod
+    def bytes_of(self, token: int) -> bytes: ...
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids that end an assistant's turn."""
+        return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)
+
+    def encode_chat(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
+    ) -> list[int]:
+        """The prompt for OpenAI-style messages and tools. docs/chat.md describes the options.
+
+        Raises:
+            ValueError: A message or an option is invalid.
+        """
+        segments = self._render(messages, tools, options, training=False)
+        return [token for text, special, _ in segments for token in self.encode(text, special)]
+
+    def encode_for_training(
+        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
+    ) -> tuple[list[int], list[bool]]:
+        """A whole conversation's ids, and whether each is one that the model would write."""
+        ids: list[int] = []
+        mask: list[bool] = []
+        options["add_generation_prompt"] = False
+        for text, special, trained in self._render(messages, tools, options, training=True):
+            ids += self.encode(text, special)
+            mask += [trained] * (len(ids) - len(mask))
+        return ids, mask
+
+    def reply_parser(self, thinking: bool = True, stop: Iterable[str] = ()) -> ReplyParser:
+        """For what the model writes after a prompt. Any of `stop` in its content ends it."""
+        kind = TemplateParser if self.chat_template else XtmlParser
+        thinking = thinking and kind is XtmlParser
+        return kind(self.bytes_of, self.special_ids, self.stop_ids, thinking, stop)
+
+    def parse_reply(self, ids: Iterable[int], thinking: bool = True) -> Message:
+        """The assistant message that a whole reply stands for."""
+        parser = self.reply_parser(thinking)
+        parser.feed(ids)
+        parser.finish()
+        return parser.message
+
+    @functools.cached_property
+    def _template(self) -> Template:
+        named = {k: v for k, v in self.config.items() if k.endswith("_token")}
+        spelt = {k: v.get("content") if isinstance(v, dict) else v for k, v in named.items()}
+        variables = {k: v for k, v in spelt.items() if isinstance(v, str)}
+        return Template(self.chat_template or "", self.special_ids, variables)
+
+    def _render(
+        self, messages: Any, tools: Any, options: dict[str, Any], training: bool
+    ) -> list[Segment]:
+        check_conversation(messages, tools)
+        try:
+            if self.chat_template:
+                render = self._template.render_for_training if training else self._template.render
+                return render(messages, tools, **options)
+            self._check_xtml(options)
+            return xtml.render(messages, tools, **options)
+        except (TypeError, RecursionError) as error:
+            raise UserError(f"Tools and arguments must be plain, shallow JSON: {error}.") from None
+
+    def _check_xtml(self, options: dict[str, Any]) -> None:
+        require(
+            {xtml.OPEN, xtml.CLOSE, xtml.SEP, xtml.END} <= self.special_ids.keys(),
+            "This tokenizer has neither XTML's tokens nor a chat template; put the model's "
+            "chat_template.jinja beside its tiktoken.model.",
+        )
+        for name in options:
+            require(
+                name in _XTML_OPTIONS,
+                f"There is no chat option {name}, only {', '.join(_XTML_OPTIONS)}.",
+            )

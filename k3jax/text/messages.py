@@ -1,0 +1,74 @@
+"""What every chat template takes and gives: OpenAI's messages in, segments of text out."""
+
+from typing import Any, NamedTuple
+
+from k3jax.errors import UserError, require
+
+ROLES = ("system", "user", "assistant", "tool")
+IMAGE_PARTS = ("image", "image_url")
+_TEXT_FIELDS = ("name", "tool", "reasoning_content", "reasoning")
+
+Message = dict[str, Any]
+
+
+class Segment(NamedTuple):
+    """Each is encoded alone, so no token spans two, and text cannot spell a control token."""
+
+    text: str
+    special: bool = False  # Whether the spelling of a special token stands for its id.
+    trained: bool = False  # Whether the model writes it, so that fine-tuning has a loss on it.
+
+
+def function_of(call: Message) -> Message:
+    """What holds a call's name and arguments."""
+    return call.get("function") or call
+
+
+def is_trained(message: Message) -> bool:
+    """OpenAI's fine-tuning files turn an assistant message's loss off with a `weight` of 0."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def check_conversation(messages: Any, tools: Any) -> None:
+    """Checks the shape of everything that a template reads."""
+    require(
+        isinstance(messages, list | tuple),
+        'messages must be a list, like [{"role": "user", "content": "Hi"}].',
+    )
+    _check_objects(tools, "tools")
+    for number, message in enumerate(messages):
+        try:
+            _check_message(message)
+        except UserError as error:
+            raise UserError(f"messages[{number}]: {error}") from None
+
+
+def _check_objects(values: Any, name: str) -> None:
+    is_list = isinstance(values, list | tuple) and all(isinstance(x, dict) for x in values)
+    require(values is None or is_list, f"{name} must be a list of objects, not {values!r:.60}.")
+
+
+def _check_message(message: Any) -> None:
+    require(isinstance(message, dict), f"a message must be an object, not {message!r:.60}.")
+    role, content = message.get("role"), message.get("content")
+    require(role in ROLES, f"the role must be {' or '.join(ROLES)}, not {role!r:.60}.")
+    for key in _TEXT_FIELDS:
+        value = message.get(key)
+        require(isinstance(value, str | None), f"{key} must be text, not {value!r:.60}.")
+    require(
+        isinstance(content, str | list | tuple | None),
+        f"content must be text or a list of parts, not {content!r:.60}.",
+    )
+    if not isinstance(content, str):
+        _check_objects(content, "content")
+        for part in content or ():
+            require(
+                part.get("type") in IMAGE_PARTS or isinstance(part.get("text"), str),
+                f'a part must be an image or like {{"type": "text", "text": "Hi"}}, not '
+                f"{part!r:.60}.",
+            )
+    for key in ("tools", "tool_calls"):
+        _check_objects(message.get(key), key)
+    for function in map(function_of, message.get("tool_calls") or ()):
+        name = function.get("name") if isinstance(function, dict) else None
+        require(name and isinstance(name, str), "each tool call needs a function with a name.")

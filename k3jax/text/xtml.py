@@ -1,0 +1,221 @@
+"""XTML, Kimi K3's chat format. The wording of the option messages is part of that format."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from k3jax.errors import UserError, require
+from k3jax.text.arguments import split_arguments
+from k3jax.text.messages import IMAGE_PARTS, Message, Segment, function_of, is_trained
+
+OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
+IMAGE = "<|kimi_image_placeholder|>"
+EFFORTS = ("low", "high", "max")
+
+_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
+_MORE_TOOLS = (
+    "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
+    "You have access to all existing and extended tools.\n"
+    "Here are the specs for the extended tools.\n\n"
+)
+_EFFORT = (
+    "`thinking_effort` guides on how much to think in your thinking channel (not including the "
+    "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
+    "Now the system is invoked with `thinking_effort={}`."
+)
+_INVOKED = "The system is invoked with `{}={}`.\n"
+_CHOICES = {
+    "required": "You MUST call tools in the next message.",
+    "none": "You MUST NOT call any tools in the next message.",
+}
+_RAW_JSON = (
+    "Your response must be raw JSON data without markdown code blocks (```json) or any additional "
+    "formatting."
+)
+_SCHEMA = "\nThe JSON data must match the following schema:\n"
+
+
+def render(
+    messages: Sequence[Message],
+    tools: Sequence[Message] | None = None,
+    *,
+    thinking: bool = True,
+    thinking_effort: str | None = "max",
+    tool_choice: Any = None,
+    response_format: Message | None = None,
+    add_generation_prompt: bool = True,
+    image_prompts: Sequence[str] | None = None,
+) -> list[Segment]:
+    """Takes what `check_conversation` has passed. docs/chat.md describes the options."""
+    require(isinstance(thinking, bool), f"thinking must be true or false, not {thinking!r}.")
+    images = _Images(image_prompts)
+    segments = _option("tool-declare", _TOOLS + _json_block(tools)) if tools else []
+    if thinking and thinking_effort is not None:
+        require(
+            thinking_effort in EFFORTS,
+            f"thinking_effort must be {' or '.join(EFFORTS)}, or None, not {thinking_effort!r}.",
+        )
+        segments += _option("thinking-effort", _EFFORT.format(thinking_effort))
+    for message, attributes in _with_attributes(messages):
+        if message["role"] == "system" and message.get("tools"):
+            segments += _option("tool-declare", _MORE_TOOLS + _json_block(message["tools"]))
+        elif message["role"] == "assistant":
+            segments += _opening("message", attributes) + _turn(message, thinking, images)
+        else:
+            segments += _message(attributes, images.content(message.get("content")))
+    images.check_all_used()
+    # These come last, so that they leave the ids of the history as they were.
+    if isinstance(tool_choice, str) and tool_choice in _CHOICES:
+        body = _INVOKED.format("tool_choice", tool_choice) + _CHOICES[tool_choice]
+        segments += _option("tool-choice", body)
+    segments += _response_format(response_format or {})
+    if add_generation_prompt:
+        segments += _opening("message", {"role": "assistant"})
+        segments += _opening("think" if thinking else "response")
+    return [segment for segment in segments if segment.text]
+
+
+def _opening(name: str, attributes: dict[str, str] | None = None) -> list[Segment]:
+    texts = [name]
+    for key, value in (attributes or {}).items():
+        texts += [f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"']
+    return [Segment(OPEN, True), *map(Segment, texts), Segment(SEP, True)]
+
+
+def _closing(name: str) -> list[Segment]:
+    return [Segment(CLOSE, True), Segment(name), Segment(SEP, True)]
+
+
+def _element(name: str, body: list[Segment], /, **attributes: str) -> list[Segment]:
+    return _opening(name, attributes) + body + _closing(name)
+
+
+def _message(attributes: dict[str, str], body: list[Segment]) -> list[Segment]:
+    return [*_element("message", body, **attributes), Segment(END, True)]
+
+
+def _option(kind: str, body: str) -> list[Segment]:
+    return _message({"role": "system", "type": kind}, [Segment(body)])
+
+
+def _json_block(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+    return f"```json\n{text}\n```"
+
+
+def _response_format(wanted: Message) -> list[Segment]:
+    require(isinstance(wanted, dict), f"response_format must be an object, not {wanted!r:.60}.")
+    kind = wanted.get("type")
+    if kind not in ("json_object", "json_schema"):
+        return []
+    body = _INVOKED.format("response_format", kind) + _RAW_JSON
+    if kind == "json_schema":
+        described: Any = wanted.get("json_schema")
+        require(
+            isinstance(described, dict) and "schema" in described,
+            "A response_format of type json_schema needs json_schema.schema.",
+        )
+        body += _SCHEMA + _json_block(described["schema"])
+    return _option("response-format", body)
+
+
+def _turn(message: Message, thinking: bool, images: "_Images") -> list[Segment]:
+    """What follows an assistant message's opening tag."""
+
+    def written(segments: Iterable[Segment]) -> list[Segment]:
+        # Of the special segments, the model writes the markers but no image.
+        markers = (OPEN, CLOSE, SEP, END)
+        return [
+            x._replace(trained=is_trained(message) and (not x.special or x.text in markers))
+            for x in segments
+        ]
+
+    channels = []
+    if thinking:
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        channels += _element("think", images.content(reasoning))
+    channels += _element("response", images.content(message.get("content")))
+    prompted = len(_opening("think"))
+    segments = channels[:prompted] + written(channels[prompted:])
+    if calls := message.get("tool_calls"):
+        segments += written(_opening("tools"))
+        for index, function in enumerate(map(function_of, calls), 1):
+            segments += written(_opening("call", {"tool": function["name"], "index": str(index)}))
+            arguments = split_arguments(function.get("arguments"))
+            if arguments is None:  # Shown as history, but never taught.
+                segments += _element("json", images.content(function["arguments"]), type="object")
+            for key, kind, text in arguments or ():
+                segments += written(_element("argument", images.content(text), key=key, type=kind))
+            segments += written(_closing("call"))
+        segments += written(_closing("tools"))
+    return segments + written([*_closing("message"), Segment(END, True)])
+
+
+def _with_attributes(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:
+    """The messages in the order that they are shown, each with the attributes of its tag."""
+    calls: Sequence[Message] = ()
+    answered = 0
+    for are_results, run in itertools.groupby(messages, lambda x: x["role"] == "tool"):
+        if are_results:
+            for result, name in _in_call_order(list(run), calls):
+                answered += 1
+                if not name and answered <= len(calls):
+                    name = function_of(calls[answered - 1])["name"]
+                if not name:
+                    raise UserError(
+                        "A tool message answers no call of the assistant message before it; give "
+                        "it that call's id as tool_call_id, or the tool's name as name."
+                    )
+                yield result, {"role": "tool", "tool": name, "index": str(answered)}
+            continue
+        for message in run:
+            if message["role"] == "assistant":
+                calls, answered = message.get("tool_calls") or (), 0
+            named = {"name": message["name"]} if message.get("name") else {}
+            yield message, {"role": message["role"], **named}
+
+
+def _in_call_order(
+    results: list[Message], calls: Sequence[Message]
+) -> list[tuple[Message, str | None]]:
+    """Each result with its tool's name. Unless every one has a call's id, none is moved."""
+    known = [call.get("id") for call in calls]
+    ids = [result.get("tool_call_id") or result.get("id") for result in results]
+    if not all(each is not None and each in known for each in ids):
+        return [(result, result.get("tool") or result.get("name")) for result in results]
+    pairs = sorted(zip(map(known.index, ids), results, strict=True), key=lambda pair: pair[0])
+    return [(result, function_of(calls[place])["name"]) for place, result in pairs]
+
+
+class _Images:
+    """Hands out `image_prompts` in order, to image parts and to placeholders in text."""
+
+    def __init__(self, prompts: Sequence[str] | None):
+        is_list = isinstance(prompts, list | tuple) and all(isinstance(x, str) for x in prompts)
+        require(prompts is None or is_list, "image_prompts must be a list of strings.")
+        self._prompts, self._used = prompts, 0
+
+    def content(self, content: str | Sequence[Message] | None) -> list[Segment]:
+        parts = [{"text": content}] if isinstance(content, str) else content or ()
+        segments = []
+        for part in parts:
+            if part.get("type") in IMAGE_PARTS:
+                segments.append(self._next())
+                continue
+            first, *rest = [part["text"]] if self._prompts is None else part["text"].split(IMAGE)
+            segments.append(Segment(first))
+            for text in rest:
+                segments += [self._next(), Segment(text)]
+        return segments
+
+    def _next(self) -> Segment:
+        prompts, self._used = self._prompts or (), self._used + 1
+        return Segment(prompts[self._used - 1] if self._used <= len(prompts) else IMAGE, True)
+
+    def check_all_used(self) -> None:
+        count = self._used if self._prompts is None else len(self._prompts)
+        require(
+            count == self._used,
+            f"The messages hold {self._used} image(s), but image_prompts has {count}.",
+        )
