@@ -218,6 +218,7 @@ def cases() -> dict[str, Callable[[], Row]]:
     found["decode"] = _decode
     if platform != "gpu":
         found["convolution and norm"] = device_checks.convolution_and_norm
+    found["MXFP4 experts"] = device_checks.packed_experts
     found["training"] = _training_step
     if platform == "tpu" and importlib.util.find_spec("tokamax"):
         found["tokamax"] = partial(_peer, _tokamax, chosen, peers.from_heads_first)

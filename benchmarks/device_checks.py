@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.kda_job import Job
+from k3jax.model.quantization import pack
 from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.devices import target_platform
+from pallas_kernels.experts.api import grouped_matmul
+from pallas_kernels.experts.mxfp4 import unpack
 from pallas_kernels.gated_norm.api import gated_norm
 
 LIMITS = {"Output error": 1e-2, "Gradient error": 3e-2}  # Relative L2, as in the tests.
@@ -103,3 +106,16 @@ def convolution_and_norm() -> dict[str, Any]:
     kernels = {"implementation": "tpu", "interpret": True} if on_cpu else {}
     want = _results(functools.partial(run, {"implementation": "xla"}), *inputs)
     return compare(_results(functools.partial(run, kernels), *inputs), want)
+
+
+def packed_experts() -> dict[str, Any]:
+    """The grouped matmul on MXFP4, against XLA's on the decoded matrices."""
+    on_cpu = target_platform() == "cpu"
+    rng, (inputs, outputs) = np.random.default_rng(0), (128, 128) if on_cpu else (3584, 3072)
+    sizes = jnp.array([1, 0, 150, 7, 42])
+    packed = jax.jit(pack)(rng.standard_normal((len(sizes), inputs, outputs), np.float32))
+    x = jnp.asarray(rng.standard_normal((200, inputs)), jnp.bfloat16)
+    kernel = ("tpu", True) if on_cpu else (None, False)
+    decoded = unpack(packed, x.dtype)
+    want = _results(lambda x: (grouped_matmul(x, decoded, sizes, "xla"),), x)
+    return compare(_results(lambda x: (grouped_matmul(x, packed, sizes, *kernel),), x), want)

@@ -19,6 +19,7 @@ SLICES = {
     "k3": "v5p:8x8x16",
     "k3_tpu7x": "tpu7x:8x8x16",
     "k3_1m": "v5p:8x8x16",
+    "k3_lora": "v5p:2x4x4",
     "kimi_linear": "v5p:2x2x2",
 }
 

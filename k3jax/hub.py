@@ -72,7 +72,7 @@ class Repository:
 
     def size(self, file: str) -> int | None:
         """None if there is no such file."""
-        import huggingface_hub
+        import huggingface_hub.errors
 
         with _explained(f"{file} of {self.name} cannot be fetched"):
             try:

@@ -1,6 +1,7 @@
 """What several test files use."""
 
 import functools
+import json
 from pathlib import Path
 
 import jax
@@ -48,6 +49,21 @@ def golden(name):
     """A float32 model, and what Moonshot's code computes with it."""
     model = k3jax.load(GOLDEN / name, jnp.float32, packed=False)
     return model, load_file(GOLDEN / name / "expected.safetensors")
+
+
+def tensors_in(folder):
+    """As the safetensors library reads them."""
+    files = folder.glob("model*.safetensors")
+    every = {name: x for file in files for name, x in load_file(file).items()}
+    return {k: x for k, x in every.items() if not k.startswith(("vision_tower.", "mm_projector."))}
+
+
+def bits(tensors):
+    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in tensors.items()}
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
 
 
 def toy_model(**changes):

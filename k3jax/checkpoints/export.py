@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from tqdm.auto import tqdm
 
@@ -22,7 +23,6 @@ from k3jax.errors import require
 from k3jax.files import json_bytes, new_folder, write_atomically
 from k3jax.model.model import Model
 from k3jax.parallel.hosts import failing_together, is_first_host
-from k3jax.parallel.sharding import mesh_of
 from k3jax.text import tokenizer as tokenizers
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,9 @@ def save(
     with contextlib.ExitStack() as stack:
         with failing_together():
             place = stack.enter_context(new_folder(folder)) if is_first_host() else None
-        stack.enter_context(mesh_of(model))
+        # The model's own mesh, if it has one, whichever is current.
+        sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
+        stack.enter_context(jax.set_mesh(getattr(sharding, "mesh", None)))
         model = convert(model, held, model.embedding.dtype)
         shards = _into_files(list(tensor_batches(model, name, config.packed_experts)))
         for file, batches in tqdm(

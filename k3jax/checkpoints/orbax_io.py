@@ -59,12 +59,14 @@ class Saver:
             cleanup_tmp_directories=True,
         )
 
-    def save(self, step: int, trees: dict[str, Any]) -> None:
+    def save(self, step: int, trees: dict[str, Any], overwrite: bool = False) -> None:
         """Returns once the arrays are copied to the host, so they may then be donated."""
         flat = {name: named_leaves(tree) for name, tree in trees.items()}
         with self._explained():
             self._checkpointer.wait()
-            self._checkpointer.save_checkpointables_async(step, flat, force=True)
+            self._checkpointer.save_checkpointables_async(
+                step, flat, force=True, overwrite=overwrite
+            )
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

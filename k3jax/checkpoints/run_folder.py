@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +39,7 @@ class RunFolder:
         self.tokenizer = self.path / "tokenizer"
         self.tokens = self.path / "tokens"
         self.origin = self.path / "origin"
-        self.base = self.path / "base"
+        self.frozen = self.path / "frozen"
         self._log_in(self.path)
 
     def _log_in(self, folder: Path) -> None:
@@ -87,14 +86,14 @@ class RunFolder:
         trained, frozen = split_frozen(model)
         trees = orbax_io.restore(self.checkpoints, step, {"model": trained, **others})
         if frozen:
-            trees["model"] |= orbax_io.restore(self.base, 0, {"model": frozen})["model"]
+            trees["model"] |= orbax_io.restore(self.frozen, 0, {"model": frozen})["model"]
         return trees | {"model": with_leaves(model, trees["model"])}
 
-    def write_base(self, model: Model) -> None:
+    def write_frozen(self, model: Model) -> None:
         """Weights that never change are stored once, not in every checkpoint."""
         if frozen := split_frozen(model)[1]:
-            with orbax_io.Saver(self.base, keep=1) as saver:
-                saver.save(0, {"model": frozen})
+            with orbax_io.Saver(self.frozen, keep=1) as saver:
+                saver.save(0, {"model": frozen}, overwrite=True)  # An earlier attempt may have.
 
     def read_origin(self) -> Origin:
         folders = (folder for folder in (self.origin, self.tokenizer) if folder.is_dir())
@@ -109,8 +108,6 @@ class RunFolder:
             for name, contents in files.items():
                 folder.mkdir(exist_ok=True)
                 write_atomically(folder / name, contents)
-        if self.base.is_dir():
-            self.base.rmtree() if is_remote(self.base) else shutil.rmtree(self.base)  # type: ignore[attr-defined]
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         """Makes this process the folder's writer. On a disk, a second one is refused."""
@@ -158,7 +155,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)
-        for path in (*ours, self.origin, self.base, self.path / "config.json"):
+        for path in (*ours, self.origin, self.frozen, self.path / "config.json"):
             require(
                 not path.exists(),
                 f"{self.path} is not a run folder but holds {path.name}; use another workdir.",

@@ -38,6 +38,8 @@ def _encode(record: dict[str, Any], tokenizer: Tokenizer, thinking: bool) -> np.
         options = {"thinking": effort != "none", "thinking_effort": effort}
     extra = record.get("chat_template_kwargs") or {}
     require(isinstance(extra, dict), "chat_template_kwargs must be an object.")
+    for key in extra.keys() & {"messages", "tools"}:
+        raise UserError(f"chat_template_kwargs cannot hold {key}; it is a field of its own.")
     ids, mask = tokenizer.encode_for_training(
         record["messages"], record.get("tools"), **options | extra
     )

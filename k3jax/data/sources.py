@@ -16,7 +16,7 @@ _CORPUS = Path(__file__).parent / "corpus"
 _IN_FOLDERS = (".txt", ".txt.gz", ".jsonl", ".jsonl.gz", ".ndjson", ".json.gz", ".parquet")
 _IN_RUNS = (
     *("run.json", "metrics.jsonl", "train.log"),
-    *("checkpoints", "tensorboard", "tokenizer", "tokens", "base", "origin"),
+    *("checkpoints", "tensorboard", "tokenizer", "tokens", "frozen", "origin"),
 )
 
 

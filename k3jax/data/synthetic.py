@@ -52,6 +52,7 @@ _SMALL_TALK = {
     ("who are you", "what can you do", "help"): "I do weather, timers and lights.",
 }
 
+
 def is_held_out(phrase: str) -> bool:
     """One request in eight is never taught, however it is capitalised or punctuated."""
     return hashlib.sha256(phrase.encode()).digest()[0] % 8 == 0
@@ -113,7 +114,7 @@ def conversations(count: int, seed: int = 0, held_out: bool = False) -> Iterator
 
 
 def json_lines(held_out: bool = False) -> str:
-    records = conversations(60 if held_out else 3000, held_out=held_out)
+    records = conversations(60 if held_out else 4000, held_out=held_out)
     return "".join(json.dumps(record) + "\n" for record in records)
 
 

@@ -33,7 +33,7 @@ def from_every_host(x: np.ndarray) -> np.ndarray:
 
 def to_host(x: Array) -> np.ndarray:
     """The whole array, on every process."""
-    if x.is_fully_addressable:
+    if not isinstance(x, Array) or x.is_fully_addressable:
         return np.asarray(x)
     return np.asarray(jax.reshard(x, jax.P()).addressable_data(0))
 

@@ -155,7 +155,7 @@ def _initial_state(job: Job, run: RunFolder) -> TrainState:
     if config.init_from:
         log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
         model = Checkpoint(config.init_from).read(job.model, weight_dtype(job.model), config.seed)
-        run.write_base(model)
+        run.write_frozen(model)
     else:
         model = create_model(job.model, config.seed)
     shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)

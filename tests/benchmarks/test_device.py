@@ -60,6 +60,7 @@ def test_every_case_runs_on_a_cpu(tmp_path):
         "xla, states",
         "decode",
         "convolution and norm",
+        "MXFP4 experts",
         "training",
     } < rows.keys()
     assert any("blocks" in name for name in rows)

@@ -17,25 +17,19 @@ from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
 from k3jax.training.config import freeze
-from tests.helpers import GOLDEN, ROOT, assert_trees_close, golden, toy_model
+from tests.helpers import (
+    GOLDEN,
+    ROOT,
+    assert_trees_close,
+    bits,
+    config_in,
+    golden,
+    tensors_in,
+    toy_model,
+)
 
 BIAS = "stack.moe.body.router.bias"
 PACKABLE = {"expert_width": 32, "expert_hidden": 64}
-
-
-def tensors_in(folder):
-    """As the safetensors library reads them."""
-    files = folder.glob("model*.safetensors")
-    every = {name: x for file in files for name, x in load_file(file).items()}
-    return {k: x for k, x in every.items() if not k.startswith(("vision_tower.", "mm_projector."))}
-
-
-def bits(tensors):
-    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in tensors.items()}
-
-
-def config_in(folder):
-    return json.loads((folder / "config.json").read_text())
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
@@ -58,6 +52,14 @@ def test_a_sharded_model_is_saved_in_several_files_with_a_true_index(tmp_path, m
     assert len(files) > 2
     assert index["weight_map"] == {name: x.name for x in files for name in load_file(x)}
     assert index["metadata"]["total_size"] == sum(x.nbytes for x in tensors.values())
+
+
+def test_a_model_is_saved_wherever_it_lies(tmp_path):
+    model = k3jax.load(GOLDEN / "kimi-linear")
+    with jax.set_mesh(k3jax.make_mesh()):
+        k3jax.save(model, tmp_path / "device")
+    k3jax.save(jax.device_get(model), tmp_path / "host")
+    assert bits(tensors_in(tmp_path / "device")) == bits(tensors_in(tmp_path / "host"))
 
 
 def test_packed_experts_can_be_written_decoded(tmp_path):

@@ -82,6 +82,8 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
         ({"moe_router_activation_func": "softmax"}, "must be sigmoid"),
         ({"num_expert_group": 4}, "group-limited"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings must be False"),
+        ({"quantization_config": {"quant_method": "awq"}}, "has 'awq', but k3jax reads only"),
+        ({"num_hidden_layers": "9"}, "not a whole number"),
         ({"hidden_act": "gelu"}, "situ or silu"),
         ({"num_hidden_layers": 10}, "each of layers 1 to 10"),
         ({"latent_moe_use_norm": False}, "no use for .*routed_expert_norm"),
@@ -115,6 +117,9 @@ def test_a_missing_or_truncated_file_is_named(tmp_path):
     shard = folder / "model-00002-of-00002.safetensors"
     shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(UserError, match=f"{shard.name} is truncated"):
+        k3jax.load(folder)
+    shard.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="only a Git LFS pointer"):
         k3jax.load(folder)
     shard.unlink()
     with pytest.raises(UserError, match=f"{shard.name} is missing"):

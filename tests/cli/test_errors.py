@@ -4,7 +4,10 @@ import jax
 import pytest
 
 from k3jax.cli.main import main
+from tests.helpers import GOLDEN
 
+MODEL = "golden/k3-text"
+TUNE = f"train --config.init_from={MODEL} --config.model.lora_rank=4"
 CASES = {
     "train --config.stepz=3": "no config key stepz; did you mean steps?",
     "train --config.batch_size=3": "did you mean data.batch_size?",
@@ -39,6 +42,16 @@ CASES = {
     "prepare other.jsonl --output=store --tokenizer=bpe": "only ['body']",
     "prepare other.jsonl --output=store --tokenizer=bpe --vocab_size=300": "at least 512",
     "prepare other.jsonl --output=empty.txt --text_field=body": "empty.txt",
+    "train --config=tiny_chat": "make it by `k3jax train --config=tiny`",
+    "train --config.model.lora_rank=4": "name one by init_from",
+    "train --config.model.packed_experts=true": "Packed experts cannot be trained",
+    f"{TUNE} --config.model.lora_targets=q_proj": "matches none of dense.down, dense.gate,",
+    f"{TUNE} --config.model.quantize_experts=true": "multiples of 32; this model has 20 and 12",
+    f"export {MODEL} .": "is not empty",
+    f"export {MODEL} out --format=mxfp4": "multiples of 32",
+    f"export {MODEL} out --mesh=experts=2": "as in expert=4,tensor=2",
+    f"chat {MODEL}": "nor a folder with a tiktoken.model",
+    "chat nowhere --top_p=2": "top_p must be",
     "generate nowhere": "There is no folder nowhere",
 }
 
@@ -62,6 +75,7 @@ def compilations():
 def test_bad_input(command, tmp_path, monkeypatch, capsys, compilations):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
+    (tmp_path / "golden").symlink_to(GOLDEN)
     (tmp_path / "metrics.jsonl").write_text("someone else's")
     (tmp_path / "other.jsonl").write_text('{"body": "text"}')
     (tmp_path / "typo.py").write_text(

@@ -8,7 +8,8 @@ import pytest
 from pallas_kernels.arrays import matmul
 from pallas_kernels.experts import xla
 from pallas_kernels.experts.api import grouped_matmul
-from tests.helpers import assert_trees_close
+from pallas_kernels.experts.mxfp4 import Packed
+from tests.helpers import assert_trees_close, tpu_devices
 
 
 @pytest.mark.parametrize(
@@ -67,3 +68,56 @@ def test_work_does_not_grow_with_rows_times_groups(monkeypatch):
         jax.effects_barrier()
         assert 1 <= sum(done) / (3 * rows * size * size) < 1.5
         done.clear()
+
+
+def packed_matrices(count, inputs, outputs):
+    """Random MXFP4, and its values by ml_dtypes' own formats."""
+    rng = np.random.default_rng(0)
+    codes = rng.integers(16, size=(count, inputs, outputs), dtype=np.uint8)
+    scales = rng.integers(120, 130, size=(count, inputs // 32, outputs), dtype=np.uint8)
+    values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
+    values *= scales.view(jnp.float8_e8m0fnu).astype(np.float32).repeat(32, axis=1)
+    return Packed(codes[:, ::2] | codes[:, 1::2] << 4, scales), values
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype"),
+    [([1, 0, 33, 9, 57], "float32"), ([0, 2, *[0] * 6, 1], "float32"), ([70, 3], "bfloat16")],
+)
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+def test_packed_matrices_act_as_their_values(sizes, dtype, implementation):
+    packed, values = packed_matrices(len(sizes), 384, 640)
+    rng = np.random.default_rng(1)
+    x, cotangent = (rng.normal(size=(sum(sizes), n)).astype(dtype) for n in (384, 640))
+
+    @jax.jit
+    def results(x, packed):
+        out, pullback = jax.vjp(
+            lambda x: grouped_matmul(x, packed, jnp.array(sizes), implementation, True), x
+        )
+        return out, pullback(cotangent)[0]
+
+    own = values[np.repeat(np.arange(len(sizes)), sizes)]
+    wide = [each.astype(np.float32) for each in (x, cotangent)]
+    want = np.einsum("nk,nkm->nm", wide[0], own), np.einsum("nm,nkm->nk", wide[1], own)
+    assert_trees_close(results(x, packed), want, 1e-5 if dtype == "float32" else 5e-3)
+
+
+@pytest.mark.parametrize(
+    ("chip", "rows", "inputs", "outputs", "dtype"),
+    [
+        ("v5e", 8, 2304, 1024, "bfloat16"),
+        ("v5p", 65536, 3584, 3072, "bfloat16"),
+        ("v6e", 4096, 384, 512, "float32"),
+        ("tpu7x", 16, 3072, 3584, "bfloat16"),
+    ],
+)
+def test_on_a_tpu_packed_matrices_are_never_decoded_into_hbm(chip, rows, inputs, outputs, dtype):
+    shapes = [((rows, inputs), dtype), ((64,), "int32")]
+    shapes += [((64, inputs // n, outputs), "uint8") for n in (2, 32)]
+    with jax.set_mesh(jax.sharding.Mesh(tpu_devices(chip)[:1], ("x",))):
+        multiply = jax.jit(lambda x, sizes, *parts: grouped_matmul(x, Packed(*parts), sizes))
+        arguments = (jax.ShapeDtypeStruct(*shape, sharding=jax.P()) for shape in shapes)
+        compiled = multiply.lower(*arguments).compile()
+    assert "packed_matmul" in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 64 * inputs * outputs / 8

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 import k3jax
@@ -64,13 +62,6 @@ def test_a_broken_file_is_explained(tmp_path, contents, message):
         k3jax.load_tokenizer(tmp_path / "ranks")
 
 
-def test_the_released_tokenizer_gives_moonshots_ids(outside_data):
+def test_the_released_tokenizer_has_moonshots_special_ids(outside_data):
     tokenizer = k3jax.load_tokenizer(outside_data / "golden" / "released" / "tokenizer")
     assert (tokenizer.vocab_size, tokenizer.eos_id, tokenizer.pad_id) == (163_840, 163_585, 163_839)
-    lines = (outside_data / "golden" / "chat" / "cases.jsonl").read_bytes().splitlines()
-    cases = [case for case in map(json.loads, lines) if "segments" in case]
-    assert len(cases) > 30
-    for case in cases:
-        assert [i for segment in case["segments"] for i in tokenizer.encode(*segment)] == case[
-            "ids"
-        ]

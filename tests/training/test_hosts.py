@@ -11,7 +11,7 @@ import pytest
 
 import k3jax
 from k3jax.cli.main import main
-from tests.helpers import assert_trees_close
+from tests.helpers import GOLDEN, assert_trees_close, bits, tensors_in
 from tests.training.bucket import bucket
 from tests.training.workspace import Workspace, finish, records, wait_until
 
@@ -160,3 +160,25 @@ def test_data_that_one_process_cannot_read_ends_all_with_its_message(workspace, 
     pair = launch("unread", "--config.data.train=store", second=["--config.data.train=damaged"])
     for process in pair:
         assert "cannot be used" in finish(process, 1).splitlines()[-1]
+
+
+def test_two_processes_export_a_model_that_neither_holds_whole(workspace):
+    address, source = f"127.0.0.1:{free_port()}", GOLDEN / "k3-mxfp4"
+    command = (
+        sys.executable,
+        "-m",
+        "k3jax",
+        "export",
+        source,
+        "exported",
+        "--mesh=fsdp=2,expert=2",
+    )
+    hosts = (f"--coordinator_address={address}", "--num_processes=2")
+    variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    pair = [workspace.start(*command, *hosts, f"--process_id={i}", **variables) for i in range(2)]
+    try:
+        assert ["with MXFP4 experts" in finish(process) for process in pair] == [True, False]
+    finally:
+        for process in pair:
+            process.kill()
+    assert bits(tensors_in(workspace.path / "exported")) == bits(tensors_in(source))
