@@ -6,7 +6,6 @@ import json
 import logging
 import math
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_origin import LAYOUT
 from k3jax.checkpoints.hf_tensors import INDEX, SINGLE
 from k3jax.checkpoints.hf_writing import Batch, tensor_batches
-from k3jax.checkpoints.shard_files import DTYPES, write_file
+from k3jax.checkpoints.shard_files import DTYPES, create_file
 from k3jax.errors import require
 from k3jax.files import json_bytes, new_folder, write_atomically
 from k3jax.model.model import Model
@@ -125,15 +124,18 @@ def _index(shards: dict[str, list[Batch]]) -> bytes:
 
 def _write_shard(path: Any, batches: list[Batch]) -> None:
     """With no path, this process only takes its part in gathering the tensors."""
-    gathered: Iterator[Any] = (batch.fetch() for batch in batches)
     layout = {name: (batch.dtype, batch.shape) for batch in batches for name in batch.names}
-    with failing_together():
-        try:
-            if path:
-                write_file(path, layout, (tensor for each in gathered for tensor in each))
-        except OSError:
-            for _ in gathered:  # Or the other processes would wait for this one for ever.
-                pass
-            raise
-        for _ in gathered:
-            pass
+    write, failure = None, None
+    with failing_together(), contextlib.ExitStack() as stack:
+        for batch in batches:
+            tensors = batch.fetch()
+            try:
+                for tensor in tensors if path and not failure else ():
+                    write = write or stack.enter_context(create_file(path, layout))
+                    write(tensor)
+            except OSError as error:
+                if jax.process_count() == 1:
+                    raise
+                failure = error  # It goes on gathering, or the others would wait for ever.
+        if failure:
+            raise failure

@@ -4,12 +4,13 @@ The library of that name maps a whole local file to read it, and holds a whole f
 A host needs neither all of a 16 GB shard, nor room for one.
 """
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -118,22 +119,26 @@ def read_rows(files: Files, tensor: Stored, start: int, stop: int) -> np.ndarray
     return np.frombuffer(data, dtype).reshape(stop - start, *row)
 
 
-def write_file(
-    path: Path, layout: Mapping[str, tuple[str, tuple[int, ...]]], tensors: Iterable[np.ndarray]
-) -> None:
-    """`layout` has each one's dtype and shape, in the order that `tensors` come in."""
+@contextlib.contextmanager
+def create_file(
+    path: Path, layout: Mapping[str, tuple[str, tuple[int, ...]]]
+) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that takes the tensors, in the order of their dtypes and shapes here."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers asks for this.
-    end = 0
+    end, awaited = 0, iter(layout.values())
     for name, (dtype, shape) in layout.items():
         start, end = end, end + math.prod(shape) * DTYPES[dtype].itemsize
         header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    file: IO[bytes]
+
+    def write(tensor: np.ndarray) -> None:
+        dtype, shape = next(awaited)
+        file.write(tensor.astype(DTYPES[dtype], copy=False).reshape(shape).tobytes())
+
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for (dtype, shape), tensor in zip(layout.values(), tensors, strict=True):
-            file.write(tensor.astype(DTYPES[dtype], copy=False).reshape(shape).tobytes())
+        yield write
         if not is_remote(path):
             file.flush()
             os.fsync(file.fileno())

@@ -36,10 +36,12 @@ _PHRASES = {
     "weather": (
         *("weather in {city}", "how is the weather in {city}", "is it raining in {city}"),
         *("what is the weather in {city}", "forecast for {city}", "how warm is {city}"),
+        *("{city} weather", "is it cold in {city} today"),
     ),
     "timer": (
         *("set a timer for {minutes} minutes", "remind me in {minutes} minutes"),
         *("start a {minutes} minute timer", "timer for {minutes} min", "wake me in {minutes} min"),
+        *("{minutes} minute timer", "set an alarm in {minutes} minutes", "time {minutes} min"),
     ),
     "lights": (
         *("turn {on} the {room} lights", "switch the {room} light {on}"),
@@ -114,7 +116,7 @@ def conversations(count: int, seed: int = 0, held_out: bool = False) -> Iterator
 
 
 def json_lines(held_out: bool = False) -> str:
-    records = conversations(60 if held_out else 4000, held_out=held_out)
+    records = conversations(60 if held_out else 5000, held_out=held_out)
     return "".join(json.dumps(record) + "\n" for record in records)
 
 

@@ -1,4 +1,8 @@
-"""What the processes of a job do together. Every one must make the same calls in the same order."""
+"""What the processes of a job do together. Every one must make the same calls in the same order.
+
+They must also come by the same path: on CPUs, a collective hangs if the processes compiled it under
+different Python stacks.
+"""
 
 import contextlib
 from collections.abc import Iterator

@@ -129,3 +129,19 @@ def test_a_shallow_model_with_every_axis_in_use_compiles_for_two_slices():
     # The gradients cross between the slices once, and not for each micro-batch.
     between = sum(c["bytes_sent"] for c in result["collectives"] if c["axes"] == ["slices"])
     assert between == pytest.approx(result["memory"]["weights"], rel=0.1)
+
+
+def test_a_chip_alone_tries_its_slices_in_order_and_says_why_each_fails(capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "--config=k3_lora", "--topology=v5e", "--config.mesh.tensor=2"])
+    lines = capsys.readouterr().err.splitlines()[1:]
+    shapes = ["2x2", "2x4", "4x4", "4x8", "8x8", "8x16", "16x16"]
+    assert [line.split()[0] for line in lines] == [f"v5e:{shape}:" for shape in shapes]
+    assert "does not fit" in lines[4] and "must be a multiple of 256" in lines[5]
+
+
+@pytest.mark.slow
+def test_k3_with_lora_needs_32_v5p_chips_with_its_experts_packed():
+    result = json.loads(plan("--config=k3_lora", "--topology=v5p", "--json").stdout)
+    assert (result["topology"], result["fits"]) == ("v5p:2x4x4", True)
+    assert result["memory"]["weights"] == pytest.approx(1.56e12 / 32, rel=0.01)

@@ -117,7 +117,8 @@ def test_a_folders_template_is_found(form, tmp_path):
 def test_kimi_linears_tool_calls_are_parsed():
     reply = (
         "OK<|tool_calls_section_begin|> <|tool_call_begin|>functions.f:0"
-        '<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|><|tool_calls_section_end|><|im_end|>more'
+        '<|tool_call_argument_begin|>{"a": 1}<|tool_call_end|><|tool_calls_section_end|>'
+        "<|im_end|>more"
     )
     call = {"id": "functions.f:0", "type": "function"}
     assert TOKENIZER.parse_reply(TOKENIZER.encode(reply, allow_special=True)) == {
