@@ -9,6 +9,7 @@ import numpy as np
 from k3jax.data.readers import is_json_lines, read_records
 from k3jax.data.store import TRAINED
 from k3jax.errors import UserError, require
+from k3jax.text.messages import IMAGE_PARTS
 from k3jax.text.tokenizer import Tokenizer
 
 
@@ -43,6 +44,13 @@ def _encode(record: dict[str, Any], tokenizer: Tokenizer, thinking: bool) -> np.
     ids, mask = tokenizer.encode_for_training(
         record["messages"], record.get("tools"), **options | extra
     )
+    for message in record["messages"]:  # A template would pass over these in silence.
+        require(not message.get("function_call"), "function_call is obsolete; use tool_calls.")
+        parts = message["content"] if isinstance(message.get("content"), list) else ()
+        require(
+            all(part.get("type") not in IMAGE_PARTS for part in parts),
+            "there is an image, but k3jax runs the text model only; remove it.",
+        )
     require(any(mask[1:]), "there is no assistant message to learn from; mend or remove the line.")
     marked = np.array(ids, np.uint32) | np.array(mask, np.uint32) * TRAINED
     return marked[: np.flatnonzero(mask)[-1] + 1]

@@ -63,7 +63,7 @@ class Template:
         self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
     ) -> list[Segment]:
         """`options` become the template's variables."""
-        return self._segments(self._text(messages, tools, options), trained=False)
+        return self._segments(self._whole(messages, tools, options), trained=False)
 
     def render_for_training(
         self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
@@ -75,7 +75,7 @@ class Template:
                 messages[:count], tools, options | {"add_generation_prompt": prompted}
             )
 
-        whole, cuts = text(len(messages), False), [0]
+        whole, cuts = self._whole(messages, tools, options), [0]
         for place in (i for i, message in enumerate(messages) if is_trained(message)):
             prompt, answered = text(place, True), text(place + 1, False)
             require(
@@ -87,6 +87,16 @@ class Template:
             cuts += [len(prompt), len(answered)]
         spans = enumerate(itertools.pairwise([*cuts, len(whole)]))
         return [x for i, (a, b) in spans for x in self._segments(whole[a:b], trained=i % 2 == 1)]
+
+    def _whole(self, messages: Sequence[Message], tools: Any, options: dict[str, Any]) -> str:
+        text = self._text(messages, tools, options)
+        if any(message.get("tools") for message in messages):
+            bare = [message | {"tools": None} for message in messages]
+            require(
+                text != self._text(bare, tools, options),
+                "This model's chat template ignores tools in a message; pass them all as tools.",
+            )
+        return text
 
     def _text(self, messages: Sequence[Message], tools: Any, options: dict[str, Any]) -> str:
         # Templates loop over a content that is not a string.

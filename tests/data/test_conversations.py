@@ -87,6 +87,8 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
     ("record", "message"),
     [
         ({"text": "Hi"}, "no field 'messages'"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text model only"),
         ({"messages": [HI]}, "no assistant message"),
         ({"messages": [{"role": "human"}]}, r"messages\[0\]: the role must be"),
         (json.loads(GOOD) | {"reasoning_effort": "medium"}, "thinking_effort must be"),

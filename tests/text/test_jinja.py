@@ -114,6 +114,11 @@ def test_a_folders_template_is_found(form, tmp_path):
     assert k3jax.load_tokenizer(tmp_path).encode_chat([HI]) == TOKENIZER.encode_chat([HI])
 
 
+def test_tools_in_a_message_are_not_lost_in_silence():
+    with pytest.raises(ValueError, match="ignores tools in a message"):
+        TOKENIZER.encode_chat([HI, {"role": "system", "tools": [{"name": "f"}]}])
+
+
 def test_kimi_linears_tool_calls_are_parsed():
     reply = (
         "OK<|tool_calls_section_begin|> <|tool_call_begin|>functions.f:0"
