@@ -8,7 +8,7 @@ import k3jax
 def get_config() -> ConfigDict:
     config = k3jax.get_config("tiny")
     config.init_from = "./runs/tiny"
-    config.steps = 600
+    config.steps = 550
     config.model.remat = "none"  # It has memory to spare, and this is faster.
     config.data.update(
         train="sample:chat", eval="sample:chat_held_out", batch_size=2, sequence_length=1280

@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.files import as_path
@@ -47,12 +48,18 @@ def _explained(problem: str) -> Iterator[None]:
 @functools.cache
 def _snapshot(name: str, revision: str | None) -> Path:
     """Cached, so that one process sees one commit."""
-    import huggingface_hub  # Only now, since it is slow to import.
+    import huggingface_hub.utils  # Only now, since it is slow to import.
+
+    class NoBar(huggingface_hub.utils.tqdm):
+        def __init__(self, *arguments: Any, **options: Any):
+            super().__init__(*arguments, **options | {"disable": True})
 
     patterns = [*COMPANIONS, "model.safetensors.index.json"]
     with _explained(f"There is no folder {name}, and the hub gave no such model"):
         return Path(
-            huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns)
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=patterns, tqdm_class=NoBar
+            )
         )
 
 
@@ -77,8 +84,10 @@ class Repository:
         with _explained(f"{file} of {self.name} cannot be fetched"):
             try:
                 return huggingface_hub.get_hf_file_metadata(self._url(file)).size
-            except huggingface_hub.errors.EntryNotFoundError:
-                return None
+            except huggingface_hub.errors.HfHubHTTPError as error:
+                if error.response.status_code == 404:
+                    return None
+                raise
 
     def read(self, file: str, start: int, stop: int) -> bytes:
         """A range of bytes, which is not cached."""

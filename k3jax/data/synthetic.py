@@ -6,6 +6,7 @@
 import hashlib
 import json
 import random
+import re
 import string
 from collections.abc import Iterator
 from typing import Any
@@ -32,20 +33,22 @@ TOOLS = [
 ]
 CITIES = ("Paris", "Tokyo", "Cairo", "Lima", "Oslo", "Delhi", "Rome", "Nairobi")
 ROOMS = ("kitchen", "hall", "bedroom", "garage", "office")
+# `(a|b)` is a choice of words. With few wordings, a tiny model would learn whole sentences.
 _PHRASES = {
     "weather": (
-        *("weather in {city}", "how is the weather in {city}", "is it raining in {city}"),
-        *("what is the weather in {city}", "forecast for {city}", "how warm is {city}"),
-        *("{city} weather", "is it cold in {city} today"),
+        "(|the |how is the |what is the )(weather|forecast) (in|for) {city}(| today| now)",
+        "is it (raining|cold|warm|sunny) in {city}(| today| now)",
+        "(|check the |get the ){city} (weather|forecast)(| today| now)",
     ),
     "timer": (
-        *("set a timer for {minutes} minutes", "remind me in {minutes} minutes"),
-        *("start a {minutes} minute timer", "timer for {minutes} min", "wake me in {minutes} min"),
-        *("{minutes} minute timer", "set an alarm in {minutes} minutes", "time {minutes} min"),
+        "(|set a |start a )(timer|countdown) (for|of) {minutes} (min|minutes)",
+        "(remind|wake|call|tell) me (in|after) {minutes} (min|minutes)",
+        "(|set a |start a ){minutes} (min|minute) (timer|countdown|alarm)",
     ),
     "lights": (
-        *("turn {on} the {room} lights", "switch the {room} light {on}"),
-        *("lights {on} in the {room}", "turn the {room} lights {on}"),
+        "(turn|switch|put) {on} the {room} (light|lights)(| now)",
+        "(|turn the |switch the ){room} (light|lights) {on}(| now)",
+        "(|turn the |switch the )(light|lights) {on} in the {room}(| now)",
     ),
 }
 _SMALL_TALK = {
@@ -71,7 +74,9 @@ def draw_request(rng: random.Random, held_out: bool) -> tuple[str, str, dict[str
     while True:
         values: dict[str, Any] = {"city": rng.choice(CITIES), "room": rng.choice(ROOMS)}
         values |= {"minutes": rng.randint(1, 9), "on": rng.random() < 0.5}
-        phrase = rng.choice(_PHRASES[name]).format(**values | {"on": ["off", "on"][values["on"]]})
+        pattern = rng.choice(_PHRASES[name])
+        wording = re.sub(r"\((.*?)\)", lambda choice: rng.choice(choice[1].split("|")), pattern)
+        phrase = wording.format(**values | {"on": "on" if values["on"] else "off"})
         if is_held_out(phrase) == held_out:
             return _typed(rng, phrase), name, {key: values[key] for key in _PARAMETERS[name]}
 
