@@ -33,6 +33,7 @@ TOOLS = [
 ]
 CITIES = ("Paris", "Tokyo", "Cairo", "Lima", "Oslo", "Delhi", "Rome", "Nairobi")
 ROOMS = ("kitchen", "hall", "bedroom", "garage", "office")
+_NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 # `(a|b)` is a choice of words. With few wordings, a tiny model would learn whole sentences.
 _PHRASES = {
     "weather": (
@@ -68,6 +69,12 @@ def _typed(rng: random.Random, phrase: str) -> str:
     return text[0].upper() + text[1:] if rng.random() < 0.5 else text
 
 
+def _in_words(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return _NUMBERS[value] if isinstance(value, int) else value
+
+
 def draw_request(rng: random.Random, held_out: bool) -> tuple[str, str, dict[str, Any]]:
     """What a user types, and the name and the arguments of the call that it asks for."""
     name = rng.choice(list(_PHRASES))
@@ -76,7 +83,9 @@ def draw_request(rng: random.Random, held_out: bool) -> tuple[str, str, dict[str
         values |= {"minutes": rng.randint(1, 9), "on": rng.random() < 0.5}
         pattern = rng.choice(_PHRASES[name])
         wording = re.sub(r"\((.*?)\)", lambda choice: rng.choice(choice[1].split("|")), pattern)
-        phrase = wording.format(**values | {"on": "on" if values["on"] else "off"})
+        words = {key: _in_words(value) for key, value in values.items()}
+        words["minutes"] = rng.choice([words["minutes"], str(values["minutes"])])
+        phrase = wording.format(**words)
         if is_held_out(phrase) == held_out:
             return _typed(rng, phrase), name, {key: values[key] for key in _PARAMETERS[name]}
 
@@ -95,9 +104,9 @@ def _exchange(rng: random.Random, held_out: bool, call_id: str) -> Iterator[Mess
     text, name, arguments = draw_request(rng, held_out)
     function = {"name": name, "arguments": json.dumps(arguments)}
     yield {"role": "user", "content": text}
-    # Saying the values first gives a tiny model a shorter way to carry them.
-    said = " ".join({"True": "on", "False": "off"}.get(str(x), str(x)) for x in arguments.values())
-    yield assistant(f"{said}, {name}", f"{said}, OK.") | {
+    # Saying the values first, in words, gives a tiny model a shorter way to carry them.
+    said = " ".join(map(_in_words, arguments.values()))
+    yield assistant(f"{said}, {name}", f"OK, {said}") | {
         "tool_calls": [{"id": call_id, "type": "function", "function": function}]
     }
     if rng.random() < 0.15:
