@@ -42,7 +42,7 @@ def score(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", nargs="?", default="runs/tiny_chat")
-    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--temperature", type=float, default=0.0)
     options = parser.parse_args()
     model, tokenizer = k3jax.load(options.run, "float32"), k3jax.load_tokenizer(options.run)

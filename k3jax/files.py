@@ -74,6 +74,8 @@ def check_unused(folder: str | os.PathLike[str]) -> None:
         raise UserError(
             f"{folder} cannot be read ({error}); check its name and your permissions."
         ) from error
+    for above in () if is_remote(path) else path.parents:
+        require(not above.is_file(), f"{above} is a file, so it cannot hold the folder {folder}.")
     require(not is_used, f"{folder} is there already and is not empty; delete it, or name another.")
 
 

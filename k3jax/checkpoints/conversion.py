@@ -21,6 +21,8 @@ from pallas_kernels.experts.mxfp4 import Packed, unpack
 def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
     """The same model under `config`: its adapters are merged, its experts packed or decoded as
     `config` asks, and any adapters of `config` are new. Unchanged weights are not copied."""
+    if config == model.config and not config.lora_rank:
+        return model
     target = abstract_model(config, dtype)
     have, wanted = named_leaves(model), named_variables(target)
     arrays = {name: have[name] for name in wanted if name in have and ".lora." not in name}

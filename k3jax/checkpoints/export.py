@@ -17,9 +17,11 @@ from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_origin import LAYOUT
 from k3jax.checkpoints.hf_tensors import INDEX, SINGLE
 from k3jax.checkpoints.hf_writing import Batch, tensor_batches
+from k3jax.checkpoints.loading import dtype_name
 from k3jax.checkpoints.shard_files import DTYPES, create_file
 from k3jax.errors import require
 from k3jax.files import json_bytes, new_folder, write_atomically
+from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.text import tokenizer as tokenizers
@@ -53,8 +55,7 @@ def save(
         ValueError: The folder is not empty, or the experts' sizes do not suit MXFP4.
     """
     require(isinstance(model, Model), f"save takes a model and then a folder, not {type(model)}.")
-    name = jnp.dtype(dtype).name
-    require(name in ("bfloat16", "float32"), f"dtype must be bfloat16 or float32, not {name}.")
+    name = dtype_name(dtype)
     config = model.config.plain(model.config.uses_mxfp4 if packed is None else packed)
     # Packed experts are decoded one at a time as they are written, not all at once.
     held = dataclasses.replace(
@@ -86,15 +87,20 @@ def save(
         log.warning("%s has the text model only: k3jax keeps no vision tensors.", folder)
 
 
+def check_tokenizer(tokenizer: Any, config: ModelConfig) -> None:
+    require(isinstance(tokenizer, tokenizers.Tokenizer), "tokenizer must come from load_tokenizer.")
+    require(
+        tokenizer.vocab_size <= (config.vocab_size or 0),
+        f"The tokenizer has {tokenizer.vocab_size:,} ids, but the model only "
+        f"{config.vocab_size:,}; give the one that it was trained with.",
+    )
+
+
 def _small_files(model: Model, tokenizer: tokenizers.Tokenizer | None) -> dict[str, bytes]:
     files = {name: data for name, data in model.origin.files.items() if name != LAYOUT}
     if tokenizer is None:
         return files
-    require(
-        isinstance(tokenizer, tokenizers.Tokenizer)
-        and tokenizer.vocab_size <= (model.config.vocab_size or 0),
-        "tokenizer must come from k3jax.load_tokenizer, and have no more ids than the model.",
-    )
+    check_tokenizer(tokenizer, model.config)
     return {k: v for k, v in files.items() if k not in tokenizers.FILES} | tokenizer.to_files()
 
 

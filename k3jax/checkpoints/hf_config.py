@@ -8,6 +8,7 @@ from k3jax.errors import UserError, require
 from k3jax.files import read_json
 from k3jax.model.config import ModelConfig
 from k3jax.settings import from_dict
+from pallas_kernels.experts.mxfp4 import GROUP
 
 # Options that neither released model uses, with the only value that is supported.
 _FIXED = {
@@ -86,6 +87,10 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
         f"model_type is {kind!r}, but k3jax reads only kimi_k3 and kimi_linear.",
     )
     text = _flattened(outer)
+    require(
+        text["model_type"] in ("kimi_k3", "kimi_linear"),
+        f"text_config.model_type is {text['model_type']!r}, but k3jax reads only kimi_linear.",
+    )
     _check_options(text)
     stop = text.get("eos_token_id", [])
     fields = {"stop_ids": stop if isinstance(stop, list) else [stop], "dtype": "bfloat16"}
@@ -117,6 +122,13 @@ def _check_options(text: dict[str, Any]) -> None:
             method == _MXFP4,
             f"quantization_config has {method!r}, but k3jax reads only plain weights and {_MXFP4}.",
         )
+        for group in map(_given, _given(quantization.get("config_groups", {})).values()):
+            size = _given(group.get("weights", {})).get("group_size", GROUP)
+            require(size == GROUP, f"quantization_config has groups of {size}, not of {GROUP}.")
+            require(
+                not group.keys() & {"input_activations", "output_activations"},
+                "quantization_config has quantised activations, which are not supported.",
+            )
 
 
 def _layers(text: dict[str, Any]) -> str:
@@ -176,7 +188,7 @@ def _from_scratch(config: ModelConfig) -> dict[str, Any]:
 
 def _mxfp4_section() -> dict[str, Any]:
     """In the terms of the compressed-tensors library, like the release's."""
-    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": 32}
+    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": GROUP}
     weights |= {"symmetric": True, "dynamic": False, "scale_dtype": "torch.uint8"}
     plain = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head"]
     plain += ["routed_expert_", "_res_proj", "vision_tower", "mm_projector"]

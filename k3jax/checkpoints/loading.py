@@ -77,6 +77,15 @@ class Checkpoint:
         return convert(model, config, dtype, seed)
 
 
+def dtype_name(dtype: Any) -> str:
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = repr(dtype)
+    require(name in ("bfloat16", "float32"), f"dtype must be bfloat16 or float32, not {name}.")
+    return name
+
+
 def load(
     source: Source, dtype: Any = jnp.bfloat16, *, kernels: str = "auto", packed: bool | None = None
 ) -> Model:
@@ -93,10 +102,10 @@ def load(
     Raises:
         ValueError: There is no such model, or a tensor is missing, unused or misshapen.
     """
+    execution: dict[str, Any] = {"dtype": dtype_name(dtype), "kernels": kernels}
     checkpoint = Checkpoint(source)
-    execution: dict[str, Any] = {"dtype": jnp.dtype(dtype).name, "kernels": kernels}
     config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="sublayer", **execution)
-    if packed is None:
-        packed = config.quantize_experts or checkpoint.is_packed()
-    model = checkpoint.read(config.plain(packed), dtype)
-    return model.with_origin(checkpoint.origin())
+    packed = config.quantize_experts or checkpoint.is_packed() if packed is None else packed
+    # Quantised training used its experts as they are once packed, so even plain ones go that way.
+    model = checkpoint.read(config.plain(packed or config.quantize_experts), dtype)
+    return convert(model, config.plain(packed), dtype).with_origin(checkpoint.origin())

@@ -8,12 +8,15 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.cli.models import load_model
 from k3jax.errors import UserError, require
 from k3jax.files import as_path, parse_any_json
 from k3jax.inference.generate import check_sampling, stream
 from k3jax.model.model import Model
+from k3jax.text.arguments import split_arguments
 from k3jax.text.messages import Message
 from k3jax.text.reply import Delta
 from k3jax.text.tokenizer import Tokenizer, load_tokenizer
@@ -68,6 +71,18 @@ def _read_tools(name: str) -> Any:
     return value.get("tools", [value]) if isinstance(value, dict) else value
 
 
+def _usual_effort(source: str) -> str:
+    """A run that was trained in instruct mode is spoken to so."""
+    run = RunFolder(hub.small_files(source))
+    data = run.read()["config"]["data"] if run.exists() else {}
+    return "max" if data.get("thinking", True) else "none"
+
+
+def _is_whole(call: Message) -> bool:
+    arguments = call["function"]["arguments"]
+    return bool(arguments) and split_arguments(arguments) is not None
+
+
 def _reply(
     model: Model, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
 ) -> Message:
@@ -84,16 +99,15 @@ def _reply(
     message = parser.message
     if parser.finish_reason == "length":
         print("[The reply was cut off. --max_new_tokens sets its limit.]")
-    if parser.finish_reason != "tool_calls":
-        message.pop("tool_calls", None)
-    return message
+    calls = message.get("tool_calls", [])
+    return message | {"tool_calls": [call for call in calls if _is_whole(call)]}
 
 
 def run(options: argparse.Namespace) -> None:
     check_sampling(options.max_new_tokens, options.temperature, options.top_p, options.seed or 0)
     Checkpoint(options.model)
     tokenizer = load_tokenizer(options.model)
-    effort = options.thinking_effort
+    effort = options.thinking_effort = options.thinking_effort or _usual_effort(options.model)
     template: dict[str, Any] = {"thinking": effort != "none", "thinking_effort": effort}
     if options.tools:
         template["tools"] = _read_tools(options.tools)

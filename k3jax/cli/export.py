@@ -4,7 +4,7 @@ import argparse
 
 import jax
 
-from k3jax.checkpoints.export import save
+from k3jax.checkpoints.export import check_tokenizer, save
 from k3jax.checkpoints.loading import Checkpoint, load
 from k3jax.cli.models import mesh_context
 from k3jax.files import check_unused
@@ -20,7 +20,9 @@ def run(options: argparse.Namespace) -> None:
     with failing_together():  # All that can fail early does, since a large model loads slowly.
         check_unused(options.output)
         config = Checkpoint(options.model).config.plain(bool(packed))
-        tokenizer = options.tokenizer and load_tokenizer(options.tokenizer)
+        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        if tokenizer:
+            check_tokenizer(tokenizer, config)
     with mesh_context(options.mesh or ("fsdp=-1" if jax.process_count() > 1 else None)):
         # In its own dtype or better, so that adapters are merged before anything is rounded.
         model = load(options.model, "float32" if "float32" in (dtype, config.dtype) else dtype)

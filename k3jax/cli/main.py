@@ -91,8 +91,7 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "--thinking_effort",
         choices=["none", "low", "high", "max"],
-        default="max",
-        help="none is instruct mode (default: max)",
+        help="none is instruct mode (default: max, or none for a run with data.thinking=false)",
     )
     _add_sampling(chat, max_new_tokens=2048, temperature=0.6)
 

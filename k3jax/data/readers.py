@@ -75,7 +75,8 @@ def _read_text(path: Path) -> Iterator[Piece]:
 def _missing_field(where: object, text_field: str, fields: Iterable[str]) -> UserError:
     return UserError(
         f"{where}: there is no field {text_field!r}, only {list(fields)}; name the one with the "
-        "text by data.text_field (--text_field for `k3jax prepare`)."
+        "text by data.text_field (--text_field for `k3jax prepare`). Conversations are JSON Lines "
+        "with OpenAI's `messages`."
     )
 
 

@@ -34,7 +34,7 @@ class Chat(abc.ABC):
         return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)
 
     def encode_chat(
-        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
+        self, /, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
     ) -> list[int]:
         """The prompt for OpenAI-style messages and tools. docs/chat.md describes the options.
 
@@ -45,7 +45,7 @@ class Chat(abc.ABC):
         return [token for text, special, _ in segments for token in self.encode(text, special)]
 
     def encode_for_training(
-        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
+        self, /, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
     ) -> tuple[list[int], list[bool]]:
         """A whole conversation's ids, and whether each is one that the model would write."""
         ids: list[int] = []
@@ -84,6 +84,7 @@ class Chat(abc.ABC):
             if self.chat_template:
                 render = self._template.render_for_training if training else self._template.render
                 return render(messages, tools, **options)
+            options.pop("preserve_thinking", None)  # Clients send it, and XTML always does so.
             self._check_xtml(options)
             return xtml.render(messages, tools, **options)
         except (TypeError, RecursionError) as error:

@@ -1,8 +1,8 @@
 """A checkpoint's own Jinja chat template, such as Kimi Linear's, run in Jinja's sandbox.
 
-A template returns one string, in which its control tokens and the users' text are mixed. So
-whatever in that text could be read as a control token, or as part of one, is first broken by a
-secret mark. The marks are taken out once the template's own tokens have been found.
+A template returns one string, in which its control tokens and the users' text are mixed. So a
+secret mark is put before each control token in its source, and only a marked one counts. The
+messages go in untouched, and nothing that the template makes of them can have the mark.
 """
 
 import datetime
@@ -10,14 +10,14 @@ import itertools
 import json
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from k3jax.errors import UserError, require
-from k3jax.text.messages import Message, Segment, is_trained
+from k3jax.text.messages import Message, Segment, function_of, is_trained
 
 # transformers' own tag, which only marks the assistant's words.
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -32,16 +32,38 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _with_kimi_ids(messages: Iterable[Message]) -> Iterator[Message]:
+    """Kimi's format shows a tool's name only in the call's id, which is `functions.NAME:N`."""
+    numbers, renamed = itertools.count(), {}
+    for message in messages:
+        calls = []
+        for call in message.get("tool_calls") or ():
+            lead, old = f"functions.{function_of(call)['name']}:", str(call.get("id"))
+            new = f"{lead}{next(numbers)}"
+            renamed[old] = old if old.startswith(lead) else new
+            calls.append(call | {"id": renamed[old], "function": function_of(call)})
+        if answered := renamed.get(str(message.get("tool_call_id", ""))):
+            message = message | {"tool_call_id": answered}
+        yield message | {"tool_calls": calls} if calls else message
+
+
 class Template:
     """`specials` spell the control tokens. `variables` are such as `bos_token`."""
 
     def __init__(self, source: str, specials: Iterable[str], variables: dict[str, str]):
         spellings = sorted(specials, key=len, reverse=True)
-        self._special = re.compile(f"({'|'.join(map(re.escape, spellings))})")
-        self._all = "\0".join(spellings)
-        self._starts = tuple({x[:n] for x in spellings for n in range(1, len(x))})
-        self._ends = tuple({x[n:] for x in spellings for n in range(1, len(x))})
+        whole = "|".join(map(re.escape, spellings))
+        # A template may also begin a token and fill in the rest, as in `<|im_{{ role }}|>`.
+        starts = "|".join({re.escape(x[:n]) for x in spellings for n in range(2, len(x))})
+        own = re.compile(f"{whole}|(?:{starts})(?=[{{%'\"])")
         self._mark = str(10**30 + secrets.randbelow(10**30))  # Digits pass through every filter.
+        self._special = re.compile(f"{self._mark}({whole})")
+        self._names_calls_by_id = "<|tool_call_argument_begin|>" in source
+
+        def marked(text: str) -> str:
+            return own.sub(lambda token: self._mark + token[0], text)
+
+        source, variables = marked(source), {k: marked(x) for k, x in variables.items()}
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -59,14 +81,12 @@ class Template:
                 "download it again."
             ) from None
 
-    def render(
-        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
-    ) -> list[Segment]:
+    def render(self, messages: Sequence[Message], tools: Any, /, **options: Any) -> list[Segment]:
         """`options` become the template's variables."""
         return self._segments(self._whole(messages, tools, options), trained=False)
 
     def render_for_training(
-        self, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
+        self, messages: Sequence[Message], tools: Any, /, **options: Any
     ) -> list[Segment]:
         """The model writes what an assistant message adds to the prompt that asks for it."""
 
@@ -99,35 +119,15 @@ class Template:
         return text
 
     def _text(self, messages: Sequence[Message], tools: Any, options: dict[str, Any]) -> str:
-        # Templates loop over a content that is not a string.
+        # A null would be printed as "None", or looped over.
         filled = [message | {"content": message.get("content") or ""} for message in messages]
-        variables = {"add_generation_prompt": True, **self._disarmed(options, is_text=False)}
-        variables |= self._disarmed({"messages": filled, "tools": tools})
+        filled = list(_with_kimi_ids(filled)) if self._names_calls_by_id else filled
+        variables = {"add_generation_prompt": True, **options, "messages": filled, "tools": tools}
         try:
             return self._template.render(variables)
         except Exception as error:  # Someone else's program, which can fail in any way.
             cause = str(error).replace(self._mark, "")
             raise UserError(f"The chat template refused these messages: {cause}") from None
-
-    def _disarmed(self, value: Any, is_text: bool = True) -> Any:
-        """Keys, roles and options must stay as they are, unless they spell a whole token."""
-        if isinstance(value, dict):
-            return {
-                self._disarmed(k, False): self._disarmed(v, is_text and k not in ("role", "type"))
-                for k, v in value.items()
-            }
-        if isinstance(value, list | tuple):
-            return [self._disarmed(item, is_text) for item in value]
-        if not isinstance(value, str) or not value.strip():
-            return value
-        text = self._special.sub(lambda found: found[0][0] + self._mark + found[0][1:], value)
-        core = marked = text.strip()
-        # The rest of a token could come from the template, or from the next part of a message.
-        if core.endswith(self._starts):
-            marked += self._mark
-        if is_text and (core.startswith(self._ends) or core in self._all):
-            marked = self._mark + marked
-        return text.replace(core, marked, 1)
 
     def _segments(self, text: str, trained: bool) -> list[Segment]:
         pieces = enumerate(self._special.split(text))

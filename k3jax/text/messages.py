@@ -6,6 +6,7 @@ from k3jax.errors import UserError, require
 
 ROLES = ("system", "user", "assistant", "tool")
 IMAGE_PARTS = ("image", "image_url")
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_FIELDS = ("name", "tool", "reasoning_content", "reasoning")
 
 Message = dict[str, Any]
@@ -62,8 +63,9 @@ def _check_message(message: Any) -> None:
     if not isinstance(content, str):
         _check_objects(content, "content")
         for part in content or ():
+            kind = part.get("type", "text")
             require(
-                part.get("type") in IMAGE_PARTS or isinstance(part.get("text"), str),
+                kind in IMAGE_PARTS or (kind in _TEXT_PARTS and isinstance(part.get("text"), str)),
                 f'a part must be an image or like {{"type": "text", "text": "Hi"}}, not '
                 f"{part!r:.60}.",
             )

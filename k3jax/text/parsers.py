@@ -22,6 +22,7 @@ class XtmlParser(ReplyParser):
     _arguments: int | None = None  # How many the open call has had.
     _in_string = False  # A string argument is passed on as it comes.
     _value: list[str] | None = None  # Any other waits, since it may turn out not to be JSON.
+    _is_raw = False  # The call's arguments are one `json` element, which is passed on as it is.
 
     @property
     def _is_thinking(self) -> bool:
@@ -30,6 +31,8 @@ class XtmlParser(ReplyParser):
     def _on_text(self, text: str) -> None:
         if self._tag is not None:
             self._tag.append(text)
+        elif self._is_raw:
+            self._add_arguments(text)
         elif self._in_string:
             self._add_arguments(_quoted(text)[1:-1])
         elif self._value is not None:
@@ -60,6 +63,8 @@ class XtmlParser(ReplyParser):
         if name == "call" and attributes.get("tool"):
             self._begin_call(attributes["tool"])
             self._arguments = 0
+        elif name == "json" and self._arguments == 0:
+            self._is_raw, self._arguments = True, None
         elif name == "argument" and self._arguments is not None:
             self._end_argument()
             self._in_string = attributes.get("type", "string") == "string"
@@ -71,7 +76,7 @@ class XtmlParser(ReplyParser):
     def _on_closing(self, name: str) -> None:
         if name == "argument":
             self._end_argument()
-        elif name in ("call", "tools", "message"):
+        elif name in ("call", "tools", "message") or (name == "json" and self._is_raw):
             self._end_call()
         if name == "message":
             self.done = True
@@ -91,6 +96,8 @@ class XtmlParser(ReplyParser):
 
     def _end_call(self) -> None:
         """Only a tag leads here, so a call that was cut off is never closed to look runnable."""
+        if self._is_raw:
+            self._is_raw, self._has_whole_call = False, True
         if self._arguments is not None:
             self._end_argument()
             self._add_arguments("}" if self._arguments else "{}")

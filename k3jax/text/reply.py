@@ -2,13 +2,22 @@
 
 import abc
 import codecs
+import operator
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from k3jax.errors import UserError
 from k3jax.text.messages import Message
 
 Delta = dict[str, Any]  # As in OpenAI's streams.
+
+
+def _as_id(token: Any) -> int:
+    try:
+        return operator.index(token)
+    except TypeError:
+        raise UserError(f"A reply is one list of ids, but it holds {token!r:.40}.") from None
 
 
 class ReplyParser(abc.ABC):
@@ -39,7 +48,7 @@ class ReplyParser(abc.ABC):
         self._deltas: list[Delta] = []
 
     def feed(self, ids: Iterable[int]) -> list[Delta]:
-        for token in map(int, ids):
+        for token in map(_as_id, ids):
             if self.done:
                 break
             is_control = token in self._specials or token in self.stop_ids

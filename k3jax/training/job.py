@@ -57,6 +57,10 @@ def initial_model_config(config: TrainConfig) -> ModelConfig:
         "Packed experts cannot be trained; set model.lora_rank, or for experts that learn and are "
         "exported in MXFP4, model.quantize_experts instead of model.packed_experts.",
     )
+    require(
+        asked.lora_rank or asked.lora_targets == ModelConfig.lora_targets,
+        "model.lora_targets does nothing without model.lora_rank; set that too.",
+    )
     if not config.init_from:
         return asked
     source, tuning = Checkpoint(config.init_from), {key: getattr(asked, key) for key in TUNING_KEYS}

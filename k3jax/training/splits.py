@@ -45,8 +45,10 @@ def prepare_split(
     pattern, location = getattr(data, split), str(run.tokens / folder)
     made = read_manifest(location) or {}
     if read_manifest(pattern):
+        store = open_store(pattern)
         require(
-            open_store(pattern).tokenizer.fingerprint == tokenizer.fingerprint,
+            store.tokenizer.fingerprint == tokenizer.fingerprint
+            and (store.ends is None or store.tokenizer.chat_template == tokenizer.chat_template),
             f"The token store {pattern} has another tokenizer than this run; prepare it again "
             "with --tokenizer set to the run's, or to the training store's.",
         )

@@ -125,7 +125,7 @@ def test_the_tokenizer_and_the_other_files_go_along_unrun(tmp_path):
     k3jax.save(jax.jit(lambda model: model)(k3jax.load(first)), second)
     assert k3jax.load_tokenizer(second).to_files() == tokenizer.to_files()
     assert {x.name for x in first.iterdir()} - {x.name for x in second.iterdir()} == {"notes.txt"}
-    with pytest.raises(UserError, match="no more ids than the model"):
+    with pytest.raises(UserError, match="512 ids, but the model only 64"):
         k3jax.save(toy_model(), tmp_path / "third", tokenizer=byte_tokenizer())
 
 

@@ -14,6 +14,10 @@ from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, assert_trees_close, golden
 
 NORM = "model.layers.1.block_sparse_moe.routed_expert_norm.weight"
+MXFP4_OF_16 = {
+    "format": "mxfp4-pack-quantized",
+    "config_groups": {"a": {"weights": {"group_size": 16}}},
+}
 
 
 @pytest.fixture
@@ -83,6 +87,8 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
         ({"num_expert_group": 4}, "group-limited"),
         ({"tie_word_embeddings": True}, "tie_word_embeddings must be False"),
         ({"quantization_config": {"quant_method": "awq"}}, "has 'awq', but k3jax reads only"),
+        ({"quantization_config": MXFP4_OF_16}, "groups of 16, not of 32"),
+        ({"text_config": {"model_type": "deepseek_v3"}}, "model_type is 'deepseek_v3'"),
         ({"num_hidden_layers": "9"}, "not a whole number"),
         ({"hidden_act": "gelu"}, "situ or silu"),
         ({"num_hidden_layers": 10}, "each of layers 1 to 10"),

@@ -47,6 +47,8 @@ CASES = {
     "train --config.model.packed_experts=true": "Packed experts cannot be trained",
     f"{TUNE} --config.model.lora_targets=q_proj": "matches none of dense.down, dense.gate,",
     f"{TUNE} --config.model.quantize_experts=true": "multiples of 32; this model has 20 and 12",
+    "train --config.model.lora_targets=mla.*": "does nothing without model.lora_rank",
+    f"export {MODEL} empty.txt/out": "empty.txt is a file",
     f"export {MODEL} .": "is not empty",
     f"export {MODEL} out --format=mxfp4": "multiples of 32",
     f"export {MODEL} out --mesh=experts=2": "as in expert=4,tensor=2",

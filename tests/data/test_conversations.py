@@ -61,7 +61,7 @@ def test_packing_loses_nothing_and_wastes_little():
 
 
 def test_a_record_chooses_its_mode_or_else_the_config_does(tmp_path):
-    def length(name, thinking, **fields):
+    def length(name, thinking, /, **fields):
         store = store_of(tmp_path, json.dumps(json.loads(GOOD) | fields), name, thinking=thinking)
         return store.manifest["tokens"]
 
@@ -71,7 +71,20 @@ def test_a_record_chooses_its_mode_or_else_the_config_does(tmp_path):
     assert length("a.jsonl", True) == want()
     assert length("b.jsonl", False) == want(thinking=False)
     assert length("c.jsonl", True, reasoning_effort="none") == want(thinking=False)
+    assert length("e.jsonl", True, thinking={"type": "disabled"}) == want(thinking=False)
     assert length("d.jsonl", False, reasoning_effort="high") == want(thinking_effort="high")
+
+
+def test_a_record_with_text_too_is_text_unless_messages_are_named(tmp_path):
+    both = json.dumps(json.loads(GOOD) | {"text": "Hi"})
+    assert store_of(tmp_path, both).manifest["tokens"] == 3
+    assert store_of(tmp_path, both, "b.jsonl", text_field="messages").manifest["conversations"] == 1
+
+
+def test_arguments_that_teach_nothing_are_counted(tmp_path, caplog):
+    answer = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{'a': 1}"}] * 2}
+    store_of(tmp_path, f"{GOOD}\n{json.dumps({'messages': [HI, answer]})}")
+    assert "2 call(s) are not a JSON object" in caplog.text and "line 2" in caplog.text
 
 
 def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
@@ -89,6 +102,18 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
         ({"text": "Hi"}, "no field 'messages'"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text model only"),
+        ({"messages": [HI, {"role": "assistant", "text": "Yo"}]}, "no content, only .*'text'"),
+        ({"messages": [{"role": "assistant", "content": "Yo", "weight": 0.5}]}, "0 or 1"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"name": "f", "args": {}}]}]},
+            "use arg",
+        ),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "reasoning", "text": "a"}]}]},
+            "a part",
+        ),
+        (json.loads(GOOD) | {"chat_template_kwargs": {"tool_choice": "none"}}, "cannot hold"),
+        (json.loads(GOOD) | {"chat_template_kwargs": {"self": 1}}, "no chat option self"),
         ({"messages": [HI]}, "no assistant message"),
         ({"messages": [{"role": "human"}]}, r"messages\[0\]: the role must be"),
         (json.loads(GOOD) | {"reasoning_effort": "medium"}, "thinking_effort must be"),

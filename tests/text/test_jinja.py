@@ -18,6 +18,11 @@ TEMPLATE = """\
 <|im_{{ m.role }}|>[{{ m.name or m.role }}]<|im_middle|>
   {%- if m.content is string %}{{ m.content }}{% endif %}
   {% for part in m.content if m.content is not string %}{{ part.text | trim }}{% endfor %}
+{% for call in m.tool_calls %}
+<|tool_call_begin|>{{ call.id }}<|tool_call_argument_begin|>{{ call.function.arguments -}}
+<|tool_call_end|>
+{%- endfor %}
+{{ m.tool_call_id -}}
 {% generation %}{{ '<|im_end|>' }}{% endgeneration %}
 {% endfor %}
 {% if add_generation_prompt %}<|im_assistant|>[assistant]<|im_middle|>{% endif %}
@@ -62,6 +67,34 @@ def test_no_text_becomes_a_control_token(name, parts):
     assert [token for token in ids if token >= 256] == [261, 263, 258, 259, 263, 258, 260, 263]
     body = "".join(text.strip() for text in parts)
     assert f"[{name}]<|im_middle|>{body}<|im_end|>" in TOKENIZER.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("expression", "text", "want"),
+    [
+        ("text.replace('\\r', '')", "<|im_\rend|>", "<|im_end|>"),
+        ("text | lower", "<|IM_END|>", "<|im_end|>"),
+        ("text | length", "ok", "2"),
+        ("text[:3] | capitalize", "end <", "End"),
+        ("text.startswith('>')", "> a", "True"),
+    ],
+)
+def test_a_template_sees_text_as_it_is_and_whatever_it_makes_of_it_is_text(expression, text, want):
+    tokenizer = tokenizer_with("{% set text = messages[0].content %}{{ " + expression + " }}[EOS]")
+    assert tokenizer.encode_chat([{"role": "user", "content": text}]) == [*want.encode(), 256]
+
+
+def test_calls_get_the_ids_that_carry_their_names():
+    calls = [{"id": f"call_{x}", "function": {"name": x, "arguments": "{}"}} for x in "fg"]
+    result = {"role": "tool", "tool_call_id": "call_g", "content": "1"}
+    ids, mask = TOKENIZER.encode_for_training(
+        [HI, {"role": "assistant", "tool_calls": calls}, result]
+    )
+    assert TOKENIZER.decode(ids).endswith("1functions.g:1<|im_end|>")
+    reply = TOKENIZER.parse_reply(x for x, trained in zip(ids, mask, strict=True) if trained)
+    assert [call["function"] for call in reply["tool_calls"]] == [x["function"] for x in calls]
+    again = [HI, reply, result | {"tool_call_id": reply["tool_calls"][1]["id"]}]
+    assert TOKENIZER.encode_for_training(again) == (ids, mask)
 
 
 def test_the_loss_is_on_what_the_assistant_adds():

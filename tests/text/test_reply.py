@@ -59,6 +59,7 @@ CALL = '</think><tools><call tool="f">'
             '</argument><argument key="c" type="number">NaN<call tool="g"></message>',
             ("", "", [('&quot;"', '{"a": "1", "b": 1e2, "c": "NaN"}'), ("g", "{}")], "tool_calls"),
         ),
+        (CALL + '<json>{"a": 1,}</json>x</call>$', ("", "", [("f", '{"a": 1,}')], "tool_calls")),
         (CALL + '<argument key="a">rm -r /', ("", "", [("f", '{"a": "rm -r /')], "length")),
         (CALL + '<argument key="a">rm -r /$', ("", "", [("f", '{"a": "rm -r /')], "stop")),
         (CALL + '<argument key="a" type="number">12', ("", "", [("f", '{"a": ')], "length")),
@@ -114,9 +115,9 @@ def test_any_ids_in_any_grouping_give_one_result(parts, thinking, ended, data):
     groups = [ids[a:b] for a, b in itertools.pairwise([0, *cuts, len(ids)])]
     _, _, calls, reason = whole = parse([ids], thinking, ["ba"])
     assert parse(groups, thinking, ["ba"]) == whole
-    for _, arguments in (
-        calls[:-1] if reason != "tool_calls" or {257, 258} & set(ids) or not ended else calls
-    ):
+    # Only the last call can be unfinished, and only a `json` element need not be JSON.
+    all_closed = reason == "tool_calls" and ended and not {257, 258} & set(ids)
+    for _, arguments in () if ids_of("<json>") in parts else calls if all_closed else calls[:-1]:
         assert isinstance(json.loads(arguments, parse_int=len), dict)
 
 

@@ -118,18 +118,19 @@ def test_quantised_training_exports_the_weights_that_it_used_and_then_chats(
     config = job | {"steps": 60, "model": {"quantize_experts": True}, "mesh": {}}
     trained = k3jax.train(config, tmp_path / "run").model
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "exported")]) == 0
-    exported, start = (
+    exported, loaded, start = (
         named_leaves(k3jax.load(folder, jnp.float32, packed=False).stack.moe.body.experts)
-        for folder in (tmp_path / "exported", job["init_from"])
+        for folder in (tmp_path / "exported", tmp_path / "run", job["init_from"])
     )
+    assert_trees_close(loaded, exported, 0)
     for name, weights in named_leaves(jax.device_get(trained.stack.moe.body.experts)).items():
         np.testing.assert_array_equal(exported[name], jax.jit(as_mxfp4)(weights))
         assert (exported[name] != weights).any() and (exported[name] != start[name]).any()
 
     monkeypatch.setattr("sys.stdin", io.StringIO("\nHi!\r\n"))
     capsys.readouterr()
-    options = ["--thinking_effort=none", "--temperature=0", "--max_new_tokens=30"]
-    assert main(["chat", str(tmp_path / "exported"), *options]) == 0
+    options = ["--temperature=0", "--max_new_tokens=30"]
+    assert main(["chat", str(tmp_path / "run"), *options]) == 0
     assert capsys.readouterr().out.endswith("user: Hi!\nassistant: Yo\n")
 
 
