@@ -22,6 +22,7 @@ from k3jax.errors import UserError, require
 from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.parallel.hosts import is_first_host
+from k3jax.parallel.sharding import axis_names
 
 BLOCK_VALUES = 2**21  # The most that a thread reads at once.
 ALIGNMENT = 64  # A CPU device takes over a buffer that is aligned so, and copies any other.
@@ -140,10 +141,6 @@ def _copy(tensors: Tensors, name: str, rows: Span, parts: list[tuple[slice, np.n
         destination[...] = block.reshape(*destination.shape[:-1], -1)[..., columns]
 
 
-def _names(entry: Any) -> tuple[str, ...]:
-    return (entry,) if isinstance(entry, str) else entry or ()
-
-
 def _row_sharding(leaf: Any, place: Place) -> Any:
     """Moves the mesh axes that split the stored columns to the stored rows, if those divide."""
     sharding = leaf.sharding
@@ -151,11 +148,11 @@ def _row_sharding(leaf: Any, place: Place) -> Any:
         return sharding
     entries: list[Any] = [*sharding.spec, *[None] * (leaf.ndim - len(sharding.spec))]
     rows, columns = place.row_axis, -3 - place.row_axis
-    moved = _names(entries[columns])
+    moved = axis_names(entries[columns])
     ways = math.prod(sharding.mesh.shape[name] for name in moved)
     if ways == 1 or sharding.shard_shape(leaf.shape)[rows] % ways:
         return sharding
-    entries[rows], entries[columns] = (*_names(entries[rows]), *moved[::-1]), None
+    entries[rows], entries[columns] = (*axis_names(entries[rows]), *moved[::-1]), None
     return jax.NamedSharding(sharding.mesh, P(*entries))
 
 
@@ -165,7 +162,7 @@ def _trade(x: Array, rows: int, sharding: jax.NamedSharding) -> Array:
     columns = -3 - rows
 
     def one(x: Array) -> Array:
-        for name in _names(sharding.spec[len(sharding.spec) + columns]):
+        for name in axis_names(sharding.spec[len(sharding.spec) + columns]):
             x = jax.lax.all_to_all(x, name, x.ndim + columns, x.ndim + rows, tiled=True)
         return x
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-GROUP = 32
+from pallas_kernels.experts.mxfp4 import GROUP
+
 _MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _VALUES = np.concatenate([_MAGNITUDES, -_MAGNITUDES])
 # Each byte's two values, low nibble first.

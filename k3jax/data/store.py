@@ -164,7 +164,7 @@ def write_store(
         for name in FILES:
             folder.write(name, files.get(name)).result()  # None deletes an earlier attempt's.
         count, documents, digest = 0, 0, hashlib.sha256()
-        for block in _write_array(folder / "tokens/", measured(), dtype):
+        for block in _write_array(folder / "tokens/", measured() if conversations else ids, dtype):
             count += len(block)
             documents += int(np.count_nonzero(block == tokenizer.eos_id))
             digest.update(block)

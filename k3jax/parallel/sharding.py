@@ -20,13 +20,13 @@ SEQUENCE = ("context", "tensor")  # Those that split each row's tokens between s
 type Axes = str | tuple[str, ...] | None
 
 
-def _names(axes: Axes) -> tuple[str, ...]:
+def axis_names(axes: Axes) -> tuple[str, ...]:
     return (axes,) if isinstance(axes, str) else axes or ()
 
 
 def _present(axes: Axes) -> tuple[str, ...]:
     explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    return tuple(name for name in _names(axes) if name in explicit)
+    return tuple(name for name in axis_names(axes) if name in explicit)
 
 
 def spec(*axes: Axes) -> P | None:
@@ -124,7 +124,9 @@ def per_shard(
 def split_over(axes: Axes) -> tuple[str, ...]:
     """Inside `per_shard`, those of these axes that have more than one device."""
     mesh = jax.sharding.get_abstract_mesh()
-    return tuple(name for name in _names(axes) if name in mesh.manual_axes and mesh.shape[name] > 1)
+    return tuple(
+        name for name in axis_names(axes) if name in mesh.manual_axes and mesh.shape[name] > 1
+    )
 
 
 def innermost_first(spec: Iterable[Any]) -> list[tuple[int, str]]:

@@ -6,9 +6,8 @@ from typing import Any
 from jax import Array
 from jax.experimental.pallas.ops.tpu import megablox
 
-from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.arrays import LANES, pad_tokens
 
-LANES = 128
 MOST_ROWS = 512
 MOST_COLUMNS = 1024
 

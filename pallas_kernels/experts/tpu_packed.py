@@ -8,10 +8,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import largest_divisor, matmul, pad_tokens
+from pallas_kernels.arrays import LANES, largest_divisor, matmul, pad_tokens
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
 
-LANES = 128
 STEP = 256  # The inputs that are decoded at once.
 INPUT_BYTES = 2**22  # Of a tile of rows, which holds all their inputs.
 
