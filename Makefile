@@ -1,4 +1,4 @@
-.PHONY: train test test-slow lint setup
+.PHONY: train serve test test-slow lint setup
 
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
@@ -7,6 +7,11 @@ PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=lo
 train:
 	@sh scripts/setup.sh --no-dev
 	$(BIN)/python train.py $(ARGS)
+
+# Serves the latest run in runs/. Pass options as in: make serve ARGS="--port=8080"
+serve:
+	@sh scripts/setup.sh --no-dev
+	exec $(BIN)/python serve.py $(ARGS)
 
 # These tests compile many programs that each run for a moment, so LLVM need not optimise them.
 test: setup

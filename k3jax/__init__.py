@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from k3jax.checkpoints.export import save
     from k3jax.checkpoints.loading import load
+    from k3jax.inference.engine import Engine
     from k3jax.inference.generate import generate
+    from k3jax.inference.requests import Request
     from k3jax.model.config import ModelConfig
     from k3jax.model.model import Model, create_model
     from k3jax.parallel.launch import connect_hosts
@@ -16,8 +18,10 @@ if TYPE_CHECKING:
     from k3jax.training.loop import train
 
 __all__ = [
+    "Engine",
     "Model",
     "ModelConfig",
+    "Request",
     "connect_hosts",
     "create_model",
     "generate",
@@ -31,8 +35,10 @@ __all__ = [
 
 # Imported on first use, so that a script pays only for the libraries that it needs.
 _HOMES = {
+    "Engine": "inference.engine",
     "Model": "model.model",
     "ModelConfig": "model.config",
+    "Request": "inference.requests",
     "connect_hosts": "parallel.launch",
     "create_model": "model.model",
     "generate": "inference.generate",

@@ -1,6 +1,9 @@
 """The tests run on eight simulated CPU devices, and compile for TPUs that are not there."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -20,9 +23,13 @@ os.environ.update(
 os.environ.update(clients_of("127.0.0.1:0"))
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:0", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
 
+# Nor does one write compiled programs to the user's home.
+os.environ.update(XDG_CACHE_HOME=tempfile.mkdtemp())
+
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 
 @pytest.fixture

@@ -4,18 +4,17 @@ import argparse
 import contextlib
 import re
 import secrets
+import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint
-from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.cli.models import load_model
+from k3jax.cli.models import keep_programs_on_disk, load_model, thinks_by_default
 from k3jax.errors import UserError, require
 from k3jax.files import as_path, parse_any_json
-from k3jax.inference.generate import check_sampling, stream
-from k3jax.model.model import Model
+from k3jax.inference.engine import Engine
+from k3jax.inference.requests import Request, check_sampling
 from k3jax.text.arguments import split_arguments
 from k3jax.text.messages import Message
 from k3jax.text.reply import Delta
@@ -71,28 +70,45 @@ def _read_tools(name: str) -> Any:
     return value.get("tools", [value]) if isinstance(value, dict) else value
 
 
-def _usual_effort(source: str) -> str:
-    """A run that was trained in instruct mode is spoken to so."""
-    run = RunFolder(hub.small_files(source))
-    data = run.read()["config"]["data"] if run.exists() else {}
-    return "max" if data.get("thinking", True) else "none"
-
-
 def _is_whole(call: Message) -> bool:
     arguments = call["function"]["arguments"]
     return bool(arguments) and split_arguments(arguments) is not None
 
 
+@contextlib.contextmanager
+def _caught_interrupt() -> Iterator[list[int]]:
+    """Ctrl-C ends a reply, not the chat. It must not break into the middle of an engine's step."""
+    received: list[int] = []
+
+    def remember(number: int, _: object) -> None:
+        if received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    previous = signal.signal(signal.SIGINT, remember)
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def _reply(
-    model: Model, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
+    engine: Engine, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
 ) -> Message:
     parser, screen = tokenizer.reply_parser(options.thinking_effort != "none"), _Screen()
     seed = secrets.randbits(31) if options.seed is None else options.seed
-    settings = (options.max_new_tokens, options.temperature, options.top_p, seed)
-    with contextlib.suppress(KeyboardInterrupt):  # It ends this reply, not the chat.
-        for new in stream(model, [prompt], *settings, {*parser.stop_ids, *model.config.stop_ids}):
-            screen.show(parser.feed(new.values()))
-            if parser.done:
+    request = Request(
+        prompt,
+        max_new_tokens=min(options.max_new_tokens, max(engine.sizes.context - len(prompt), 1)),
+        temperature=options.temperature,
+        top_p=options.top_p,
+        seed=seed,
+        stop_ids=[*parser.stop_ids, *engine.config.stop_ids],
+    )
+    with _caught_interrupt() as interrupted, contextlib.closing(engine.stream(request)) as ids:
+        for token in ids:
+            screen.show(parser.feed([token]))
+            if parser.done or interrupted:
                 break
     screen.show(parser.finish())
     screen.end()
@@ -107,7 +123,8 @@ def run(options: argparse.Namespace) -> None:
     check_sampling(options.max_new_tokens, options.temperature, options.top_p, options.seed or 0)
     Checkpoint(options.model)
     tokenizer = load_tokenizer(options.model)
-    effort = options.thinking_effort = options.thinking_effort or _usual_effort(options.model)
+    usual = "max" if thinks_by_default(options.model) else "none"
+    effort = options.thinking_effort = options.thinking_effort or usual
     template: dict[str, Any] = {"thinking": effort != "none", "thinking_effort": effort}
     if options.tools:
         template["tools"] = _read_tools(options.tools)
@@ -115,7 +132,8 @@ def run(options: argparse.Namespace) -> None:
         tokenizer.encode_chat([{"role": "user", "content": "Hi"}], **template)
     except UserError as error:
         raise UserError(f"{options.tools or options.model}: {error}") from None
-    model = load_model(options)
+    keep_programs_on_disk()
+    engine = Engine(load_model(options), slots=1)
     messages = [{"role": "system", "content": options.system}] if options.system else []
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
@@ -134,6 +152,6 @@ def run(options: argparse.Namespace) -> None:
                     continue
                 messages.append({"role": "user", "content": text})
             prompt = tokenizer.encode_chat(messages, **template)
-            messages.append(_reply(model, tokenizer, prompt, options))
+            messages.append(_reply(engine, tokenizer, prompt, options))
     if sys.stdin.isatty():
         print()

@@ -5,7 +5,8 @@ import secrets
 
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.cli.models import load_model
-from k3jax.inference.generate import check_sampling, generate
+from k3jax.inference.generate import generate
+from k3jax.inference.requests import check_sampling
 from k3jax.model.model import Model
 from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 

@@ -10,6 +10,7 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
 from k3jax.model.weights import cast, trained_leaves
 from pallas_kernels import choose_kda
+from pallas_kernels.devices import tpu_or_xla
 from pallas_kernels.experts.api import choose_grouped_matmul
 from pallas_kernels.softmax_attention.api import choose_attention
 
@@ -49,12 +50,12 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
     return (4 if config.lora_rank else 6) * weights + 6 * (mla + kda)
 
 
-def describe_kernels(config: ModelConfig) -> str:
+def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     """Names the kernels that the current mesh gets, and the reason for each fallback."""
     size = config.kda_head_size
     choices = {
         "kda": choose_kda(size, size, config.dtype, config.decay_lower_bound),
-        "mla": choose_attention(),
+        "mla": (tpu_or_xla(), None) if serving else choose_attention(),
         "moe": (choose_grouped_matmul(), None),
     }
     if forced := config.kernel_options["implementation"]:

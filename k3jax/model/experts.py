@@ -1,6 +1,8 @@
 """The routed experts, whose weights are plain or packed in MXFP4."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +15,8 @@ from k3jax.model.mlp import activate
 from k3jax.model.quantization import as_mxfp4, as_mxfp8
 from k3jax.model.weights import Bits, Matrix, key_stream, large, storage
 from k3jax.parallel.experts import with_balanced_experts
-from k3jax.parallel.sharding import spec
-from pallas_kernels.experts.api import grouped_matmul
+from k3jax.parallel.sharding import join_shards, own_shard, spec, sum_to_own_part
+from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed
 
 
@@ -29,6 +31,15 @@ def _sum_copies(copies: Array, cotangent: Array) -> tuple[Array, None, None]:
 
 
 _take_rows.defvjp(lambda x, rows, copies: (_take_rows(x, rows, copies), copies), _sum_copies)
+
+
+def _by_expert(run: Callable[[Array, Array], Array], x: Array, experts: Array, count: int) -> Array:
+    """Calls `run(rows, sizes)` on copies of x [N, L], sorted by `experts` [N, k]: -> [N, k, L]."""
+    order = jnp.argsort(experts.ravel())
+    place = jnp.argsort(order)
+    sizes = jnp.sum(experts[..., None] == jnp.arange(count), (0, 1), jnp.int32)
+    rows = run(_take_rows(x, order // experts.shape[1], place.reshape(experts.shape)), sizes)
+    return _take_rows(rows, place, order[:, None]).reshape(*experts.shape, -1)
 
 
 class PackedMatrices(nnx.Module):
@@ -66,24 +77,49 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Array, experts: Array, weights: Array) -> Array:
         """Sums the outputs of each token's `experts` [N, k] on x [N, L], with `weights` [N, k]."""
-        order = jnp.argsort(experts.ravel())
-        place = jnp.argsort(order)
-        sizes = jnp.sum(experts[..., None] == jnp.arange(self.config.experts), (0, 1), jnp.int32)
-        rows = _take_rows(x, order // experts.shape[1], place.reshape(experts.shape))
-        matrices = [self._as_used(matrix) for matrix in (self.gate, self.up, self.down)]
-        rows = with_balanced_experts(self._compute, rows, matrices, sizes)
-        rows = _take_rows(rows, place, order[:, None]).reshape(*experts.shape, -1)
+
+        def compute(rows: Array, matrices: list[Any], sizes: Array) -> Array:
+            return self._compute(grouped_matmul, rows, matrices, sizes)
+
+        def run(rows: Array, sizes: Array) -> Array:
+            return with_balanced_experts(compute, rows, self._matrices(), sizes)
+
+        rows = _by_expert(run, x, experts, self.config.experts)
         return jnp.sum(rows * weights[..., None], axis=1).astype(x.dtype)
 
-    def _as_used(self, matrix: Any) -> Array | Packed:
-        if self.config.packed_experts:
-            return Packed(matrix.codes[...], matrix.scales[...])
-        return as_mxfp4(matrix[...]) if self.config.quantize_experts else matrix[...]
+    def at_home(self, x: Array, experts: Array, weights: Array, layer: Array) -> Array:
+        """The same for decoding, where a token is too cheap to be worth borrowing an expert for.
 
-    def _compute(self, rows: Array, matrices: list[Any], sizes: Array) -> Array:
+        Each device along `expert` sees all their tokens, and computes its own experts' part. An
+        expert of -1 costs nothing. The weights may still be all the layers', [layers, E, in, out].
+        """
+        rank, ranks = own_shard("expert")
+        count = self.config.experts // ranks
+        x, experts, weights = (join_shards(z, "expert", axis=0) for z in (x, experts, weights))
+        is_own = experts // count == rank
+
+        def run(rows: Array, sizes: Array) -> Array:
+            multiply = functools.partial(layer_matmul, layer=layer)
+            return self._compute(multiply, rows, self._matrices(), sizes)
+
+        rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count)
+        total = jnp.sum(rows * weights[..., None], axis=1, where=is_own[..., None])
+        return sum_to_own_part(total, "expert", axis=0).astype(x.dtype)
+
+    def _matrices(self) -> list[Array | Packed]:
+        def as_used(matrix: Any) -> Array | Packed:
+            if self.config.packed_experts:
+                return Packed(matrix.codes[...], matrix.scales[...])
+            return as_mxfp4(matrix[...]) if self.config.quantize_experts else matrix[...]
+
+        return [as_used(matrix) for matrix in (self.gate, self.up, self.down)]
+
+    def _compute(
+        self, matmul: Callable[..., Array], rows: Array, matrices: list[Any], sizes: Array
+    ) -> Array:
         def multiply(rows: Array, matrix: Array | Packed) -> Array:
             rows = as_mxfp8(rows) if self.config.quantize_experts else rows
-            return grouped_matmul(rows, matrix, sizes, **self.config.kernel_options)
+            return matmul(rows, matrix, sizes, **self.config.kernel_options)
 
         gate, up, down = matrices
         return multiply(activate(self.config, multiply(rows, gate), multiply(rows, up)), down)

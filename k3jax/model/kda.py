@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.cache import read_slots, write_slots
 from k3jax.model.config import ModelConfig
 from k3jax.model.state import Arrays, Context
 from k3jax.model.weights import (
@@ -70,8 +71,10 @@ class KDA(nnx.Module):
         x, ids = context.gather(x), context.gather(context.segment_ids)
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
         histories: Any = [None] * 3
-        if cache:
-            histories = jnp.unstack(cache["history"], axis=1)
+        state, places = None, context.places
+        if places:
+            state = read_slots(cache["state"], context.layer, places)
+            histories = jnp.split(read_slots(cache["history"], context.layer, places), 3, axis=1)
         elif rows_are_split():
             histories = [halo(z, ids, config.conv_size - 1) for z in inputs]
         taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
@@ -79,16 +82,18 @@ class KDA(nnx.Module):
             short_convolution(*arrays, ids, **config.kernel_options)
             for arrays in zip(inputs, taps, histories, strict=True)
         ]
-        out, state = self._attend(x, convolved, ids, cache.get("state"))
-        if cache:
-            latest = (
-                context.real(x).sum(1)[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
-            )
+        out, state = self._attend(x, convolved, ids, state)
+        if places:
+            lengths = context.real(x).sum(1)
+            latest = lengths[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
             windows = (
                 jnp.concatenate(pair, axis=1) for pair in zip(histories, inputs, strict=True)
             )
             kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]
-            cache = {"state": state, "history": jnp.stack(kept, axis=1)}
+            cache = {
+                name: write_slots(cache[name], context.layer, places, rows, lengths > 0)
+                for name, rows in {"state": state, "history": jnp.concatenate(kept, 1)}.items()
+            }
 
         if config.kda_full_rank_gate:
             gate = project(x, self.gate)

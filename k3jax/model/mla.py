@@ -18,9 +18,9 @@ from k3jax.model.weights import (
 )
 from k3jax.parallel.context import attend_to_row, rows_are_split, trade_halves
 from k3jax.parallel.sharding import BATCH, join_shards, max_over_shards
+from k3jax.parallel.stripes import append_entries, attend_to_pages
 from pallas_kernels.arrays import precision
 from pallas_kernels.softmax_attention.api import causal_attention
-from pallas_kernels.softmax_attention.xla import ranged_attention
 
 # Moonshot's code uses this in the two latent norms, whatever the config says.
 LATENT_EPSILON = 1e-6
@@ -63,8 +63,8 @@ class MLA(nnx.Module):
 
         statistics = {}
         if cache:
-            out, latents = self._attend_to_cache(source, entries, context, cache["latents"])
-            cache = {"latents": latents}
+            out, pool = self._attend_to_cache(source, entries, context, cache["pool"])
+            cache = {"pool": pool}
         else:
             out, peaks = self._attend(source, entries, ids)
             if context.statistics:
@@ -96,32 +96,26 @@ class MLA(nnx.Module):
         return causal_attention(self._queries(source), k, v, ids, **options)
 
     def _attend_to_cache(
-        self, source: Array, entries: Array, context: Context, latents: Array
+        self, source: Array, entries: Array, context: Context, pool: Array
     ) -> tuple[Array, Array]:
-        """Appends `entries` [B, T, L] to `latents` [B, S, L], and attends to them as they are.
+        """Appends `entries` [B, T, L] to the rows' pages, and attends to them as they are.
 
         The up-projections are folded into the query and the output, so all heads share one key.
         """
-        assert context.cached is not None
-        config, q = self.config, self._queries(source)
-        batch, heads, length, _ = q.shape
-        real = context.real(entries)
-        position = context.cached[:, None] + jnp.arange(length)
-        slot = jnp.where(real, position, latents.shape[1])
-        latents = latents.at[jnp.arange(batch)[:, None], slot].set(entries, mode="drop")
+        config, places, q = self.config, context.places, self._queries(source)
+        assert places
+        positions = places.cached[:, None] + jnp.arange(entries.shape[1])
+        positions = jnp.where(context.real(entries), positions, -1)
+        pool = append_entries(pool, context.layer, places.pages, entries, positions)
 
         def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
-            by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, heads, -1)
+            by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[1], -1)
             return jnp.einsum(subscripts, x, by_head, precision=precision(x.dtype))
 
         own, shared = jnp.split(q, [config.key_size], axis=-1)
-        q = jnp.concatenate([fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)], axis=-1)
-        last = jnp.repeat(jnp.where(real, position, 0), heads, axis=1)
-        out, _ = ranged_attention(
-            q.reshape(batch, 1, length * heads, -1),
-            latents[:, None],
-            latents[:, None, :, : config.kv_rank],
-            jnp.zeros_like(last),
-            last,
+        folded = [fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)]
+        where = (pool, context.layer, places.pages, positions)
+        out = attend_to_pages(
+            jnp.concatenate(folded, axis=-1), *where, config.kv_rank, **config.kernel_options
         )
-        return fold("bthl,lhv->bhtv", out.reshape(batch, length, heads, -1), self.value), latents
+        return fold("bthl,lhv->bhtv", out, self.value), pool

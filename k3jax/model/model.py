@@ -10,12 +10,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from k3jax.errors import UserError, require
+from k3jax.model.cache import Cache, Places
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh, padded_length
 from k3jax.model.origin import Origin
 from k3jax.model.residuals import Read
 from k3jax.model.stack import Stack
-from k3jax.model.state import ByKind, Cache, Context
+from k3jax.model.state import ByKind, Context
 from k3jax.model.weights import Table, cast, key_stream, large
 from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard, shards
 from k3jax.settings import from_dict
@@ -63,8 +64,8 @@ class Model(nnx.Module):
         return model
 
     def hidden(
-        self, tokens: Array, context: Context, cache: ByKind | None = None
-    ) -> tuple[Array, ByKind, ByKind]:
+        self, tokens: Array, context: Context, cache: Cache | None = None
+    ) -> tuple[Array, Cache, ByKind]:
         """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics.
 
         With no cache, T must be a `padded_length`.
@@ -114,17 +115,20 @@ class Model(nnx.Module):
         targets = shard(targets, BATCH, SEQUENCE)
         return per_shard(local, cast(self.head, hidden.dtype), hidden, targets, like=targets)[0]
 
-    def extend(self, cache: Cache, tokens: Array, lengths: Array) -> tuple[Array, Cache]:
+    def extend(
+        self, cache: Cache, places: Places, tokens: Array, lengths: Array
+    ) -> tuple[Array, Array, Cache]:
         """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
 
-        Returns the logits [B, V] that follow each row's last new token, and the new cache.
+        Returns the logits [B, V] that follow each row's last new token, the head's input at every
+        token [B, T, D], and the new cache.
         """
-        tokens, lengths = shard(tokens, BATCH), shard(lengths, BATCH)
+        places, tokens, lengths = jax.tree.map(lambda x: shard(x, BATCH), (places, tokens, lengths))
         position = jnp.arange(tokens.shape[1])
-        context = Context((position < lengths[:, None]).astype(jnp.int32), cache.lengths)
-        hidden, layers, _ = self.hidden(tokens, context, cache.layers)
+        context = Context((position < lengths[:, None]).astype(jnp.int32), places)
+        hidden, cache, _ = self.hidden(tokens, context, cache)
         last = jnp.sum(hidden, axis=1, where=(position == lengths[:, None] - 1)[..., None])
-        return self.logits(last), Cache(layers, cache.lengths + lengths)
+        return self.logits(last), hidden, cache
 
 
 def create_model(config: Any, seed: int = 0) -> Model:

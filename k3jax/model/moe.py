@@ -1,5 +1,6 @@
 """Stable LatentMoE: routed experts in a narrow latent, beside shared ones. No token is dropped."""
 
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -33,9 +34,15 @@ class MoE(nnx.Module):
         counted = context.real(x).ravel() if context.statistics else None
         experts, weights, statistics = self.router(tokens, counted)
         latent = project(tokens, self.to_latent) if config.expert_width else tokens
-        joined = [context.gather(z.reshape(*x.shape[:2], -1)) for z in (latent, experts, weights)]
-        y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined))
-        y = context.reduce(y.reshape(joined[0].shape))
+        if context.places:
+            experts = jnp.where(context.real(x).reshape(-1, 1), experts, -1)
+            y = self.experts.at_home(latent, experts, weights, context.layer)
+            y = context.reduce(y.reshape(*x.shape[:2], -1))
+        else:
+            routed = (latent, experts, weights)
+            joined = [context.gather(z.reshape(*x.shape[:2], -1)) for z in routed]
+            y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined))
+            y = context.reduce(y.reshape(joined[0].shape))
         if config.expert_width:
             if config.expert_norm:
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)

@@ -18,6 +18,7 @@ from flax import nnx
 from jax import Array
 
 from k3jax.model import lora
+from k3jax.model.cache import Cache
 from k3jax.model.config import ModelConfig
 from k3jax.model.kda import KDA
 from k3jax.model.mla import MLA
@@ -28,10 +29,11 @@ from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.weights import cast, key_stream, trained_leaves
 from k3jax.parallel.scopes import repeated
-from k3jax.parallel.sharding import per_shard, row_major
+from k3jax.parallel.sharding import axis_names, per_shard, row_major, shards, spec_of
 
 BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
 ATTENTION = ("kda", "mla")
+CACHED = {"kda": ("state", "history"), "mla": ("pool",)}
 
 
 class Sublayer(nnx.Module):
@@ -62,8 +64,8 @@ class Stack(nnx.Module):
             lora.check_targets(config, lora.adaptable(bodies))
 
     def __call__(
-        self, x: Array, context: Context, cache: ByKind | None = None
-    ) -> tuple[Sources, ByKind, ByKind]:
+        self, x: Array, context: Context, cache: Cache | None = None
+    ) -> tuple[Sources, Cache, ByKind]:
         """Maps embeddings [B, T, D] to the last read's sources, the new cache, and statistics."""
         config = self.config
         sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
@@ -78,7 +80,7 @@ class Stack(nnx.Module):
 class _Progress(NamedTuple):
     running: Array
     bank: Array | None
-    cache: ByKind
+    cache: Cache
     statistics: ByKind
     inputs: dict[str, Array] | None  # Each sublayer's `running`, kept for the backward pass.
 
@@ -108,6 +110,14 @@ def _visible(config: ModelConfig, kind: str, layer: Any) -> Array | None:
     block, offset = divmod(layer, config.residual_block)
     slots = jnp.arange(-(-len(config.layers) // config.residual_block))
     return jnp.append(slots <= block, (offset > 0) | (kind not in ATTENTION))
+
+
+def _is_ready(config: ModelConfig, experts: Any) -> bool:
+    """Whether these are used as they are stored: neither gathered, cast nor rounded."""
+    leaves = jax.tree.leaves(experts)
+    axes = {name for x in leaves for entry in spec_of(x) for name in axis_names(entry)}
+    is_final = leaves[0].dtype == config.dtype and not config.quantize_experts
+    return shards(tuple(axes - {"expert", "tensor"})) == 1 and (config.packed_experts or is_final)
 
 
 def _take(tree: Any, index: Any) -> Any:
@@ -168,7 +178,7 @@ def _forward(
     sublayers: dict[str, Sublayer],
     x: Array,
     context: Context,
-    cache: ByKind | None = None,
+    cache: Cache | None = None,
     keep_inputs: bool = False,
 ) -> _Progress:
     def at_block_start(block: Any, now: _Progress) -> _Progress:
@@ -176,8 +186,14 @@ def _forward(
 
     def at_sublayer(kind: str, layer: Any, index: Any, now: _Progress) -> _Progress:
         sources = Sources(now.running, now.bank, _visible(config, kind, layer))
-        weights, cache = _take((sublayers[kind], now.cache[kind]), index)
-        running, (cache, statistics) = _apply(row_major(weights), sources, context, cache)
+        weights, told, own = row_major(_take(sublayers[kind], index)), context, {}
+        if now.cache:
+            # What is large and little used is passed whole, since a slice of it would be a copy.
+            told = dataclasses.replace(context, layer=index)
+            own = {name: now.cache[name] for name in CACHED.get(kind, ())}
+            if kind == "moe" and _is_ready(config, sublayers[kind].body.experts):
+                weights.body.experts = sublayers[kind].body.experts
+        running, (own, statistics) = _apply(weights, sources, told, own)
 
         def record(stacks: Any, values: Any) -> Any:
             return stacks and stacks | {kind: _put(stacks[kind], index, values)}
@@ -185,7 +201,7 @@ def _forward(
         return _Progress(
             running,
             now.bank,
-            record(now.cache, cache),
+            now.cache | own,
             record(now.statistics, statistics),
             now.inputs and record(now.inputs, _kept(config, row_major(now.running))),
         )
@@ -195,7 +211,7 @@ def _forward(
     start = _Progress(
         running=x,
         bank=_zeros(-(-len(config.layers) // size), x) if size else None,
-        cache=cache or {kind: {} for kind in counts},
+        cache=cache or {},
         statistics=empty_statistics(config) if context.statistics else {},
         inputs={k: _kept(config, _zeros(n, x)) for k, n in counts.items()} if keep_inputs else None,
     )

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from k3jax.model.cache import Places
 from k3jax.model.config import ModelConfig
-from k3jax.parallel.sharding import BATCH, join_shards, spec, split_over, sum_over_shards
+from k3jax.parallel.sharding import join_shards, sum_over_shards, sum_to_own_part
 
 HISTOGRAM_BINS = 1000
 
@@ -25,7 +26,8 @@ class Context:
     # [B, T], or None for one document a row. An id marks one unbroken run, and padding (0) comes
     # only at the end of a row.
     segment_ids: Array | None = None
-    cached: Array | None = None  # [B]: the tokens in the cache already, when there is one.
+    places: Places | None = None  # Where each row's past is, when there is a cache.
+    layer: Any = None  # With a cache: the sublayer's number among those of its kind.
     statistics: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def real(self, x: Array) -> Array:
@@ -35,45 +37,11 @@ class Context:
     def gather(self, x: Any) -> Any:
         """Along `tensor`, the devices split the tokens between sublayers and the heads or hidden
         channels within one. This joins the tokens of x [B, T, ...], which a cache never splits."""
-        return x if x is None or self.cached is not None else join_shards(x, "tensor", axis=1)
+        return x if x is None or self.places else join_shards(x, "tensor", axis=1)
 
     def reduce(self, y: Array) -> Array:
         """The way back: adds up the devices' parts of y [B, T, ...], for this device's tokens."""
-        if self.cached is None and split_over("tensor"):
-            return jax.lax.psum_scatter(y, "tensor", scatter_dimension=1, tiled=True)
-        return sum_over_shards(y, "tensor")
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """All that decoding keeps of the tokens so far. Only MLA's latents grow with their number."""
-
-    layers: ByKind
-    lengths: Array  # [B]
-
-
-def empty_cache(config: ModelConfig, batch: int, capacity: int) -> Cache:
-    """A cache for `batch` rows of up to `capacity` tokens."""
-    heads, size = config.kda_heads, config.kda_head_size
-    history = (3, config.conv_size - 1, heads * size)
-    arrays: dict[str, dict[str, Any]] = {
-        "kda": {
-            "state": ((heads, size, size), "float32", ["tensor"]),
-            "history": (history, config.dtype, [None, None, "tensor"]),
-        },
-        "mla": {"latents": ((capacity, config.kv_rank + config.shared_key_size), config.dtype, [])},
-    }
-    layers = {
-        kind: {
-            name: jnp.zeros(
-                (len(layers), batch, *shape), dtype, out_sharding=spec(None, BATCH, *axes)
-            )
-            for name, (shape, dtype, axes) in arrays.get(kind, {}).items()
-        }
-        for kind, layers in config.layers_of.items()
-    }
-    return Cache(layers, jnp.zeros(batch, jnp.int32, out_sharding=spec(BATCH)))
+        return sum_over_shards(y, "tensor") if self.places else sum_to_own_part(y, "tensor", axis=1)
 
 
 def empty_statistics(config: ModelConfig) -> ByKind:

@@ -1,5 +1,6 @@
 """Pytrees as flat dictionaries of named arrays, which is how they are stored."""
 
+import math
 from typing import Any
 
 import jax
@@ -37,3 +38,11 @@ def on_devices(shapes: Any) -> Any:
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(place, shapes)
+
+
+def bytes_per_device(tree: Any, on_host: bool = False) -> int:
+    return sum(
+        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+        for x in jax.tree.leaves(tree)
+        if (x.sharding.memory_kind == "pinned_host") == on_host
+    )

@@ -35,6 +35,11 @@ def from_every_host(x: np.ndarray) -> np.ndarray:
         return multihost_utils.process_allgather(x)
 
 
+def from_first_host(x: np.ndarray) -> np.ndarray:
+    with jax.set_mesh(None):
+        return np.asarray(multihost_utils.broadcast_one_to_all(x))
+
+
 def to_host(x: Array) -> np.ndarray:
     """The whole array, on every process."""
     if not isinstance(x, Array) or x.is_fully_addressable:

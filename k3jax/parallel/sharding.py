@@ -152,3 +152,15 @@ def join_shards(x: Array, axes: Axes, axis: int) -> Array:
     """Inside `per_shard`, the parts of x that the devices along `axes` hold, end to end."""
     names = split_over(axes)
     return jax.lax.all_gather(x, names, axis=axis, tiled=True) if names else x
+
+
+def sum_to_own_part(x: Array, axes: Axes, axis: int) -> Array:
+    """Inside `per_shard`, this device's part of the sum of x over the devices along `axes`."""
+    names = split_over(axes)
+    return jax.lax.psum_scatter(x, names, scatter_dimension=axis, tiled=True) if names else x
+
+
+def own_shard(axes: Axes) -> tuple[Any, int]:
+    """Inside `per_shard`, this device's number along `axes`, and how many there are."""
+    names = split_over(axes)
+    return (jax.lax.axis_index(names), jax.lax.axis_size(names)) if names else (0, 1)

@@ -1,11 +1,11 @@
 """What a device holds in a step, and what to change if that is too much."""
 
 import math
-from typing import Any
 
 import jax
 
 from k3jax.model.config import ModelConfig
+from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import trained_leaves
 from k3jax.parallel.mesh import count_slices
 from k3jax.parallel.sharding import shards
@@ -14,14 +14,6 @@ from k3jax.training.compiling import abstract_state, micro_batch_layout
 from k3jax.training.config import TrainConfig
 
 WORKING = "working space"
-
-
-def bytes_per_device(tree: Any, on_host: bool = False) -> int:
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
-        for x in jax.tree.leaves(tree)
-        if (x.sharding.memory_kind == "pinned_host") == on_host
-    )
 
 
 def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:

@@ -3,13 +3,22 @@
 import abc
 import functools
 import inspect
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.text import xtml
+from k3jax.text.grammar import Grammar, reply_grammar
 from k3jax.text.jinja import Template
-from k3jax.text.messages import Message, Segment, check_conversation
+from k3jax.text.messages import (
+    Message,
+    Segment,
+    check_conversation,
+    declared_tools,
+    partial_message,
+    text_of,
+)
 from k3jax.text.parsers import TemplateParser, XtmlParser
 from k3jax.text.reply import ReplyParser
 
@@ -33,6 +42,12 @@ class Chat(abc.ABC):
         """The ids that end an assistant's turn."""
         return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)
 
+    @property
+    def turn_end_id(self) -> int:
+        """The one of them that follows every message."""
+        order = _TURN_ENDS[bool(self.chat_template) :] + _TURN_ENDS
+        return next(self.special_ids[name] for name in order if name in self.special_ids)
+
     def encode_chat(
         self, /, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
     ) -> list[int]:
@@ -55,6 +70,39 @@ class Chat(abc.ABC):
             ids += self.encode(text, special)
             mask += [trained] * (len(ids) - len(mask))
         return ids, mask
+
+    def turn_ends(
+        self, prompt: Sequence[int], messages: Sequence[Message], **options: Any
+    ) -> list[int]:
+        """Where a later prompt is likely to leave this one, which `encode_chat` made of these.
+
+        Another conversation leaves it after the system messages, an edit before the last message,
+        and the next turn before the messages that `tool_choice` and `response_format` add.
+        """
+        end = self.turn_end_id
+        ends = [place for place, token in enumerate(prompt, 1) if token == end]
+        if not self.chat_template:
+            one_shot = options.get("tool_choice"), options.get("response_format")
+            del ends[len(ends) - xtml.count_one_shot_messages(*one_shot) :]
+        history = messages[:-1] if partial_message(messages) else messages
+        own = len(list(itertools.dropwhile(lambda x: x["role"] == "system", history)))
+        return sorted({*ends[: max(len(ends) - own, 0)][-1:], *ends[-2:]})
+
+    def reply_grammar(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        *,
+        thinking: bool = True,
+        tool_choice: Any = None,
+        response_format: Message | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> Grammar | None:
+        """What enforces these options in an engine's `Request`, or None if any reply will do."""
+        written = text_of((partial_message(messages) or {}).get("content"))
+        options = (tool_choice, response_format, parallel_tool_calls, written)
+        declared = declared_tools(messages, tools)
+        return reply_grammar(self, declared, thinking and not written, *options)
 
     def reply_parser(self, thinking: bool = True, stop: Iterable[str] = ()) -> ReplyParser:
         """For what the model writes after a prompt. Any of `stop` in its content ends it."""
@@ -83,7 +131,9 @@ class Chat(abc.ABC):
         try:
             if self.chat_template:
                 render = self._template.render_for_training if training else self._template.render
-                return render(messages, tools, **options)
+                partial = None if training else partial_message(messages)
+                segments = render(messages[:-1] if partial else messages, tools, **options)
+                return [*segments, Segment(text_of((partial or {}).get("content")))]
             options.pop("preserve_thinking", None)  # Clients send it, and XTML always does so.
             self._check_xtml(options)
             return xtml.render(messages, tools, **options)

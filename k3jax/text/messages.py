@@ -1,5 +1,6 @@
 """What every chat template takes and gives: OpenAI's messages in, segments of text out."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from k3jax.errors import UserError, require
@@ -28,6 +29,23 @@ def function_of(call: Message) -> Message:
 def is_trained(message: Message) -> bool:
     """OpenAI's fine-tuning files turn an assistant message's loss off with a `weight` of 0."""
     return message["role"] == "assistant" and message.get("weight") != 0
+
+
+def partial_message(messages: Sequence[Message]) -> Message | None:
+    """The last message, if it is the start of a reply that the model is to go on with."""
+    last = messages[-1] if messages else {}
+    return last if last.get("role") == "assistant" and last.get("partial") is True else None
+
+
+def text_of(content: str | Sequence[Message] | None) -> str:
+    return (
+        content if isinstance(content, str) else "".join(x.get("text", "") for x in content or ())
+    )
+
+
+def declared_tools(messages: Sequence[Message], tools: Sequence[Message] | None) -> list[Message]:
+    """With those that were declared in mid-conversation."""
+    return [*(tools or ()), *(tool for message in messages for tool in message.get("tools") or ())]
 
 
 def check_conversation(messages: Any, tools: Any) -> None:

@@ -14,6 +14,16 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+class PlainParser(ReplyParser):
+    """For text that has no markup. Control ids are dropped."""
+
+    def _on_text(self, text: str) -> None:
+        self._add_content(text)
+
+    def _on_special(self, spelling: str) -> None:
+        pass
+
+
 class XtmlParser(ReplyParser):
     """Starts inside the channel that the prompt opened. It forgives missing tags."""
 
@@ -27,6 +37,10 @@ class XtmlParser(ReplyParser):
     @property
     def _is_thinking(self) -> bool:
         return self._thinking and self._channel == "first"
+
+    @property
+    def _is_reasoning(self) -> bool:
+        return self._is_thinking and self._tag is None
 
     def _on_text(self, text: str) -> None:
         if self._tag is not None:

@@ -36,6 +36,8 @@ class ReplyParser(abc.ABC):
     ):
         self.stop_ids = frozenset(stop_ids)
         self.done = False  # Once the turn has ended, further ids are ignored.
+        self.met_stop_string = False
+        self.reasoning_tokens = 0  # Those of its text, without the tags.
         self._bytes_of = bytes_of
         self._specials = {token: spelling for spelling, token in special_ids.items()}
         self._thinking = thinking
@@ -52,6 +54,7 @@ class ReplyParser(abc.ABC):
             if self.done:
                 break
             is_control = token in self._specials or token in self.stop_ids
+            self.reasoning_tokens += self._is_reasoning and not is_control
             self._decode(b"" if is_control else self._bytes_of(token), final=is_control)
             if token in self.stop_ids:
                 self.done = True
@@ -85,6 +88,10 @@ class ReplyParser(abc.ABC):
         """`length` for as long as the turn has not ended."""
         return "length" if not self.done else "tool_calls" if self._has_whole_call else "stop"
 
+    @property
+    def _is_reasoning(self) -> bool:
+        return False
+
     @abc.abstractmethod
     def _on_text(self, text: str) -> None: ...
 
@@ -107,7 +114,7 @@ class ReplyParser(abc.ABC):
     def _add_content(self, text: str) -> None:
         text = self._held + text
         if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self._held, self.done = text[: min(found)], True
+            self._held, self.done, self.met_stop_string = text[: min(found)], True, True
             return
         starts = (n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n]))
         safe = len(text) - max(starts, default=0)

@@ -95,7 +95,7 @@ class Tokenizer(Chat):
         self.special_ids = {
             special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
         }
-        self._encoding = tiktoken.Encoding(
+        self.encoding = tiktoken.Encoding(
             "k3", pat_str=PATTERN, mergeable_ranks=self._ranks, special_tokens=self.special_ids
         )
 
@@ -110,9 +110,9 @@ class Tokenizer(Chat):
 
     def encode(self, text: str, allow_special: bool = False) -> list[int]:
         """Adds no BOS or EOS. A special token's spelling is plain text unless `allow_special`."""
-        encode = self._encoding.encode_ordinary
+        encode = self.encoding.encode_ordinary
         if allow_special:
-            encode = functools.partial(self._encoding.encode, allowed_special="all")
+            encode = functools.partial(self.encoding.encode, allowed_special="all")
         return [token for piece in cut(text) for token in encode(piece)]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -123,12 +123,12 @@ class Tokenizer(Chat):
                 0 <= token < self.vocab_size,
                 f"Token id {token} is outside the tokenizer's vocabulary of {self.vocab_size}.",
             )
-        return self._encoding.decode(tokens, errors="replace")
+        return self.encoding.decode(tokens, errors="replace")
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""
         inside = 0 <= token < self.vocab_size
-        return self._encoding.decode_single_token_bytes(token) if inside else b""
+        return self.encoding.decode_single_token_bytes(token) if inside else b""
 
     def to_files(self) -> dict[str, bytes]:
         """The files that Moonshot's tokenizers come as."""

@@ -7,7 +7,14 @@ from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.text.arguments import split_arguments
-from k3jax.text.messages import IMAGE_PARTS, Message, Segment, function_of, is_trained
+from k3jax.text.messages import (
+    IMAGE_PARTS,
+    Message,
+    Segment,
+    function_of,
+    is_trained,
+    partial_message,
+)
 
 OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 IMAGE = "<|kimi_image_placeholder|>"
@@ -29,6 +36,7 @@ _CHOICES = {
     "required": "You MUST call tools in the next message.",
     "none": "You MUST NOT call any tools in the next message.",
 }
+_JSON_FORMATS = ("json_object", "json_schema")
 _RAW_JSON = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional "
     "formatting."
@@ -57,13 +65,15 @@ def render(
             f"thinking_effort must be {' or '.join(EFFORTS)}, or None, not {thinking_effort!r}.",
         )
         segments += _option("thinking-effort", _EFFORT.format(thinking_effort))
-    for message, attributes in _with_attributes(messages):
+    partial = partial_message(messages) if add_generation_prompt else None
+    for message, attributes in _with_attributes(messages[:-1] if partial else messages):
         if message["role"] == "system" and message.get("tools"):
             segments += _option("tool-declare", _MORE_TOOLS + _json_block(message["tools"]))
         elif message["role"] == "assistant":
-            segments += _opening("message", attributes) + _turn(message, thinking, images)
+            segments += opening("message", attributes) + _turn(message, thinking, images)
         else:
             segments += _message(attributes, images.content(message.get("content")))
+    begun = _begun(partial or {}, thinking, images)
     images.check_all_used()
     # These come last, so that they leave the ids of the history as they were.
     if isinstance(tool_choice, str) and tool_choice in _CHOICES:
@@ -71,24 +81,40 @@ def render(
         segments += _option("tool-choice", body)
     segments += _response_format(response_format or {})
     if add_generation_prompt:
-        segments += _opening("message", {"role": "assistant"})
-        segments += _opening("think" if thinking else "response")
+        named = {"name": partial["name"]} if partial and partial.get("name") else {}
+        segments += opening("message", {"role": "assistant", **named}) + begun
     return [segment for segment in segments if segment.text]
 
 
-def _opening(name: str, attributes: dict[str, str] | None = None) -> list[Segment]:
+def count_one_shot_messages(tool_choice: Any, response_format: Message | None) -> int:
+    """Those that `render` puts after the history."""
+    is_json = (response_format or {}).get("type") in _JSON_FORMATS
+    return is_json + (isinstance(tool_choice, str) and tool_choice in _CHOICES)
+
+
+def _begun(message: Message, thinking: bool, images: "_Images") -> list[Segment]:
+    """The start of the assistant's turn, which the model goes on from."""
+    reasoning = message.get("reasoning_content") or message.get("reasoning")
+    thought = images.content(reasoning) if thinking else []
+    if thinking and not message.get("content"):
+        return opening("think") + thought
+    before = _element("think", thought) if thought else []
+    return before + opening("response") + images.content(message.get("content"))
+
+
+def opening(name: str, attributes: dict[str, str] | None = None) -> list[Segment]:
     texts = [name]
     for key, value in (attributes or {}).items():
         texts += [f" {key}", '="', value.replace("&", "&amp;").replace('"', "&quot;"), '"']
     return [Segment(OPEN, True), *map(Segment, texts), Segment(SEP, True)]
 
 
-def _closing(name: str) -> list[Segment]:
+def closing(name: str) -> list[Segment]:
     return [Segment(CLOSE, True), Segment(name), Segment(SEP, True)]
 
 
 def _element(name: str, body: list[Segment], /, **attributes: str) -> list[Segment]:
-    return _opening(name, attributes) + body + _closing(name)
+    return opening(name, attributes) + body + closing(name)
 
 
 def _message(attributes: dict[str, str], body: list[Segment]) -> list[Segment]:
@@ -107,7 +133,7 @@ def _json_block(value: Any) -> str:
 def _response_format(wanted: Message) -> list[Segment]:
     require(isinstance(wanted, dict), f"response_format must be an object, not {wanted!r:.60}.")
     kind = wanted.get("type")
-    if kind not in ("json_object", "json_schema"):
+    if kind not in _JSON_FORMATS:
         return []
     body = _INVOKED.format("response_format", kind) + _RAW_JSON
     if kind == "json_schema":
@@ -136,20 +162,20 @@ def _turn(message: Message, thinking: bool, images: "_Images") -> list[Segment]:
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         channels += _element("think", images.content(reasoning))
     channels += _element("response", images.content(message.get("content")))
-    prompted = len(_opening("think"))
+    prompted = len(opening("think"))
     segments = channels[:prompted] + written(channels[prompted:])
     if calls := message.get("tool_calls"):
-        segments += written(_opening("tools"))
+        segments += written(opening("tools"))
         for index, function in enumerate(map(function_of, calls), 1):
-            segments += written(_opening("call", {"tool": function["name"], "index": str(index)}))
+            segments += written(opening("call", {"tool": function["name"], "index": str(index)}))
             arguments = split_arguments(function.get("arguments"))
             if arguments is None:  # Shown as history, but never taught.
                 segments += _element("json", images.content(function["arguments"]), type="object")
             for key, kind, text in arguments or ():
                 segments += written(_element("argument", images.content(text), key=key, type=kind))
-            segments += written(_closing("call"))
-        segments += written(_closing("tools"))
-    return segments + written([*_closing("message"), Segment(END, True)])
+            segments += written(closing("call"))
+        segments += written(closing("tools"))
+    return segments + written([*closing("message"), Segment(END, True)])
 
 
 def _with_attributes(messages: Sequence[Message]) -> Iterator[tuple[Message, dict[str, str]]]:

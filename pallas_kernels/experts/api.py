@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import precision
@@ -42,6 +43,36 @@ def grouped_matmul(
             return tpu.megablox_matmul(x, weights, sizes, interpret)
         case _:
             return jax.lax.ragged_dot(x, weights, sizes, precision=precision(x.dtype))
+
+
+def layer_matmul(
+    x: Array,
+    weights: Array | Packed,
+    sizes: Array,
+    layer: Array,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Array:
+    """`grouped_matmul` for decoding, with no gradient. Rows past the last group get any values.
+
+    It takes one layer's weights, or else finds the `layer` in weights [L, E, K, M]: to slice that
+    out for a kernel would copy every expert, where a few tokens read only a few.
+    """
+    implementation = implementation or choose_grouped_matmul()
+    count, shape = len(sizes), jax.tree.leaves(weights)[0].shape
+    first = layer * count if len(shape) == 4 else 0
+    weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
+    sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.
+    if isinstance(weights, Packed):
+        if implementation == "tpu" and (interpret or tpu_packed.supports(weights)):
+            return tpu_packed.packed_matmul(x, weights, sizes, interpret, first)
+    elif implementation == "tpu":
+        every = jax.lax.dynamic_update_slice(jnp.zeros(len(weights), sizes.dtype), sizes, [first])
+        return tpu.megablox_matmul(x, weights.astype(x.dtype), every, interpret)
+    if implementation == "ragged_dot" and len(x) >= count:
+        own = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, first, count), weights)
+        return grouped_matmul(x, own, sizes, implementation)
+    return xla.multiply(x, weights, sizes, first=first)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

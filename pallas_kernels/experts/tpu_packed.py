@@ -1,6 +1,7 @@
 """A grouped matmul on a TPU that reads MXFP4 from HBM, and only for the groups that have rows."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +28,14 @@ def _decode(weights: Packed) -> Array:
 
 
 def _kernel(
-    groups: Array, tiles: Array, edges: Array, x: Array, codes: Array, scales: Array, out: Array
+    _: Array,
+    tiles: Array,
+    groups: Array,
+    edges: Array,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    out: Array,
 ) -> None:
     """One group's part of one tile of rows. The visits to a tile follow each other."""
     all_scales, total = scales[...].astype(jnp.int32), jnp.zeros(out.shape, jnp.float32)
@@ -42,9 +50,11 @@ def _kernel(
 
 
 @functools.partial(jax.jit, static_argnames="interpret")
-def packed_matmul(x: Array, weights: Packed, sizes: Array, interpret: bool) -> Array:
-    """See `grouped_matmul`."""
-    (rows, inputs), (count, _, outputs) = x.shape, weights.codes.shape
+def packed_matmul(
+    x: Array, weights: Packed, sizes: Array, interpret: bool, first: Any = 0
+) -> Array:
+    """See `grouped_matmul`. The groups' matrices begin at `first`."""
+    (rows, inputs), count, outputs = x.shape, len(sizes), weights.codes.shape[2]
     # About an average group, since every group that touches a tile pays for all its rows.
     wanted = min(max(rows // count, 16), 512, max(INPUT_BYTES // (inputs * x.dtype.itemsize), 16))
     height = 1 << wanted.bit_length() - 1
@@ -52,25 +62,25 @@ def packed_matmul(x: Array, weights: Packed, sizes: Array, interpret: bool) -> A
     x = pad_tokens(x, height, axis=0)
 
     edges = jnp.cumulative_sum(sizes, include_initial=True)
-    first = edges[:-1] // height
-    visits = jnp.where(sizes > 0, -(-edges[1:] // height) - first, 0)
+    first_tile = edges[:-1] // height
+    visits = jnp.where(sizes > 0, -(-edges[1:] // height) - first_tile, 0)
     most = len(x) // height + min(count, rows)
     groups = jnp.repeat(jnp.arange(count), visits, total_repeat_length=most)
-    tiles = (first - jnp.cumsum(visits) + visits)[groups] + jnp.arange(most)
+    tiles = (first_tile - jnp.cumsum(visits) + visits)[groups] + jnp.arange(most)
 
     def matrix_block(part: Array) -> pl.BlockSpec:
         return pl.BlockSpec(
-            (None, part.shape[1], width), lambda j, i, groups, *_: (groups[i], 0, j)
+            (None, part.shape[1], width), lambda j, i, matrices, *_: (matrices[i], 0, j)
         )
 
     grid = pltpu.PrefetchScalarGridSpec(
-        num_scalar_prefetch=3,
+        num_scalar_prefetch=4,
         grid=(outputs // width, visits.sum()),
         in_specs=[
-            pl.BlockSpec((height, inputs), lambda j, i, _, tiles, __: (tiles[i], 0)),
+            pl.BlockSpec((height, inputs), lambda j, i, _, tiles, *__: (tiles[i], 0)),
             *map(matrix_block, weights),
         ],
-        out_specs=pl.BlockSpec((height, width), lambda j, i, _, tiles, __: (tiles[i], j)),
+        out_specs=pl.BlockSpec((height, width), lambda j, i, _, tiles, *__: (tiles[i], j)),
     )
     return pl.pallas_call(
         _kernel,
@@ -81,4 +91,4 @@ def packed_matmul(x: Array, weights: Packed, sizes: Array, interpret: bool) -> A
         ),
         interpret=interpret,
         name="packed_matmul",
-    )(groups, tiles, edges, x, *weights)[:rows]
+    )(first + groups, tiles, groups, edges, x, *weights)[:rows]

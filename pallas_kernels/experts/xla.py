@@ -30,11 +30,13 @@ def _over_tiles(
     )
 
 
-def multiply(x: Array, weights: Array | Packed, sizes: Array, transpose: bool = False) -> Array:
-    """`tiled_matmul` with no gradient."""
+def multiply(
+    x: Array, weights: Array | Packed, sizes: Array, transpose: bool = False, first: Any = 0
+) -> Array:
+    """`tiled_matmul` with no gradient. The groups' matrices begin at `first`."""
 
     def matrix_of(group: Any) -> Array:
-        one = jax.tree.map(lambda part: part[group], weights)
+        one = jax.tree.map(lambda part: part[first + group], weights)
         matrix = unpack(one, x.dtype) if isinstance(one, Packed) else one
         return matrix.T if transpose else matrix
 

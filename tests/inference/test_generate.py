@@ -5,7 +5,7 @@ import pytest
 
 import k3jax
 from k3jax.errors import UserError
-from k3jax.inference.sampling import sample
+from k3jax.inference.sampling import Settings, sample
 from k3jax.model.trees import with_leaves
 from tests.helpers import toy_model
 
@@ -48,17 +48,21 @@ def test_a_row_ends_with_its_first_stop_id(model):
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_p", "want"),
+    ("temperature", "top_p", "top_k", "want"),
     [
-        (1.0, 1.0, [1, 5, 3, 1]),
-        (0.5, 1.0, [1, 25, 9, 1]),
-        (1.0, 0.7, [0, 5, 3, 0]),
-        (0.5, 0.6, [0, 1, 0, 0]),
+        (1.0, 1.0, 0, [1, 5, 3, 1]),
+        (0.5, 1.0, 0, [1, 25, 9, 1]),
+        (1.0, 0.7, 0, [0, 5, 3, 0]),
+        (0.5, 0.6, 0, [0, 1, 0, 0]),
+        (1.0, 0.95, 2, [0, 5, 3, 0]),
+        (1.0, 0.4, 2, [0, 1, 0, 0]),
+        (1.0, 1.0, 9, [1, 5, 3, 1]),
     ],
 )
-def test_samples_follow_the_distribution(temperature, top_p, want):
-    keys, logits = jax.random.split(jax.random.key(0), 20_000), jnp.log(jnp.array([1.0, 5, 3, 1]))
-    drawn = jax.jit(jax.vmap(sample, (0, None, None, None)))(keys, logits, temperature, top_p)
+def test_samples_follow_the_distribution(temperature, top_p, top_k, want):
+    logits = np.log(np.tile([1.0, 5, 3, 1], (20_000, 1)))
+    settings = Settings.of([(0, temperature, top_p, top_k)] * len(logits))
+    drawn = jax.jit(sample)(logits, settings, np.arange(len(logits)))
     shares = np.bincount(drawn, minlength=4) / len(drawn)
     np.testing.assert_allclose(shares, np.divide(want, sum(want)), rtol=0.15)
 

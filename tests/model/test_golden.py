@@ -8,7 +8,8 @@ import pytest
 
 import k3jax
 from k3jax.checkpoints.hf_names import place_of
-from k3jax.model.state import Context, empty_cache
+from k3jax.model.cache import private_cache
+from k3jax.model.state import Context
 from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, golden, l2_error, relative_error
 
@@ -67,16 +68,14 @@ def test_any_way_of_feeding_the_cache_gives_the_same_states_and_logits(name):
     extend = jax.jit(type(model).extend)
     plans = [[64, 64, 9], [37, 0, 64, 36], [2, 1, 64, 60, *[1] * 10]]
     for plan in plans:
-        cache, done = empty_cache(model.config, 2, 200), np.zeros(2, int)
+        (cache, places), done = private_cache(model.config, 2, 200), np.zeros(2, int)
         for lengths in np.array([plan, plan[::-1]]).T:  # The rows advance at different paces.
             tokens = ids[rows[:, None], np.minimum(done[:, None] + np.arange(64), 136)]
-            logits, cache = extend(model, cache, tokens, lengths)
+            logits, _, cache = extend(model, cache, places._replace(cached=done), tokens, lengths)
             done += lengths
             want = expected["logits"][rows, done - 1]
             np.testing.assert_allclose(logits[lengths > 0], want[lengths > 0], atol=1e-3, rtol=0)
-        for state, layer in zip(
-            cache.layers["kda"]["state"], model.config.layers_of["kda"], strict=True
-        ):
+        for state, layer in zip(cache["state"], model.config.layers_of["kda"], strict=True):
             assert relative_error(state, expected[f"kda_state.{layer}"]) <= 3e-4
 
 

@@ -1,0 +1,157 @@
+"""The commands and their flags."""
+
+import argparse
+
+
+def _add_hosts(command: argparse.ArgumentParser) -> None:
+    hosts = command.add_argument_group(
+        "several processes", "Cloud TPU VMs, TPUs on GKE and Slurm need none of these."
+    )
+    hosts.add_argument("--coordinator_address", metavar="HOST:PORT", help="where process 0 listens")
+    hosts.add_argument("--num_processes", type=int, help="how many there are")
+    hosts.add_argument("--process_id", type=int, help="this one's number, from 0")
+
+
+def _add_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", help="a run or Hugging Face folder, local or gs://, or a hub id")
+    command.add_argument(
+        "--mesh", help="how to split it, as in expert=4,tensor=2 (default: use one device)"
+    )
+
+
+def _add_sampling(
+    command: argparse.ArgumentParser, max_new_tokens: int, temperature: float
+) -> None:
+    _add_model(command)
+    default = "(default: %(default)s)"
+    command.add_argument("--max_new_tokens", type=int, default=max_new_tokens, help=default)
+    command.add_argument(
+        "--temperature", type=float, default=temperature, help=f"0 is greedy {default}"
+    )
+    command.add_argument("--top_p", type=float, default=0.95, help=default)
+    command.add_argument("--seed", type=int, help="(default: a new one each time)")
+    _add_dtype(command)
+
+
+def _add_dtype(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--dtype", choices=["bfloat16", "float32"], help="(default: a run's own, or else bfloat16)"
+    )
+
+
+def _add_engine(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("the engine", "docs/serving.md has the defaults.").add_argument
+    add("--mesh", help="as in expert=4,tensor=2 (default: over all devices, to suit the model)")
+    add("--slots", type=int, help="how many requests a lane runs at once")
+    add("--context", type=int, help="the most tokens of a prompt and its reply")
+    add("--prefill_chunk", type=int, help="the most prompt tokens between two decode steps")
+    add("--hash_block_size", type=int, help="prefixes are reused in multiples of this many tokens")
+    add("--page_size", type=int, help="the tokens of a block of the pool")
+    add("--cache_tokens", type=int, help="the size of a lane's pool")
+    add("--host_cache_gib", type=float, help="host memory for evicted prefixes, for each device")
+    add("--noprefix_cache", dest="prefix_cache", action="store_false", help="reuse nothing")
+
+
+def _add_server(command: argparse.ArgumentParser) -> None:
+    models = command.add_mutually_exclusive_group()
+    models.add_argument("source", nargs="?", help="the same as --model")
+    models.add_argument(
+        "--model", help="a run or Hugging Face folder, or a hub id (default: the latest in runs/)"
+    )
+    add = command.add_argument
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
+    add("--api_key", help="what clients must send (default: $K3JAX_API_KEY, which ps cannot see)")
+    add("--name", help="the model's, in the API (default: its folder's name)")
+    _add_dtype(command)
+    add("--strict_sampling", action="store_true", help="take only the values that Moonshot does")
+    add("--default_max_tokens", type=int, help="for a chat request that sets no limit")
+    add("--long_prompt", type=int, help="a request with more tokens than this is long")
+    add("--short_budget", type=int, help="the most tokens of short requests in flight")
+    add("--long_budget", type=int, help="the most tokens of long requests in flight")
+    add("--drain_seconds", type=float, help="how long requests may go on after SIGTERM")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="k3jax", description="Kimi K3 in JAX.")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, allow_abbrev=False
+        )
+
+    train = command(
+        "train",
+        "Train a model, or resume the run in a folder.",
+        "Set any config key with --config.KEY=VALUE, as in --config.data.train='books/*.txt'.",
+    )
+    train.add_argument(
+        "--config",
+        default="tiny",
+        help="a preset, a Python file, or a run folder to resume (default: tiny)",
+    )
+    train.add_argument(
+        "--workdir", help="the run folder, local or gs:// (default: runs/ and the config's name)"
+    )
+    _add_hosts(train)
+
+    serve = command("serve", "Serve a model over an OpenAI-compatible API.")
+    _add_server(serve)
+    _add_engine(serve)
+    _add_hosts(serve)
+
+    plan = command(
+        "plan",
+        "Compile a training job for TPUs that are not here, and say whether it fits.",
+        "Set any config key with --config.KEY=VALUE, as in --config.mesh.expert=64.",
+    )
+    plan.add_argument("--config", required=True, help="a preset, a Python file or a run folder")
+    plan.add_argument(
+        "--topology",
+        required=True,
+        help="one slice, as in v5p:8x8x16, or a chip alone to find its smallest slice that fits",
+    )
+    plan.add_argument("--slices", type=int, default=1, help="how many of them (default: 1)")
+    plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+    generate = command("generate", "Continue a text.")
+    generate.add_argument("--prompt", default="", help="the text (default: start a new document)")
+    _add_sampling(generate, max_new_tokens=400, temperature=0.8)
+
+    chat = command("chat", "Talk to a model in the terminal.")
+    chat.add_argument("--system", help="a system message")
+    chat.add_argument("--tools", help="a JSON file with a list of tools, whose results you type")
+    chat.add_argument(
+        "--thinking_effort",
+        choices=["none", "low", "high", "max"],
+        help="none is instruct mode (default: max, or none for a run with data.thinking=false)",
+    )
+    _add_sampling(chat, max_new_tokens=2048, temperature=0.6)
+
+    export = command("export", "Write a model in the layout of Moonshot's releases.")
+    _add_model(export)
+    export.add_argument("output", help="a new folder, local or gs://")
+    export.add_argument(
+        "--format",
+        choices=["bfloat16", "mxfp4", "float32"],
+        help="mxfp4 is for the routed experts, with the rest in bfloat16 (default: mxfp4 if they "
+        "were stored or trained so, or else bfloat16)",
+    )
+    export.add_argument("--tokenizer", help="where to find one (default: the model's own)")
+    _add_hosts(export)
+
+    prepare = command("prepare", "Tokenize texts or conversations into a token store.")
+    prepare.add_argument("inputs", nargs="+", help="files, folders or globs")
+    prepare.add_argument("--output", required=True, help="a new folder, local or gs://")
+    prepare.add_argument(
+        "--tokenizer",
+        default="bytes",
+        help="bytes (the default), bpe, a tiktoken file, or a store, run or model folder with one",
+    )
+    prepare.add_argument("--vocab_size", type=int, help="for bpe (default: 4096)")
+    prepare.add_argument("--text_field", default="text", help="of each record (default: text)")
+    prepare.add_argument(
+        "--nothinking", action="store_true", help="render conversations in instruct mode"
+    )
+    return parser

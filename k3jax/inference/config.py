@@ -1,0 +1,127 @@
+"""The engine's settings, and the sizes that follow from them on the current mesh."""
+
+import dataclasses
+import math
+import os
+from typing import Any
+
+import jax
+
+from k3jax.errors import require
+from k3jax.inference.scheduler import Sizes
+from k3jax.model.cache import empty_cache
+from k3jax.model.config import ModelConfig
+from k3jax.model.trees import bytes_per_device, on_devices
+from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
+from k3jax.settings import check_types
+from pallas_kernels.devices import target_platform
+
+GIB = 2**30
+LONGEST_CONTEXT = 2**20  # K3's, and Kimi Linear's.
+CPU_CONTEXT = 2**15
+WORKING_SHARE = 0.1  # Of an accelerator's memory, left for a step's activations.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """None picks by the device. docs/serving.md describes every field."""
+
+    slots: int = 32
+    context: int | None = None
+    prefill_chunk: int | None = None
+    prefix_cache: bool = True
+    hash_block_size: int = 64
+    page_size: int | None = None
+    cache_tokens: int | None = None
+    host_cache_gib: float | None = None
+
+    def __post_init__(self) -> None:
+        check_types(self, "")
+        for name, value in vars(self).items():
+            least = 0 if name in ("host_cache_gib", "prefix_cache") else 1
+            require(
+                value is None or value >= least, f"{name} must be {least} or more, not {value}."
+            )
+
+
+def _page_size(options: EngineConfig) -> int:
+    """A TPU's kernel wants whole registers, and enough of them to hide the next page's fetch."""
+    stripes, is_tpu = shards(SEQUENCE), target_platform() == "tpu"
+    unit = math.lcm(options.hash_block_size, stripes * (128 if is_tpu else 1))
+    least = max(4 * options.hash_block_size, 512 * stripes if is_tpu else 256)
+    size = options.page_size or least + -least % unit
+    require(
+        size % unit == 0,
+        f"page_size must be a multiple of {unit}, to suit hash_block_size and these devices, not "
+        f"{size}.",
+    )
+    return size
+
+
+def unit_bytes(model: ModelConfig, page_size: int) -> tuple[int, int]:
+    """What a slot, and a block, take of each device of their lane."""
+    cache = on_devices(jax.eval_shape(lambda: empty_cache(model, 1, 1, page_size)))
+    block = bytes_per_device(cache.pop("pool"))
+    return bytes_per_device(cache), block
+
+
+def host_share() -> int:
+    """The most that each of this process's devices may take of the host's memory by default."""
+    mesh = jax.sharding.get_mesh()
+    devices = 1 if mesh.empty else max(len(mesh.local_devices), 1)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 4 // devices
+
+
+def choose_sizes(
+    options: EngineConfig, model: ModelConfig, room: int | None, host_room: int
+) -> Sizes:
+    """`room` is the bytes of each device that the cache may take, or None on a CPU."""
+    page_size = _page_size(options)
+    slot_bytes, block_bytes = unit_bytes(model, page_size)
+    checkpoint_blocks = -(-slot_bytes // block_bytes)
+    context = options.context or (CPU_CONTEXT if room is None else LONGEST_CONTEXT)
+    if options.cache_tokens:
+        blocks = -(-options.cache_tokens // page_size)
+    elif room is None:
+        wanted = 4 * -(-context // page_size) + 4 * options.slots * checkpoint_blocks
+        blocks = min(wanted, host_room // block_bytes)
+    else:
+        blocks = (room - options.slots * slot_bytes) // block_bytes
+    require(
+        blocks >= 1,
+        f"The weights and {options.slots} slots of {slot_bytes / GIB:.2f} GiB leave no memory for "
+        "the cache; use more devices, or fewer slots.",
+    )
+    require(
+        not options.context or context <= blocks * page_size,
+        f"A context of {context:,} tokens does not fit the cache, which holds "
+        f"{blocks * page_size:,}; lower context, or give the cache more room.",
+    )
+    host_bytes: Any = min(blocks * block_bytes * (1 if room is None else 2), host_room)
+    if options.host_cache_gib is not None:
+        host_bytes = options.host_cache_gib * GIB
+    return Sizes(
+        slots=options.slots,
+        blocks=blocks,
+        host_blocks=int(host_bytes // block_bytes) * options.prefix_cache,
+        checkpoint_blocks=checkpoint_blocks,
+        page_size=page_size,
+        hash_block_size=options.hash_block_size,
+        prefill_chunk=options.prefill_chunk or (256 if room is None else 1024),
+        context=min(context, blocks * page_size),
+        prefix_cache=options.prefix_cache,
+    )
+
+
+def describe_sizes(sizes: Sizes, model: ModelConfig) -> str:
+    block_bytes, lanes = unit_bytes(model, sizes.page_size)[1], shards(BATCH)
+    hashing = (
+        f"Prefixes are hashed every {sizes.hash_block_size:,} tokens, a checkpoint takes "
+        f"{sizes.checkpoint_blocks} block(s), and {sizes.host_blocks:,} more can wait on the host."
+    )
+    return (
+        f"Cache: {lanes * sizes.blocks * sizes.page_size:,} tokens, for a context of "
+        f"{sizes.context:,}. Each of {lanes} lane(s) has {sizes.slots} slots and {sizes.blocks:,} "
+        f"blocks of {sizes.page_size:,} tokens ({sizes.blocks * block_bytes / GIB:,.2f} GiB a "
+        f"device). {hashing if sizes.prefix_cache else 'The prefix cache is off.'}"
+    )

@@ -1,0 +1,186 @@
+"""The engine: continuous batching over a paged, prefix-cached model. It has no threads or HTTP."""
+
+import dataclasses
+from collections.abc import Generator, Iterable
+from typing import Any, cast
+
+import jax
+
+from k3jax.errors import UserError, require
+from k3jax.inference import placement
+from k3jax.inference.config import EngineConfig, choose_sizes, host_share
+from k3jax.inference.generation import Generation
+from k3jax.inference.prefix import extend_hashes
+from k3jax.inference.programs import prefill_sizes
+from k3jax.inference.requests import Request, check_request, check_stop_ids
+from k3jax.inference.runner import Runner
+from k3jax.inference.scheduler import Row, Scheduler
+from k3jax.model.model import Model
+from k3jax.parallel.sharding import mesh_of
+from k3jax.text.constraint import Constraints
+from k3jax.text.tokenizer import Tokenizer
+
+NOT_FINITE = "The model's logits are not finite; check its weights."
+
+
+class Engine:
+    """Compiles all its programs when it is made. One thread at a time may use it.
+
+    In a job of several processes, all make the same calls in the same order, and get the same
+    results.
+
+    Args:
+        model: It is served on the mesh that it lies on.
+        tokenizer: Only requests with a grammar need one.
+        **options: The fields of `EngineConfig`, which docs/serving.md describes.
+    """
+
+    def __init__(self, model: Model, tokenizer: Tokenizer | None = None, **options: Any):
+        known = [field.name for field in dataclasses.fields(EngineConfig)]
+        for name in options:
+            require(name in known, f"There is no engine option {name}, only {', '.join(known)}.")
+        settings, self.config = EngineConfig(**options), model.config
+        assert model.config.vocab_size
+        self._constraints = tokenizer and Constraints(tokenizer, model.config.vocab_size)
+        with mesh_of(model):
+            model = placement.resident(model)
+            room = placement.measure_room(model, host_share())
+            self.sizes = choose_sizes(settings, model.config, *room)
+            self.runner = Runner(model, self.sizes)
+        self.lanes = [Scheduler(self.sizes) for _ in range(self.runner.lanes)]
+        self._lane_of: dict[Generation, Scheduler] = {}
+        self._prefilled = 0  # Since the last decode.
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._lane_of)
+
+    def generate(self, requests: Iterable[Request]) -> list[Generation]:
+        """Runs them all to their end. One that fails has an `error`, and harms no other."""
+        generations = [self.prepare(request) for request in requests]
+        try:
+            for generation in generations:
+                self.submit(generation)
+            for generation in generations:
+                while not generation.finish_reason:
+                    self.step()
+        finally:
+            for generation in generations:
+                self.cancel(generation)
+        return generations
+
+    def stream(self, request: Request) -> Generator[int]:
+        """Yields one request's ids as they come. Closing the iterator cancels it."""
+        generation, given = self.submit(request), 0
+        try:
+            while not generation.finish_reason:
+                self.step()
+                while given < len(generation.ids):
+                    yield generation.ids[given]
+                    given += 1
+        finally:
+            self.cancel(generation)
+        require(not generation.error, generation.error or "")
+
+    def prepare(self, request: Request) -> Generation:
+        """The slow part of `submit`, which any thread may do. It may raise ValueError."""
+        prompt = check_request(request, self.config, self.sizes.context).tolist()
+        constraint = None
+        if request.grammar:
+            if not self._constraints:
+                raise UserError("A grammar needs the tokenizer: Engine(model, tokenizer).")
+            constraint = self._constraints.start(request.grammar, request.max_new_tokens)
+        stop_ids = check_stop_ids(request.stop_ids, self.config)
+        generation = Generation(request, prompt, stop_ids, constraint)
+        if self.sizes.prefix_cache:
+            extend_hashes(generation.hashes, prompt, self.sizes.hash_block_size)
+        return generation
+
+    def submit(self, request: Request | Generation) -> Generation:
+        """Queues it in the lane where it will start soonest, counting what each has cached."""
+        generation = request if isinstance(request, Generation) else self.prepare(request)
+
+        def cost(lane: Scheduler) -> int:
+            backlog = sum(job.remaining + self.sizes.prefill_chunk // 4 for job in lane.jobs)
+            return backlog - lane.find(generation).length * self.sizes.hash_block_size
+
+        lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
+        lane.add(generation)
+        self._lane_of[generation] = lane
+        return generation
+
+    def cancel(self, generation: Generation) -> None:
+        """Frees it at once. What it has computed stays in the prefix cache."""
+        if generation in self._lane_of:
+            self._finish(generation, "cancelled")
+
+    def step(self) -> list[Generation]:
+        """Runs one batch, and returns the generations that got a token or ended.
+
+        Prompts get one full chunk's time between two decode steps, so no stream waits for longer.
+        """
+        chunks, is_decoding = prefill_sizes(self.sizes), any(x.decoding() for x in self.lanes)
+        if not is_decoding:
+            self._prefilled = 0
+        if fitting := [size for size in chunks if self._prefilled + size <= chunks[-1]]:
+            chosen = [lane.next_prefill(fitting[-1]) for lane in self.lanes]
+            if longest := max(row.count if row else 0 for row in chosen):
+                self._prefilled += next(size for size in chunks if size >= longest)
+                return self._run([[row] if row else [] for row in chosen], is_prefill=True)
+        self._prefilled = 0
+        by_lane = [lane.next_decode() for lane in self.lanes]
+        return self._run(by_lane, is_prefill=False) if any(by_lane) else []
+
+    def set_weights(self, model: Model) -> None:
+        """Empties the cache. Unfinished requests go on from their tokens so far, read anew."""
+        with mesh_of(model):
+            weights = jax.tree.leaves(placement.resident(model))
+
+        def layouts(leaves: list[jax.Array]) -> list[Any]:
+            return [(jax.typeof(x), x.sharding.device_set) for x in leaves]
+
+        require(
+            model.config == self.config and layouts(weights) == layouts(self.runner.weights),
+            "New weights must have the config, dtype and mesh of the engine's own model.",
+        )
+        self.runner.weights = weights
+        for lane in self.lanes:
+            lane.clear()
+
+    def _run(self, by_lane: list[list[Row]], is_prefill: bool) -> list[Generation]:
+        for number, lane in enumerate(self.lanes):
+            for move in lane.take_moves():
+                self.runner.move(number, move)
+        batch = self.runner.forward(by_lane, is_prefill)
+        jobs = {place: cast(Generation, row.job) for place, row in batch.by_place.items()}
+        steering, errors = {}, {}
+        for place, generation in jobs.items():  # While the devices work.
+            if batch.by_place[place].count == generation.remaining:
+                try:
+                    steering[place] = generation.steering()
+                except UserError as error:
+                    errors[place] = str(error)
+        picks = self.runner.pick(batch, steering)
+        is_scored = is_prefill and any(x.wants_scores for x in jobs.values())
+        scores = self.runner.score(batch) if is_scored else None
+
+        changed = []
+        for place, generation in jobs.items():
+            row, reason = batch.by_place[place], None
+            if picks.token[place] < 0 or place in errors:
+                generation.error, reason = errors.get(place, NOT_FINITE), "error"
+            else:
+                if scores and generation.wants_scores:
+                    generation.add_prompt_scores(scores, place, row.count)
+                self._lane_of[generation].advance(row)
+                if place not in steering:
+                    continue
+                reason = generation.add_token(picks, place)
+            if reason:
+                self._finish(generation, reason, is_spoilt=picks.token[place] < 0)
+            changed.append(generation)
+        return changed
+
+    def _finish(self, generation: Generation, reason: str, is_spoilt: bool = False) -> None:
+        self._lane_of.pop(generation).remove(generation, is_spoilt)
+        generation.finish_reason = reason

@@ -1,0 +1,79 @@
+"""Where the weights lie for serving, and the memory that they leave."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from k3jax.inference.config import WORKING_SHARE
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model
+from k3jax.model.trees import bytes_per_device
+from k3jax.model.weights import cast
+from k3jax.parallel.hosts import from_every_host
+from k3jax.parallel.mesh import count_slices
+from k3jax.parallel.sharding import axis_names, is_variable, spec_of
+from pallas_kernels.arrays import LANES
+from pallas_kernels.experts.mxfp4 import GROUP
+
+MOST_TENSOR = 8  # Beyond this, its sums at every sublayer cost more than it saves.
+_MIB = 2**20
+
+
+def serving_mesh(config: ModelConfig, devices: Sequence[Any]) -> dict[str, int]:
+    """The axes' sizes: as much of `tensor` as suits the model, then `expert`, then `data`."""
+    count, kinds = len(devices) // count_slices(devices), config.layers_of
+    hidden = config.expert_hidden
+    # A device's part of an expert should stay whole registers, or at least whole MXFP4 groups.
+    unit = LANES if hidden % LANES == 0 else GROUP if config.uses_mxfp4 else 1
+    splits = {
+        "kda": config.kda_heads,
+        "mla": config.mla_heads,
+        "dense": config.dense_hidden,
+        "moe": hidden // unit,
+    }
+    tensor = math.gcd(count, MOST_TENSOR, *(splits[kind] for kind in kinds))
+    expert = math.gcd(count // tensor, config.experts) if "moe" in kinds else 1
+    return {"data": len(devices) // (tensor * expert), "expert": expert, "tensor": tensor}
+
+
+def resident(model: Model) -> Model:
+    """Training spreads a weight over every axis and gathers it for each use, which one token cannot
+    pay for. Here it is gathered once. Only `fsdp` still spreads it, for those who ask for that."""
+
+    def gathered(variable: nnx.Variable) -> nnx.Variable:
+        stays, now = variable.get_metadata().get("stays_split"), spec_of(variable[...])
+        if stays is None or not any(now):
+            return variable
+        kept = [tuple(x for x in axis_names(axes) if x in ("fsdp", *stays)) or None for axes in now]
+        return jax.tree.map(lambda x: _resharded(x, jax.P(*kept)), variable)
+
+    return jax.tree.map(gathered, cast(model, model.config.dtype), is_leaf=is_variable)
+
+
+def _resharded(x: jax.Array, wanted: jax.P) -> jax.Array:
+    """The experts are most of the model, and are not copied if each device has its part already."""
+    if not isinstance(x, jax.core.Tracer) and isinstance(x.sharding, jax.NamedSharding):
+        sharding = x.sharding.update(spec=wanted)
+        if sharding.is_equivalent_to(x.sharding, x.ndim):
+            parts = [part.data for part in x.addressable_shards]
+            return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
+    return jax.reshard(x, wanted)
+
+
+def room_for_cache(memory: int, taken: int) -> int:
+    return int(memory * (1 - WORKING_SHARE)) - taken
+
+
+def measure_room(model: Model, host_room: int) -> tuple[int | None, int]:
+    """What the cache may take of a device, or None on a CPU, and of the host. All hosts agree."""
+    device = jax.tree.leaves(model)[0].addressable_shards[0].device
+    memory = {} if device.platform == "cpu" else device.memory_stats() or {}
+    # Rounded, so that the next start has the same shapes and finds its programs on disk.
+    others = max(memory.get("bytes_in_use", 0) - bytes_per_device(model), 0) >> 28 << 28
+    room = room_for_cache(memory.get("bytes_limit", 0), bytes_per_device(model) + others)
+    least = from_every_host(np.array([room // _MIB, host_room // _MIB], np.int32)).min(0).tolist()
+    return least[0] * _MIB if memory else None, least[1] * _MIB

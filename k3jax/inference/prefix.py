@@ -1,0 +1,89 @@
+"""The prefix cache: which pages and checkpoints hold which prefixes.
+
+A prefix can be reused only where MLA's latents reach and a checkpoint of KDA exists. Prefixes are
+named by hashes, one for each hash block, and a page is found under all of those that end in it.
+"""
+
+import hashlib
+from array import array
+from typing import NamedTuple
+
+from k3jax.inference.pool import Entry, Pool
+
+
+def extend_hashes(hashes: list[bytes], tokens: list[int], size: int) -> None:
+    """Adds the missing whole blocks. Each hash covers the last, and so the whole prefix."""
+    for start in range(len(hashes) * size, len(tokens) - size + 1, size):
+        block = array("i", tokens[start : start + size]).tobytes()
+        hashes.append(hashlib.sha256((hashes[-1] if hashes else bytes(32)) + block).digest())
+
+
+class Hit(NamedTuple):
+    """Lengths are in hash blocks."""
+
+    length: int
+    pages: list[Entry]  # The last may be only partly of this prefix.
+    checkpoint: Entry | None
+    shared: int  # How far pages match. If that is further, this request branches from another.
+
+
+MISS = Hit(0, [], None, 0)
+
+
+class PrefixCache:
+    def __init__(self, blocks: int, host_blocks: int, hashes_per_page: int):
+        self.pool = Pool(blocks, host_blocks, self._forget)
+        self.checkpoints: dict[bytes, Entry] = {}
+        self._pages: dict[bytes, list[Entry]] = {}  # Branches each have a copy of their first page.
+        self._per_page = hashes_per_page
+
+    def find(self, hashes: list[bytes]) -> Hit:
+        """The longest reusable prefix of these."""
+        shared = next((i for i, x in enumerate(hashes) if x not in self._pages), len(hashes))
+        length = next((n for n in range(shared, 0, -1) if hashes[n - 1] in self.checkpoints), 0)
+        if not length:
+            return MISS._replace(shared=shared)
+        ends = [*range(self._per_page, length, self._per_page), length]
+        pages = [min(self._pages[hashes[n - 1]], key=lambda page: page.on_host) for n in ends]
+        return Hit(length, pages, self.checkpoints[hashes[length - 1]], shared)
+
+    def add_to_page(self, page: Entry, name: bytes) -> None:
+        """Records that `page` now holds one more hash block."""
+        others = self._pages.setdefault(name, [])
+        page.hashes.append(name)
+        others.append(page)
+        for other in [x for x in others if not x.references and x.hashes[-1] == name]:
+            self.discard(other)  # All that it holds is in `page` too.
+
+    def release_page(self, page: Entry) -> None:
+        holders = self._pages[page.hashes[-1]] if page.hashes else []
+        if page.references == 1 and any(x is not page and x.references for x in holders):
+            self._forget(page)
+        self.pool.unpin(page)
+
+    def add_checkpoint(self, checkpoint: Entry, name: bytes) -> None:
+        checkpoint.hashes.append(name)
+        self.checkpoints[name] = checkpoint
+        self.pool.unpin(checkpoint)
+
+    def discard(self, entry: Entry) -> None:
+        """Makes it unfindable, and frees it as soon as nothing refers to it."""
+        if entry.hashes:
+            self.pool.pin(entry)
+            self._forget(entry)
+            self.pool.unpin(entry)
+
+    def clear(self) -> None:
+        pages = [page for holders in self._pages.values() for page in holders]
+        for entry in [*self.checkpoints.values(), *pages]:
+            self.discard(entry)
+
+    def _forget(self, entry: Entry) -> None:
+        for name in entry.hashes:
+            if self.checkpoints.get(name) is entry:
+                del self.checkpoints[name]
+            elif len(self._pages[name]) == 1:
+                del self._pages[name]
+            else:
+                self._pages[name].remove(entry)
+        entry.hashes = []

@@ -1,0 +1,142 @@
+"""Everything that the engine runs on its devices, compiled from shapes alone."""
+
+import concurrent.futures
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from k3jax.inference import moves, sampling
+from k3jax.inference.requests import MOST_TOP_LOGPROBS
+from k3jax.inference.scheduler import Sizes
+from k3jax.model.cache import Cache, Places, empty_cache
+from k3jax.model.model import Model
+from k3jax.model.trees import on_devices
+from k3jax.parallel.sharding import BATCH, per_shard, shard, shards, spec
+
+# A step's small inputs travel as two tables of integers, since each transfer has a fixed cost.
+LENGTH, CACHED, SLOT, FIRST_TOKEN = range(4)  # The tokens follow, and then the pages.
+SEED, TEMPERATURE, TOP_P, TOP_K, DRAW, WANTS_TOP, PICK_COLUMNS = range(7)
+
+
+class Scores(NamedTuple):
+    """Of the model's own distribution, whatever was done to sample from it."""
+
+    logprob: Any  # [...]
+    top_ids: Any  # [..., MOST_TOP_LOGPROBS], if any row wants them.
+    top_logprobs: Any
+
+
+class Picks(NamedTuple):
+    token: Any  # [B], or -1 where the logits are not finite.
+    likeliest: Any
+    scores: Scores
+
+
+def decode_sizes(sizes: Sizes) -> list[int]:
+    """The rows of a lane. Each is a program to compile, so they are few."""
+    return sorted({1, sizes.slots, *(n for k in (4, 16, 64) if (n := sizes.slots // k) >= 4)})
+
+
+def prefill_sizes(sizes: Sizes) -> list[int]:
+    """The tokens of a chunk. A new turn of a cached conversation is often short."""
+    chunk = sizes.prefill_chunk
+    return [chunk // 4, chunk] if chunk >= 128 else [chunk]
+
+
+def _scores(logits: Array, ids: Array, wants_top: Any = True) -> Scores:
+    logprobs = jax.nn.log_softmax(logits)
+    count = min(MOST_TOP_LOGPROBS, logits.shape[-1])
+    nothing = (logprobs[..., :count], jnp.zeros((*ids.shape, count), jnp.int32))
+    top, top_ids = jax.lax.cond(
+        wants_top, lambda: tuple(jax.lax.top_k(logprobs, count)), lambda: nothing
+    )
+    return Scores(jnp.take_along_axis(logprobs, ids[..., None], -1)[..., 0], top_ids, top)
+
+
+def _for_all(function: Callable[..., Any], like: Any, *rows: Array) -> Any:
+    """Runs on each lane's rows, and gives every process the results."""
+    rows = tuple(shard(x, BATCH) for x in rows)
+    like = jax.tree.map(lambda _: rows[-1][:, 0], like)
+    results, _ = per_shard(lambda _, *rows: (function(*rows), None), None, *rows, like=like)
+    return jax.tree.map(shard, results)
+
+
+def pick(logits: Array, bias: Array, banned: Array, table: Array) -> Picks:
+    """`banned` [B, V / 32] has a bit for each id."""
+
+    def local(logits: Array, bias: Array, banned: Array, table: Array) -> Picks:
+        floats = jax.lax.bitcast_convert_type(table, jnp.float32)
+        seed = jax.lax.bitcast_convert_type(table[:, SEED], jnp.uint32)
+        settings = sampling.Settings(
+            seed, floats[:, TEMPERATURE], floats[:, TOP_P], table[:, TOP_K]
+        )
+        bits = (banned[..., None] >> jnp.arange(32) & 1).reshape(len(banned), -1)
+        steered = jnp.where(bits[:, : logits.shape[1]] == 1, -jnp.inf, logits + bias)
+        token = sampling.sample(steered, settings, table[:, DRAW])
+        scores = _scores(logits, token, table[:, WANTS_TOP].any())
+        return Picks(jnp.where(jnp.isfinite(logits).all(-1), token, -1), logits.argmax(-1), scores)
+
+    return _for_all(local, Picks(0, 0, Scores(0, 0, 0)), logits, bias, banned, table)
+
+
+def lower_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Lowered]:
+    """`model` may be abstract. The programs take its leaves, which saves walking it each step."""
+    config, lanes = model.config, shards(BATCH)
+    assert config.vocab_size
+    leaves, structure = jax.tree.flatten(model)
+
+    def abstract(shape: tuple[int, ...], dtype: Any = jnp.int32, *axes: Any) -> Any:
+        return on_devices(jax.ShapeDtypeStruct(shape, dtype, sharding=spec(*axes)))
+
+    def lower(function: Callable[..., Any], *arguments: Any, donate: Any = ()) -> Any:
+        return jax.jit(function, donate_argnums=donate).lower(*arguments)
+
+    pages = -(-sizes.context // sizes.page_size)
+
+    def forward(leaves: list[Array], cache: Cache, table: Array) -> tuple[Array, Array, Cache]:
+        places = Places(table[:, CACHED], table[:, SLOT], table[:, -pages:])
+        tokens = table[:, FIRST_TOKEN:-pages]
+        return jax.tree.unflatten(structure, leaves).extend(cache, places, tokens, table[:, LENGTH])
+
+    def score(leaves: list[Array], hidden: Array, targets: Array) -> Scores:
+        logits = jax.tree.unflatten(structure, leaves).logits(hidden)
+        return _for_all(_scores, Scores(0, 0, 0), logits, targets)
+
+    cache = on_devices(
+        jax.eval_shape(lambda: empty_cache(config, sizes.slots, sizes.blocks, sizes.page_size))
+    )
+    programs: dict[Any, Any] = {}
+    shapes = [(1, n) for n in prefill_sizes(sizes)[::-1]] + [(n, 1) for n in decode_sizes(sizes)]
+    for rows, length in shapes:
+        table = abstract((lanes * rows, FIRST_TOKEN + length + pages))
+        programs["forward", rows, length] = lower(forward, leaves, cache, table, donate=1)
+    for rows in decode_sizes(sizes):
+        logits = abstract((lanes * rows, config.vocab_size), jnp.float32, BATCH)
+        banned = abstract((lanes * rows, -(-config.vocab_size // 32)), jnp.int32, BATCH)
+        table = abstract((lanes * rows, PICK_COLUMNS))
+        programs["pick", rows] = lower(pick, logits, logits, banned, table)
+    for length in prefill_sizes(sizes):
+        hidden = abstract((lanes, length, config.width), config.dtype, BATCH)
+        programs["score", length] = lower(score, leaves, hidden, abstract((lanes, length)))
+    if sizes.prefix_cache:
+        two, several = abstract((3,)), abstract((2 + sizes.checkpoint_blocks,))
+        block = on_devices(jax.eval_shape(moves.read_block, cache, two))
+        programs |= {
+            "copy": lower(moves.copy, cache, two, donate=0),
+            "save": lower(moves.save, cache, several, donate=0),
+            "restore": lower(moves.restore, cache, several, donate=0),
+            "spill": lower(moves.read_block, cache, two),
+            "fetch": lower(moves.write_block, cache, two, block, donate=0),
+        }
+    return programs
+
+
+def compile_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Compiled]:
+    lowered = lower_programs(model, sizes)
+    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+        compiled = threads.map(jax.stages.Lowered.compile, lowered.values())
+        return dict(zip(lowered, compiled, strict=True))

@@ -1,0 +1,92 @@
+"""What can be asked of the engine."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from k3jax.errors import require
+from k3jax.model.config import ModelConfig
+from k3jax.model.model import check_ids
+from k3jax.text.grammar import Grammar
+
+MOST_TOP_LOGPROBS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """docs/serving.md describes the fields."""
+
+    prompt: Sequence[int]
+    _: dataclasses.KW_ONLY
+    max_new_tokens: int = 128
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_ids: Sequence[int] | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    top_logprobs: int = 0
+    score_prompt: bool = False
+    grammar: Grammar | None = None
+    turn_ends: Sequence[int] = ()
+
+
+def _check_whole(name: str, value: Any, most: int) -> None:
+    require(
+        isinstance(value, int | np.integer) and 0 <= value <= most,
+        f"{name} must be a whole number from 0 to {most:,}, not {value!r}.",
+    )
+
+
+def check_prompt(prompt: Any, config: ModelConfig) -> np.ndarray:
+    ids = np.asarray(prompt)
+    require(
+        ids.ndim == 1 and ids.size and ids.dtype.kind in "iu",
+        "Prompts must be non-empty lists of ids, like tokenizer.encode(text).",
+    )
+    check_ids(ids, config)
+    return ids.astype(np.int32)
+
+
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int) -> None:
+    _check_whole("max_new_tokens", max_new_tokens, 2**32 - 1)
+    _check_whole("seed", seed, 2**32 - 1)
+    require(0 <= temperature < 1e30, f"temperature must be 0 or more, not {temperature}.")
+    require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
+
+
+def check_stop_ids(stop_ids: Iterable[int] | None, config: ModelConfig) -> frozenset[int]:
+    require(not np.isscalar(stop_ids), f"stop_ids must be a list of ids, not {stop_ids!r}.")
+    return frozenset(config.stop_ids if stop_ids is None else stop_ids)
+
+
+def check_room(length: int, max_new_tokens: int, context: int) -> None:
+    require(
+        length + max_new_tokens <= context,
+        f"The prompt's {length:,} tokens and the {max_new_tokens:,} new ones that were asked for "
+        f"exceed the context length of {context:,}; shorten either.",
+    )
+
+
+def check_request(request: Request, config: ModelConfig, context: int) -> np.ndarray:
+    """Returns the prompt's ids."""
+    require(isinstance(request, Request), f"Expected a k3jax.Request, not {request!r:.60}.")
+    assert config.vocab_size
+    ids = check_prompt(request.prompt, config)
+    check_sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)
+    _check_whole("top_k", request.top_k, 2**31 - 1)
+    _check_whole("top_logprobs", request.top_logprobs, MOST_TOP_LOGPROBS)
+    for token in request.logit_bias:
+        _check_whole("Each id in logit_bias", token, config.vocab_size - 1)
+    biases = (request.presence_penalty, request.frequency_penalty, *request.logit_bias.values())
+    require(
+        all(math.fabs(bias) <= 100 for bias in biases),
+        "Penalties, and the values in logit_bias, must be from -100 to 100.",
+    )
+    check_room(len(ids), request.max_new_tokens, context)
+    return ids

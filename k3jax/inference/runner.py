@@ -1,0 +1,124 @@
+"""Owns the cache's arrays, and runs on the devices what the schedulers have decided."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from k3jax.inference import programs
+from k3jax.inference.host_pool import HostPool
+from k3jax.inference.pool import Move
+from k3jax.inference.programs import Picks, Scores
+from k3jax.inference.requests import Request
+from k3jax.inference.scheduler import Row, Sizes
+from k3jax.model.cache import empty_cache
+from k3jax.model.model import Model
+from k3jax.parallel.sharding import BATCH, shards
+
+
+class Batch(NamedTuple):
+    """A forward pass that has been started. Lanes are padded to as many `rows` each."""
+
+    rows: int
+    by_place: dict[int, Row]
+    logits: Array
+    hidden: Array
+
+
+class Steering(NamedTuple):
+    """How one row is to be sampled."""
+
+    request: Request
+    draw: int
+    bias: dict[int, float]
+    allowed: np.ndarray | None  # A bit for each id.
+
+
+def _from_host(x: np.ndarray, layout: Any) -> Array:
+    return jax.make_array_from_callback(x.shape, layout, x.__getitem__)
+
+
+class Runner:
+    """Must be made on the model's mesh. Nothing compiles after that."""
+
+    def __init__(self, model: Model, sizes: Sizes):
+        self.weights = jax.tree.leaves(model)
+        self.lanes, self._sizes = shards(BATCH), sizes
+        self._programs: dict[Any, Any] = programs.compile_programs(model, sizes)
+        self.cache = empty_cache(model.config, sizes.slots, sizes.blocks, sizes.page_size)
+        if sizes.prefix_cache:
+            self._host = HostPool(self._programs["spill"].out_info, sizes.host_blocks)
+        self._unsteered = {}  # No bias and no ban, which stay on the devices.
+        for rows in programs.decode_sizes(sizes):
+            pick = self._programs["pick", rows]
+            inputs = zip(pick.in_avals[0][1:3], pick.input_shardings[0][1:3], strict=True)
+            self._unsteered[rows] = [_from_host(np.zeros(x.shape, x.dtype), at) for x, at in inputs]
+
+    def move(self, lane: int, move: Move) -> None:
+        program = self._programs[move.kind]
+        if move.kind not in ("spill", "fetch"):
+            self.cache = program(self.cache, np.array([lane, *move.source, *move.target], np.int32))
+            return
+        for source, target in zip(move.source, move.target, strict=True):
+            order = np.array([lane, source, target], np.int32)
+            if move.kind == "spill":
+                self._host.put(lane, target, program(self.cache, order))
+            else:
+                self.cache = program(self.cache, order, self._host.get(lane, source))
+
+    def forward(self, by_lane: list[list[Row]], is_prefill: bool) -> Batch:
+        sizes, rows, length = self._sizes, 1, 1
+        if is_prefill:
+            longest = max(row.count for own in by_lane for row in own)
+            length = next(n for n in programs.prefill_sizes(sizes) if n >= longest)
+        else:
+            rows = next(n for n in programs.decode_sizes(sizes) if n >= max(map(len, by_lane)))
+        by_place = {
+            lane * rows + i: row for lane, own in enumerate(by_lane) for i, row in enumerate(own)
+        }
+        first_page = programs.FIRST_TOKEN + length
+        columns = first_page + -(-sizes.context // sizes.page_size)
+        table = np.zeros((self.lanes * rows, columns), np.int32)
+        for place, (job, count) in by_place.items():
+            tokens = job.tokens[job.computed : job.computed + count]
+            assert job.slot is not None
+            table[place, : programs.FIRST_TOKEN + count] = [count, job.computed, job.slot, *tokens]
+            table[place, first_page : first_page + len(job.pages)] = [
+                x.blocks[0] for x in job.pages
+            ]
+        program = self._programs["forward", rows, length]
+        logits, hidden, self.cache = program(self.weights, self.cache, table)
+        return Batch(rows, by_place, logits, hidden)
+
+    def pick(self, batch: Batch, steering: dict[int, Steering]) -> Picks:
+        """Waits for the batch. A row with no `steering` is only checked for a NaN."""
+        table = np.zeros((len(batch.logits), programs.PICK_COLUMNS), np.int32)
+        floats, unsigned = table.view(np.float32), table.view(np.uint32)
+        floats[:, programs.TOP_P] = 1
+        for place, (request, draw, _, _) in steering.items():
+            unsigned[place, programs.SEED] = request.seed
+            floats[place, programs.TEMPERATURE] = request.temperature
+            floats[place, programs.TOP_P] = request.top_p
+            table[place, programs.TOP_K :] = request.top_k, draw, request.top_logprobs
+        bias, banned = self._unsteered[batch.rows]
+        if any(each.bias for each in steering.values()):
+            dense = np.zeros(bias.shape, np.float32)
+            for place, each in steering.items():
+                dense[place, list(each.bias)] = list(each.bias.values())
+            bias = _from_host(dense, bias.sharding)
+        if masks := {at: x.allowed for at, x in steering.items() if x.allowed is not None}:
+            bits = np.zeros(banned.shape, np.int32)
+            for place, allowed in masks.items():
+                bits[place] = ~allowed[: bits.shape[1]]
+            banned = _from_host(bits, banned.sharding)
+        return jax.device_get(self._programs["pick", batch.rows](batch.logits, bias, banned, table))
+
+    def score(self, batch: Batch) -> Scores:
+        """At each token of a prefill, how likely its row's next one was."""
+        targets = np.zeros(batch.hidden.shape[:2], np.int32)
+        for place, (job, count) in batch.by_place.items():
+            following = job.tokens[job.computed + 1 : job.computed + count + 1]
+            targets[place, : len(following)] = following
+        program = self._programs["score", targets.shape[1]]
+        return jax.device_get(program(self.weights, batch.hidden, targets))

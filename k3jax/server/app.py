@@ -1,0 +1,101 @@
+"""The routes, and who may use them."""
+
+import hashlib
+import hmac
+import importlib.resources
+import time
+
+import fastapi
+import prometheus_client
+from fastapi import Response
+from starlette.exceptions import HTTPException
+
+from k3jax.server.chat import ChatAnswer
+from k3jax.server.completions import TextAnswer
+from k3jax.server.errors import ApiError
+from k3jax.server.exchange import Exchange, Service, error_response, json_response
+
+_PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/chat.js": ("chat.js", "text/javascript"),
+    "/chat.css": ("chat.css", "text/css"),
+}
+# Even if a reply did reach the page as markup, it could run nothing and load nothing.
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def _is_key(header: str, key: str) -> bool:
+    """Compares digests, in constant time, so that not even the key's length shows."""
+    scheme, _, given = header.partition(" ")
+    both = (given.strip().encode("latin-1"), key.encode(errors="surrogateescape"))
+    digests = [hashlib.sha256(each).digest() for each in both]
+    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+
+
+def make_app(service: Service) -> fastapi.FastAPI:
+    served, started = service.served, int(time.time())
+
+    async def authorize(request: fastapi.Request) -> None:
+        key = served.config.api_key
+        if key and not _is_key(request.headers.get("authorization", ""), key):
+            raise ApiError(401, "The API key is missing or wrong; send Authorization: Bearer KEY.")
+        if not key and request.headers.get("sec-fetch-site") == "cross-site":
+            raise ApiError(403, "Another site's page may not use a server that has no API key.")
+
+    app = fastapi.FastAPI(openapi_url=None)
+    api = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorize)])
+    card = {"id": served.names[0], "object": "model", "created": started, "owned_by": "k3jax"}
+    card["max_model_len"] = served.context
+
+    @app.exception_handler(ApiError)
+    async def refuse(request: fastapi.Request, error: ApiError) -> Response:
+        if request.url.path != "/health":
+            service.metrics.responses.labels(error.status).inc()
+        return error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: fastapi.Request, error: HTTPException) -> Response:
+        message = f"There is no route {request.method} {request.url.path:.100}; see /v1/models."
+        return error_response(ApiError(error.status_code, message))
+
+    @api.post("/chat/completions")
+    async def chat() -> Response:
+        return Exchange(service, ChatAnswer)
+
+    @api.post("/completions")
+    async def complete() -> Response:
+        return Exchange(service, TextAnswer)
+
+    @api.get("/models")
+    async def list_models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @api.get("/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        if name not in served.names:
+            raise ApiError(404, f"There is no model {name:.100}; this server has {card['id']}.")
+        return json_response(card)
+
+    @app.get("/health")
+    async def health() -> Response:
+        service.worker.check()
+        return json_response({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus_client.generate_latest(service.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    async def page(request: fastapi.Request) -> Response:
+        name, kind = _PAGE_FILES[request.scope["route"].path]
+        file = importlib.resources.files("k3jax.server") / "page" / name
+        return Response(file.read_bytes(), headers=_PAGE_HEADERS, media_type=kind)
+
+    for path in _PAGE_FILES:
+        app.get(path)(page)
+    app.include_router(api)
+    return app

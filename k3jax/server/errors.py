@@ -1,0 +1,30 @@
+"""Errors as clients get them."""
+
+from typing import Any
+
+_TYPES = {
+    401: "invalid_authentication_error",
+    403: "permission_denied_error",
+    404: "resource_not_found_error",
+    429: "engine_overloaded_error",
+    500: "server_error",
+    503: "server_error",
+}
+
+
+class ApiError(Exception):
+    """A UserError that reaches the server becomes one of these, with a status of 400."""
+
+    def __init__(self, status: int, message: str):
+        super().__init__(message)
+        self.status = status
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"type": kind, "message": str(self)}}
+
+    @property
+    def headers(self) -> dict[str, str]:
+        retry = {"Retry-After": "1"} if self.status in (429, 503) else {}
+        return retry | ({"WWW-Authenticate": "Bearer"} if self.status == 401 else {})

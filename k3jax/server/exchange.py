@@ -1,0 +1,178 @@
+"""One request's life, from its body's first byte to its response's last."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import json
+import logging
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from k3jax.errors import UserError
+from k3jax.server.admission import Admission
+from k3jax.server.answers import Answer
+from k3jax.server.config import Served
+from k3jax.server.errors import ApiError
+from k3jax.server.fields import Json, parse_body
+from k3jax.server.metrics import Metrics
+from k3jax.server.worker import Worker
+
+SILENT_SECONDS = 60  # A client that neither sends nor reads for this long is dropped.
+SMALL_BODY = 2**14  # Larger ones are read by threads of their own, and so hold up no small one.
+MOST_LARGE_BODIES = 16  # Of the largest size, in memory at once.
+CLIENT_LEFT = 499
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """All in ASCII, since a client's text may hold a surrogate that UTF-8 cannot."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(error: ApiError) -> Response:
+    return json_response(error.body, error.status, error.headers)
+
+
+class Service:
+    """What all requests share."""
+
+    def __init__(self, worker: Worker, served: Served):
+        self.worker, self.served = worker, served
+        engine = worker.engine
+        self.admission = Admission(served.config, len(engine.lanes) * engine.sizes.slots)
+        self.metrics = Metrics(engine, self.admission)
+        self.threads = [concurrent.futures.ThreadPoolExecutor(count) for count in (4, 2)]
+        self.body_bytes = 0
+
+
+class Exchange(Response):
+    """A response that does all its own work, so that one `finally` can give everything back."""
+
+    def __init__(self, service: Service, route: Callable[[Json, Served], Answer]):
+        super().__init__()
+        self._service, self._route, self._arrival = service, route, time.monotonic()
+        self._is_streaming = self._is_large = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def timely(message: Any) -> None:
+            async with asyncio.timeout(SILENT_SECONDS):
+                await send(message)
+
+        self._send, status = timely, 200
+        try:
+            try:
+                response = await self._serve(scope, receive)
+            except (ConnectionError, TimeoutError):
+                raise
+            except Exception as error:
+                failure = _as_api_error(error)
+                status, response = failure.status, error_response(failure)
+                if self._is_streaming:
+                    response = None
+                    await self._send_events([json.dumps(failure.body)], is_last=True)
+            if response:
+                await response(scope, receive, timely)
+        except (ConnectionError, TimeoutError):
+            status = CLIENT_LEFT
+        self._service.metrics.responses.labels(status).inc()
+
+    async def _serve(self, scope: Scope, receive: Receive) -> Response | None:
+        service, worker = self._service, self._service.worker
+        worker.check()
+        async with self._body(scope, receive) as data:
+            answer = await self._in_thread(
+                lambda: self._route(parse_body(data, service.served), service.served)
+            )
+        with service.admission.hold(answer.requests):
+            prepared = await self._in_thread(
+                lambda: list(map(worker.engine.prepare, answer.requests))
+            )
+            answer.follow(prepared)
+            changed, left = asyncio.Event(), asyncio.ensure_future(receive())
+            left.add_done_callback(lambda _: changed.set())  # All that can come is a disconnect.
+            try:
+                for generation in prepared:
+                    worker.submit(generation, changed)
+                await self._follow(answer, changed, left)
+            finally:
+                left.cancel()
+                for generation in prepared:
+                    worker.release(generation)
+                service.metrics.count_tokens(answer)
+        if not answer.stream:
+            return await self._in_thread(lambda: json_response(answer.whole()))
+        await self._send_events(["[DONE]"], is_last=True)
+        return None
+
+    async def _follow(self, answer: Answer, changed: asyncio.Event, left: Any) -> None:
+        worker, is_first = self._service.worker, True
+        if answer.stream:
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+            )
+            self._is_streaming = True
+        while not answer.is_done:
+            if worker.failure:
+                raise worker.failure
+            await changed.wait()
+            changed.clear()
+            if left.done():
+                raise ConnectionError
+            if is_first and not worker.failure:
+                self._service.metrics.first_token.observe(time.monotonic() - self._arrival)
+            chunks, is_first = answer.advance(), False
+            for choice in answer.choices:
+                if choice.finish_reason:  # It may have met a stop string, which the engine cannot.
+                    worker.release(choice.generation)
+            if chunks:
+                await self._send_events(list(map(json.dumps, chunks)))
+
+    async def _send_events(self, events: list[str], is_last: bool = False) -> None:
+        data = "".join(f"data: {event}\n\n" for event in events).encode()
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+    async def _in_thread[T](self, function: Callable[[], T]) -> T:
+        threads = self._service.threads[self._is_large]
+        return await asyncio.get_running_loop().run_in_executor(threads, function)
+
+    @contextlib.asynccontextmanager
+    async def _body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
+        service, parts, size, has_more = self._service, [], 0, True
+        most = service.served.most_body_bytes
+        stated = int(dict(scope["headers"]).get(b"content-length", 0))
+        try:
+            while True:
+                if max(stated, size) > most:
+                    raise ApiError(413, f"The body is larger than the limit of {most:,} bytes.")
+                self._is_large = size > SMALL_BODY
+                if self._is_large and service.body_bytes > MOST_LARGE_BODIES * most:
+                    raise ApiError(429, "The server is reading too many requests; try again soon.")
+                if not has_more:
+                    break
+                async with asyncio.timeout(SILENT_SECONDS):
+                    message = await receive()
+                if message["type"] == "http.disconnect":
+                    raise ConnectionError
+                parts.append(message.get("body", b""))
+                size, has_more = size + len(parts[-1]), message.get("more_body", False)
+                service.body_bytes += len(parts[-1])
+            yield b"".join(parts)
+        finally:
+            service.body_bytes -= size
+
+
+def _as_api_error(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, UserError):
+        return ApiError(400, str(error))
+    logging.getLogger(__name__).error("A request failed.", exc_info=error)
+    return ApiError(500, "The server failed on this request; its log has the cause.")

@@ -1,0 +1,82 @@
+"""Starts and stops the server. The engine has the main thread, and HTTP another."""
+
+import logging
+import math
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import uvicorn
+
+from k3jax.errors import UserError, require
+from k3jax.server.app import make_app
+from k3jax.server.config import Served
+from k3jax.server.errors import ApiError
+from k3jax.server.exchange import Service
+from k3jax.server.worker import IDLE_SECONDS, Worker
+
+_LAST_WORDS_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Takes the port before the weights are read. Clients are refused until `serve` listens."""
+    require(0 <= port < 2**16, f"--port must be from 0 to 65535, not {port}.")
+    # Only if the protocol is named does asyncio send each small chunk at once.
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise UserError(
+            f"Cannot listen on {host}:{port} ({error.strerror}); give another --port or --host."
+        ) from None
+    return listener
+
+
+def serve(
+    worker: Worker, served: Served, listener: socket.socket | None, on_ready: Callable[[], None]
+) -> bool:
+    """Returns, after a signal, whether the engine was still alive. Only one process listens."""
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: signals.append(number))
+    # Each of the engine's calls to a device gives up the GIL, and must not wait long for it again.
+    sys.setswitchinterval(0.001)
+    http, thread, deadline = None, None, math.inf
+    if listener:
+        app = make_app(Service(worker, served))
+        # Longer than clients keep an idle connection, or they may send into one that is closing.
+        options = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
+        listener.listen(options.backlog)
+        http = uvicorn.Server(options)
+        thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
+        thread.start()
+        on_ready()
+
+    def is_over() -> bool:
+        nonlocal deadline
+        assert http and thread
+        if worker.is_draining and not http.should_exit:
+            print("Finishing the requests in flight. Another signal stops at once.", flush=True)
+            http.should_exit, deadline = True, time.monotonic() + served.config.drain_seconds
+        return not thread.is_alive() or len(signals) > 1 or time.monotonic() > deadline
+
+    is_alive = True
+    try:
+        worker.run(lambda: bool(signals), is_over)
+    except Exception:
+        logging.getLogger(__name__).exception("The engine has died. Restart the server.")
+        worker.fail(ApiError(500, "The engine has died; the server's log has the cause."))
+        is_alive = False
+        while listener and not signals:  # So that /health can say so.
+            time.sleep(IDLE_SECONDS)
+    worker.fail(ApiError(503, "The server shut down before this request had finished."))
+    if http and thread:
+        http.should_exit = True
+        thread.join(_LAST_WORDS_SECONDS)
+    return is_alive

@@ -1,0 +1,122 @@
+"""Holds a reply to its grammar, token by token, and helps it to end before its limit.
+
+A grammar alone promises nothing if the limit comes first. So the free text before a call or a JSON
+answer is ended in time. What follows is never cut short for a model that knows the format: a
+shell command that was closed early would look runnable. Only a model that keeps being overruled on
+the markup itself, as an untrained one is, is led to the nearest end.
+"""
+
+import collections
+import random
+
+import llguidance
+import llguidance.tiktoken
+import numpy as np
+
+from k3jax.errors import UserError, require
+from k3jax.text import xtml
+from k3jax.text.grammar import Grammar
+from k3jax.text.tokenizer import Tokenizer
+
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LONGEST_ENDING = 1024
+_CLOSING_TOKENS = (xtml.CLOSE, "<|tool_calls_section_end|>", "<|tool_calls_section_begin|>")
+_CLOSING_TOKENS += ("<|tool_call_end|>", "<|tool_call_argument_begin|>")  # type: ignore[assignment]
+_CLOSING_TEXT = ("}", "]", '"', ",", ":", "null", "n", "0", "[", "{")  # The best first.
+
+
+def _has(mask: np.ndarray, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
+class Constraints:
+    """What all of one tokenizer's constraints share. A large vocabulary takes seconds to index."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int):
+        self.end, self.text_ids = tokenizer.turn_end_id, min(tokenizer.special_ids.values())
+        self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(
+            tokenizer.encoding, n_vocab=max(vocab_size, tokenizer.vocab_size), eos_token=self.end
+        )
+        specials = [tokenizer.special_ids.get(name, self.end) for name in _CLOSING_TOKENS]
+        texts = [ids[0] for ids in map(tokenizer.encode, _CLOSING_TEXT) if len(ids) == 1]
+        self._closers = [self.end, *specials, *texts]
+
+    def start(self, grammar: Grammar, limit: int) -> "Constraint":
+        """Raises UserError for a schema that is invalid or cannot be enforced."""
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
+        _check(matcher)
+        require(
+            matcher.consume_tokens(list(grammar.written)),
+            "The partial message does not fit the response_format.",
+        )
+        return Constraint(self, matcher, grammar, limit, self._shortest(matcher.deep_copy(), limit))
+
+    def closer(self, mask: np.ndarray, position: int) -> int:
+        """The allowed id that is likeliest to lead to an end."""
+        if (best := next((x for x in self._closers if _has(mask, x)), None)) is not None:
+            return best
+        # Any fixed choice could circle for ever in a pattern. The lowest ids are single bytes.
+        ids = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
+        return int(random.Random(position).choice(ids[ids < 256] if ids[0] < 256 else ids[:1]))
+
+    def _shortest(self, matcher: llguidance.LLMatcher, limit: int) -> int | None:
+        """The length of a reply that ends as soon as it can, if that is within `limit`."""
+        for length in range(1, min(limit, _LONGEST_ENDING) + 1):
+            if (token := self.closer(_mask(matcher), length)) == self.end:
+                return length
+            matcher.consume_token(token)
+        return None
+
+
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if matcher.is_error():
+        lines = (line.strip() for line in matcher.get_error().splitlines())
+        cause = " ".join(line for line in lines if line and "|" not in line[:8])
+        raise UserError(f"This schema cannot be enforced ({cause[:400]}); mend or simplify it.")
+
+
+def _mask(matcher: llguidance.LLMatcher) -> np.ndarray:
+    mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+    _check(matcher)
+    return mask
+
+
+class Constraint:
+    """One reply's state. Call `allowed` and `accept` in turn."""
+
+    def __init__(
+        self,
+        shared: Constraints,
+        matcher: llguidance.LLMatcher,
+        grammar: Grammar,
+        limit: int,
+        shortest: int | None,
+    ):
+        self._shared, self._matcher, self._marker = shared, matcher, grammar.marker
+        self._markers, self._length = grammar.markers, 0
+        spare = limit - shortest if shortest else None
+        # The lengths at which the free text, and then a lost model, are led to the end.
+        self._deadlines = (limit, limit) if spare is None else (spare * 2 // 3, spare * 3 // 4)
+        self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
+        self._mask = np.zeros(0, np.int32)
+
+    def allowed(self) -> np.ndarray:
+        """Id `i` is allowed if bit `i % 32` of word `i // 32` is set."""
+        self._mask = _mask(self._matcher)
+        is_lost = 2 * sum(self._overruled) >= max(len(self._overruled), 1)
+        if self._length < self._deadlines[self._markers == 0] or not (self._markers or is_lost):
+            return self._mask
+        token = self._shared.closer(self._mask, self._length)
+        only = np.zeros(len(self._mask), np.uint32)
+        only[token // 32] = 1 << token % 32
+        return only.view(np.int32)
+
+    def accept(self, token: int, likeliest: int) -> bool:
+        """Takes the chosen id, and the one that the model preferred. Returns whether it ended."""
+        if np.bitwise_count(self._mask.view(np.uint32)).sum() < self._shared.text_ids // 4:
+            self._overruled.append(not _has(self._mask, likeliest))  # This is markup, not text.
+        self._length += 1
+        self._markers -= bool(self._markers and token == self._marker)
+        if token != self._shared.end:
+            self._matcher.consume_token(token)
+        return token == self._shared.end

@@ -1,0 +1,1 @@
+"""Attention to a cache of latents that lies in pages."""
