@@ -2,9 +2,6 @@
 
 import argparse
 import functools
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -17,39 +14,11 @@ import optax
 
 import k3jax
 from benchmarks.timing import median_seconds
+from benchmarks.transformers_peer import CONFIG, transformers_peer
 from k3jax.model.kda import KDA
 from k3jax.model.state import Context
 
 BATCH, LENGTH = 4, 512
-CONFIG: dict[str, Any] = {
-    "model_type": "kimi_linear",
-    "vocab_size": 4096,
-    "hidden_size": 256,
-    "num_hidden_layers": 4,
-    "rms_norm_eps": 1e-5,
-    "linear_attn_config": {
-        "kda_layers": [1, 2, 3],
-        "full_attn_layers": [4],
-        "num_heads": 4,
-        "head_dim": 64,
-        "short_conv_kernel_size": 4,
-    },
-    "mla_use_nope": True,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 128,
-    "qk_nope_head_dim": 64,
-    "qk_rope_head_dim": 32,
-    "v_head_dim": 64,
-    "first_k_dense_replace": 1,
-    "intermediate_size": 768,
-    "num_experts": 16,
-    "num_experts_per_token": 2,
-    "num_shared_experts": 1,
-    "moe_intermediate_size": 128,
-    "routed_scaling_factor": 2.446,
-    **dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"]),
-}
 
 
 @jax.jit
@@ -65,27 +34,14 @@ def loss_and_gradient_norm(model: k3jax.Model, ids: jax.Array) -> tuple[jax.Arra
 
 def compare(torch_python: str, rounds: int) -> None:
     ids = np.random.default_rng(0).integers(CONFIG["vocab_size"], size=(BATCH, LENGTH + 1))
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(CONFIG))
-        with subprocess.Popen(
-            [torch_python, Path(__file__).with_name("transformers_worker.py"), folder],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"},
-            text=True,
-        ) as worker:
-            requests, replies = worker.stdin, worker.stdout
-            assert requests and replies
-            if not (peer := replies.readline().strip()):
-                sys.exit(f"{torch_python} cannot run the model; see docs/benchmarks.md.")
-
-            def theirs() -> list[float]:
-                print(ids.tolist(), file=requests, flush=True)
-                return json.loads(replies.readline())
-
-            ours = functools.partial(loss_and_gradient_norm, k3jax.load(folder, jnp.float32), ids)
-            np.testing.assert_allclose(ours(), theirs(), rtol=1e-3, err_msg="The models differ.")
-            seconds = median_seconds({f"k3jax, jax {jax.__version__}": ours, peer: theirs}, rounds)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        transformers_peer(torch_python, Path(folder)) as (peer, call),
+    ):
+        theirs = functools.partial(call, "loss_and_gradient_norm", ids.tolist())
+        ours = functools.partial(loss_and_gradient_norm, k3jax.load(folder, jnp.float32), ids)
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-3, err_msg="The models differ.")
+        seconds = median_seconds({f"k3jax, jax {jax.__version__}": ours, peer: theirs}, rounds)
     print(f"Forward and backward, {BATCH} x {LENGTH} tokens, with equal loss and gradient norm:")
     for name, value in seconds.items():
         print(f"  {name:<42}{BATCH * LENGTH / value:>8,.0f} tokens/s")

@@ -103,10 +103,15 @@ def make_parser() -> argparse.ArgumentParser:
 
     plan = command(
         "plan",
-        "Compile a training job for TPUs that are not here, and say whether it fits.",
+        "Compile a training job, or a server, for TPUs that are not here, and say whether it fits.",
         "Set any config key with --config.KEY=VALUE, as in --config.mesh.expert=64.",
     )
-    plan.add_argument("--config", required=True, help="a preset, a Python file or a run folder")
+    planned = plan.add_mutually_exclusive_group(required=True)
+    planned.add_argument("--config", help="a preset, a Python file or a run folder")
+    planned.add_argument(
+        "--model", help="plan to serve this folder or hub id, from its config alone"
+    )
+    plan.add_argument("--serve", action="store_true", help="plan to serve the model of --config")
     plan.add_argument(
         "--topology",
         required=True,
@@ -114,6 +119,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     plan.add_argument("--slices", type=int, default=1, help="how many of them (default: 1)")
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
+    _add_engine(plan)
 
     generate = command("generate", "Continue a text.")
     generate.add_argument("--prompt", default="", help="the text (default: start a new document)")

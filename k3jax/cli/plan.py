@@ -2,36 +2,87 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import sys
+from collections.abc import Callable
+from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.files import is_remote
 from k3jax.planning.topology import CHIPS, absent_devices, chip_of, slices_of
 
 
-def run(options: argparse.Namespace) -> None:
+def _training(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[..., str]]:
+    """A function from a slice's devices and chip to its plan, and one that describes a plan."""
+    from k3jax.cli.models import settings_in
+    from k3jax.inference.config import EngineConfig
+    from k3jax.planning.plan import make_plan, planned_model
+    from k3jax.planning.report import describe
+    from k3jax.training.config import freeze, with_overrides
+
+    for_engine = settings_in(options, EngineConfig) != {"prefix_cache": True} or options.mesh
     require(
-        not is_remote(options.config),
-        f"Planning opens no bucket; copy {options.config}/run.json into a folder and name that.",
+        not for_engine, "The engine's flags need --serve. Training's mesh is --config.mesh.AXIS."
+    )
+    config = freeze(with_overrides(options.config, options.overrides))
+    planned_model(config)  # What is wrong on every slice is said once.
+    return functools.partial(make_plan, config), describe
+
+
+def _serving(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[..., str]]:
+    from k3jax.checkpoints.loading import Checkpoint
+    from k3jax.cli.models import mesh_sizes, settings_in
+    from k3jax.inference.config import EngineConfig
+    from k3jax.planning.plan import planned_model
+    from k3jax.planning.report import describe_serving
+    from k3jax.planning.serving import make_serving_plan
+    from k3jax.training.config import freeze, with_overrides
+
+    for key, _ in options.overrides:
+        require(
+            key.startswith("model.") and options.config,
+            f"--config.{key} has no effect here; a serving plan takes --config.model.KEY with "
+            "--config, and its mesh as --mesh.",
+        )
+    if options.model:
+        checkpoint = Checkpoint(options.model)
+        model, packed = checkpoint.config, checkpoint.is_packed(by_config=True)
+    else:
+        model, packed = (
+            planned_model(freeze(with_overrides(options.config, options.overrides))),
+            False,
+        )
+    model = model.plain(packed or model.uses_mxfp4)
+    model = dataclasses.replace(model, scan_layers=True, remat="sublayer")
+    engine = EngineConfig(**settings_in(options, EngineConfig))
+    return functools.partial(
+        make_serving_plan, model, engine, mesh_sizes(options.mesh)
+    ), describe_serving
+
+
+def run(options: argparse.Namespace) -> None:
+    source = options.config or options.model
+    require(
+        not is_remote(source),
+        f"Planning opens no bucket; copy {source}/run.json (or config.json) into a folder and name "
+        "that.",
     )
     is_search = options.topology in CHIPS
     topologies = slices_of(options.topology) if is_search else [options.topology]
     absent_devices(topologies[0], options.slices)
-    # Only now: these import JAX, which loads libtpu, and that must first be told it is offline.
-    from k3jax.planning.plan import make_plan, planned_model
-    from k3jax.planning.report import describe, verdict
-    from k3jax.training.config import freeze, with_overrides
+    # Only now may JAX be imported: it loads libtpu, and that must first be told it is offline.
+    from k3jax.planning.report import verdict
 
     def say(text: str) -> None:
         print(text, file=sys.stderr, flush=True)
 
-    config, plan = freeze(with_overrides(options.config, options.overrides)), None
-    planned_model(config)  # What is wrong on every slice is said once.
+    make_plan, describe = (_serving if options.serve or options.model else _training)(options)
+    plan = None
     say(f"Planning for {options.topology}. A compile takes minutes.")
     for topology in topologies:
         try:
-            plan = make_plan(config, absent_devices(topology, options.slices), chip_of(topology))
+            plan = make_plan(absent_devices(topology, options.slices), chip_of(topology))
         except UserError as error:
             if not is_search:
                 raise

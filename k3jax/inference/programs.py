@@ -44,7 +44,7 @@ def decode_sizes(sizes: Sizes) -> list[int]:
 def prefill_sizes(sizes: Sizes) -> list[int]:
     """The tokens of a chunk. A new turn of a cached conversation is often short."""
     chunk = sizes.prefill_chunk
-    return [chunk // 4, chunk] if chunk >= 128 else [chunk]
+    return [*(n for k in (16, 4) if (n := chunk // k) >= 16), chunk]
 
 
 def _scores(logits: Array, ids: Array, wants_top: Any = True) -> Scores:

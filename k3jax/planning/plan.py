@@ -84,7 +84,7 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
         memory, flops = known_memory(config, model), roofline.step_flops(config, model)
         compiled, total = None, sum(memory.values())
         if total <= chip.hbm_bytes:
-            compiled, total = _compile(config, model)
+            compiled, total = compile_step(lower_step(config, model))
             memory[WORKING] = max(total - sum(memory.values()), 0)
         collectives, seconds, host = [], {}, 0
         if compiled:
@@ -117,10 +117,10 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
         )
 
 
-def _compile(config: TrainConfig, model: ModelConfig) -> tuple[Any, int]:
+def compile_step(lowered: jax.stages.Lowered) -> tuple[Any, int]:
     """The compiled step, or None if it ran out of HBM, and the bytes that a device needs."""
     try:
-        compiled = lower_step(config, model).compile()
+        compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         return None, needed_bytes(str(error))
     sizes = compiled.memory_analysis()

@@ -6,6 +6,7 @@ import math
 from k3jax.parallel.mesh import describe_mesh
 from k3jax.planning.collectives import Collective
 from k3jax.planning.plan import Plan
+from k3jax.planning.serving import ServingPlan
 from k3jax.planning.topology import GIB
 
 
@@ -89,6 +90,21 @@ def describe(plan: Plan) -> str:
     return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
 
 
-def verdict(plan: Plan) -> str:
+def describe_serving(plan: ServingPlan) -> str:
+    lines = [
+        f"Devices: {math.prod(plan.mesh.values()):,} x {plan.device_kind}, as "
+        f"{describe_mesh(plan.mesh)}",
+        f"Model: {plan.parameters:,} parameters" + ", with experts in MXFP4" * plan.packed_experts,
+        f"Kernels: {plan.kernels}",
+    ]
+    memory = plan.memory | {"total": sum(plan.memory.values())}
+    lines += _table("Memory per device", [(k, f"{x / GIB:,.2f} GiB") for k, x in memory.items()])
+    if plan.working_space:
+        rows: list[tuple[str, ...]] = [(k, _size(x)) for k, x in plan.working_space.items()]
+        lines += [*_table("Working space, by program", rows), "", plan.cache]
+    return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
+
+
+def verdict(plan: Plan | ServingPlan) -> str:
     usage = f"{sum(plan.memory.values()) / GIB:,.1f} of {plan.memory_limit / GIB:,.1f} GiB"
     return f"It fits: {usage}." if plan.fits else f"It does not fit: it needs at least {usage}."

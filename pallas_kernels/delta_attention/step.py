@@ -74,11 +74,14 @@ def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array
     q, k, v, log_decay, beta = (
         jnp.where(active[:, None, None], x, 0) for x in (q, k, v, log_decay, beta[..., None])
     )
-    state = jnp.where(reset[:, None, None, None], 0, state) * jnp.exp(log_decay)[..., None]
-    # Sums of products, not matmuls, which accelerators would round to bfloat16.
-    written = beta * (v - jnp.sum(state * k[..., None], axis=-2))
-    out = jnp.sum(state * q[..., None], axis=-2) + jnp.sum(q * k, -1, keepdims=True) * written
-    return out.astype(dtype), state + k[..., None] * written[..., None, :]
+    state, decay = jnp.where(reset[:, None, None, None], 0, state), jnp.exp(log_decay)
+    # With the decay folded into the key and the query, one pass over the state serves both.
+    read = jnp.matmul(jnp.stack([k, q], -2) * decay[..., None, :], state, precision="highest")
+    written = beta * (v - read[..., 0, :])
+    out = read[..., 1, :] + jnp.sum(q * k, -1, keepdims=True) * written
+    # Or XLA computes these again, from the convolution on, for every element of the state.
+    k, written, decay = jax.lax.optimization_barrier((k, written, decay))
+    return out.astype(dtype), state * decay[..., None] + k[..., None] * written[..., None, :]
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

@@ -13,7 +13,9 @@ from pallas_kernels.experts.mxfp4 import Packed, unpack
 
 def _tile_rows(rows: int, groups: int) -> int:
     """About half an average group, since each group wastes half a tile."""
-    return min(256, max(4, 1 << max(rows // groups // 2, 1).bit_length() - 1))
+    return (
+        1 if rows <= groups else min(256, max(4, 1 << max(rows // groups // 2, 1).bit_length() - 1))
+    )
 
 
 def _over_tiles(

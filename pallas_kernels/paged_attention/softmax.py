@@ -21,7 +21,14 @@ def nothing_seen(queries: int, value_size: int) -> Partial:
     return Partial(jnp.zeros((queries, value_size), jnp.float32), zero + MASKED, zero)
 
 
-def add_block(so_far: Partial, q: Array, bits: Array, visible: Array, written: Array) -> Partial:
+def add_block(
+    so_far: Partial,
+    q: Array,
+    bits: Array,
+    visible: Array,
+    written: Array,
+    entries_first: bool = False,
+) -> Partial:
     """Takes in entries [S, W]. Each of q [N, W] sees `visible` [N, 1], and none past `written`."""
 
     def dot(a: Array, b: Array, axis: int) -> Array:
@@ -32,7 +39,10 @@ def add_block(so_far: Partial, q: Array, bits: Array, visible: Array, written: A
     is_written = jax.lax.broadcasted_iota(jnp.int32, bits.shape, 0) < written
     entries = jax.lax.bitcast_convert_type(bits, q.dtype).astype(jnp.float32)
     entries = jnp.where(is_written, entries, 0).astype(q.dtype)
-    logits = dot(q, entries, 1)
+    if entries_first:
+        logits = jax.lax.optimization_barrier(dot(entries, jax.lax.optimization_barrier(q.T), 0)).T
+    else:
+        logits = dot(q, entries, 1)
     seen = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1) < visible
     peak = jnp.maximum(so_far.peak, jnp.where(seen, logits, MASKED).max(1, keepdims=True))
     weights, fade = jnp.where(seen, jnp.exp(logits - peak), 0), jnp.exp(so_far.peak - peak)

@@ -13,7 +13,8 @@ def attend(
 ) -> tuple[Array, Array]:
     """See `paged_attention`."""
     is_cpu = target_platform() == "cpu"
-    size = largest_divisor(pool.shape[2], 256 if is_cpu else 1024)
+    is_few = is_cpu and q.shape[1] < 128  # A CPU repacks a product's right side: keep it small.
+    size = largest_divisor(pool.shape[2], 128 if is_few else 256 if is_cpu else 1024)
     per_page = pool.shape[2] // size
 
     def row(arguments: tuple[Array, Array, Array]) -> tuple[Array, Array]:
@@ -24,7 +25,7 @@ def attend(
             corner = (layer, pages[block // per_page], block % per_page * size, 0)
             bits = jax.lax.dynamic_slice(pool, corner, (1, 1, size, pool.shape[3]))[0, 0]
             start = block * size
-            return add_block(so_far, q, bits, visible[:, None] - start, most - start)
+            return add_block(so_far, q, bits, visible[:, None] - start, most - start, is_few)
 
         start = nothing_seen(len(q), value_size)
         out, log_total = finished(jax.lax.fori_loop(0, -(-most // size), add, start))

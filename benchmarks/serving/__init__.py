@@ -1,0 +1,1 @@
+"""The server's benchmarks, on a CPU."""
