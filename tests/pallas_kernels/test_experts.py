@@ -7,8 +7,8 @@ import pytest
 
 from pallas_kernels.arrays import matmul
 from pallas_kernels.experts import xla
-from pallas_kernels.experts.api import grouped_matmul
-from pallas_kernels.experts.mxfp4 import Packed
+from pallas_kernels.experts.api import grouped_matmul, layer_matmul
+from pallas_kernels.experts.mxfp4 import Packed, unpack
 from tests.helpers import assert_trees_close, tpu_devices
 
 
@@ -36,6 +36,20 @@ def test_each_row_meets_its_own_matrix(sizes, implementation):
 
     got = results(lambda x, w: grouped_matmul(x, w, jnp.array(sizes), implementation, True))
     assert_trees_close(got, results(lambda x, w: jnp.einsum("nk,nkm->nm", x, w[group])), 1e-5)
+
+
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_layers_matrices_are_found_in_the_stack(implementation, is_packed):
+    rng, sizes = np.random.default_rng(0), np.array([3, 0, 5])
+    codes = rng.integers(256, size=(2, 3, 16, 8), dtype=np.uint8)
+    packed = Packed(codes, np.full((2, 3, 1, 8), 126, np.uint8))
+    plain = unpack(jax.tree.map(jnp.asarray, packed), jnp.float32)
+    x = rng.normal(size=(12, 32)).astype(np.float32)
+    multiply = jax.jit(layer_matmul, static_argnums=(4, 5))
+    got = multiply(x, packed if is_packed else plain, sizes, 1, implementation, True)
+    want = np.einsum("nk,nkm->nm", x[:8], plain[1, np.repeat(range(3), sizes)])
+    np.testing.assert_allclose(got[:8], want, atol=1e-5)
 
 
 def test_memory_does_not_grow_with_rows_times_groups():

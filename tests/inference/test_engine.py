@@ -1,0 +1,311 @@
+"""The engine against the same model with no cache at all."""
+
+import collections
+import contextlib
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+import k3jax
+from k3jax import Request
+from k3jax.errors import UserError
+from k3jax.inference.config import EngineConfig, choose_sizes
+from k3jax.inference.programs import lower_programs
+from k3jax.model.trees import with_leaves
+from tests.helpers import GOLDEN, golden, toy_model
+from tests.inference.test_scheduler import check_books
+
+BLOCK, CONTEXT = 4, 96
+SIZES = {"hash_block_size": BLOCK, "page_size": 16, "prefill_chunk": 16, "context": CONTEXT}
+
+
+def ids(length, seed=0):
+    return np.random.default_rng(seed).integers(1, 64, size=length).tolist()
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Id 0 makes a NaN."""
+    model = toy_model()
+    return with_leaves(model, {"embedding": model.embedding[...].at[0].set(jnp.nan)})
+
+
+@pytest.fixture(scope="module")
+def shared(model):
+    # A checkpoint takes 5 of these 16 blocks.
+    return k3jax.Engine(model, slots=4, cache_tokens=256, host_cache_gib=3e-5, **SIZES)
+
+
+@pytest.fixture
+def engine(shared, model):
+    shared.set_weights(model)
+    yield shared
+    assert not shared.is_busy
+    check_books(shared.lanes[0])
+
+
+def request(prompt, new=4, **options):
+    return Request(prompt, max_new_tokens=new, logit_bias={0: -100}, **options)
+
+
+def plain_logits(model, tokens):
+    return np.asarray(model([tokens + [1] * (CONTEXT - len(tokens))]))[0, : len(tokens)]
+
+
+def assert_right(model, generation):
+    assert generation.finish_reason == "length"
+    logprobs = np.asarray(jax.nn.log_softmax(plain_logits(model, generation.tokens)))
+    want = logprobs[np.arange(len(logprobs) - 1), generation.tokens[1:]]
+    got = [score.logprob for score in generation.prompt_scores + generation.scores]
+    np.testing.assert_allclose(got, want[-len(got) :], atol=2e-4, rtol=0)
+
+
+@contextlib.contextmanager
+def compiles():
+    events = []
+
+    def listener(name, *_, **__):
+        events.extend([name] if "/compile/" in name else [])
+
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monkeypatch):
+    seen, rows, pick, move = collections.Counter(), [], engine.runner.pick, engine.runner.move
+
+    def spy_on_logits(batch, steering):
+        for place, (job, count) in batch.by_place.items():
+            rows.append((job, job.computed + count - 1, np.asarray(batch.logits)[place]))
+        return pick(batch, steering)
+
+    monkeypatch.setattr(engine.runner, "pick", spy_on_logits)
+    monkeypatch.setattr(engine.runner, "move", lambda *x: (seen.update([x[1].kind]), move(*x)))
+
+    class Traffic(stateful.RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            engine.set_weights(model)
+            self.histories, self.generations = [ids(40), ids(60, 1)], []
+
+        @stateful.rule(data=st.data(), tail=st.integers(1, 20), new=st.sampled_from([1, 9, 30]))
+        def arrive(self, data, tail, new):
+            earlier = data.draw(st.sampled_from(self.histories))
+            kept = len(earlier) - data.draw(st.integers(0, len(earlier)))
+            prompt = (earlier[:kept] + ids(tail, len(self.histories)))[: CONTEXT - new]
+            self.generations.append(engine.submit(request(prompt, new, temperature=1.0)))
+            self.histories.append(self.generations[-1].tokens)
+
+        @stateful.rule(count=st.integers(2, 4))
+        def crowd_in(self, count):
+            """These all fit at first, but not as they grow."""
+            for _ in range(count):
+                prompt = ids(50, len(self.generations))
+                self.generations.append(engine.submit(request(prompt, 20)))
+
+        @stateful.rule(steps=st.integers(1, 20))
+        def work(self, steps):
+            for _ in range(steps):
+                engine.step()
+                check_books(engine.lanes[0])
+
+        @stateful.precondition(lambda self: self.generations)
+        @stateful.rule(data=st.data())
+        def cancel(self, data):
+            engine.cancel(data.draw(st.sampled_from(self.generations)))
+
+        def teardown(self):
+            while engine.is_busy:
+                engine.step()
+            check_books(engine.lanes[0])
+            want = {x: plain_logits(model, x.tokens) for x in self.generations}
+            while rows:
+                job, position, logits = rows.pop()
+                np.testing.assert_allclose(logits, want[job][position], atol=2e-4, rtol=0)
+            seen.update(x.finish_reason for x in self.generations)
+
+    settings = hypothesis.settings(
+        max_examples=20, stateful_step_count=15, deadline=None, derandomize=True
+    )
+    preemptions = engine.lanes[0].preemptions
+    stateful.run_state_machine_as_test(Traffic, settings=settings)
+    assert seen.keys() == {"copy", "spill", "fetch", "save", "restore", "length", "cancelled"}
+    assert engine.lanes[0].preemptions > preemptions
+
+
+def test_a_hit_restores_the_state_of_its_own_position(engine, model):
+    first = ids(3 * BLOCK + 3)
+    prompts = [first, first, first[: BLOCK + 3] + ids(6, 1), first]
+    generations = [engine.generate([request(prompt)])[0] for prompt in prompts]
+    assert [x.cached_tokens for x in generations] == [0, 3 * BLOCK, 0, 3 * BLOCK]
+    for generation in generations:
+        assert_right(model, generation)
+
+
+def test_a_long_prompt_holds_up_a_stream_by_one_chunk_at_most(engine):
+    stream = engine.submit(request(ids(3), 30))
+    engine.step()
+    long = engine.submit(request(ids(80, 1), 1))
+    while not long.finish_reason:
+        before = len(stream.ids), long.computed
+        engine.step()
+        engine.step()
+        assert len(stream.ids) > before[0] and long.computed - before[1] <= 16
+    engine.cancel(stream)
+
+
+def test_a_seed_gives_the_same_ids_in_any_company_and_through_preemption(engine):
+    requests = [request(ids(9, i), 80, temperature=1.0, top_p=0.9, seed=i // 2) for i in range(4)]
+    alone = [engine.generate([each])[0].ids for each in requests]
+    before = engine.lanes[0].preemptions
+    assert [x.ids for x in engine.generate(requests)] == alone
+    assert engine.lanes[0].preemptions > before
+    assert list(engine.stream(request(ids(9), 80, temperature=1.0, top_p=0.9, seed=7))) != alone[0]
+
+
+@pytest.mark.parametrize("where", ["prompt", "state", "checkpoint"])
+def test_a_nan_fails_its_own_request_and_nothing_else(engine, model, where):
+    prompt = ids(23)
+    if where == "checkpoint":
+        engine.generate([request(prompt, 1)])
+        engine.generate([request([1], 1)])  # Only now has the checkpoint been written.
+        engine.runner.cache["pool"] |= np.uint32(0x7FC00000)
+    mate = engine.submit(request(ids(9, 1), 20))
+    victim = engine.submit(request([*prompt, 0] if where == "prompt" else prompt, 20))
+    if where == "state":
+        while not victim.ids:
+            engine.step()
+        engine.runner.cache["state"] = engine.runner.cache["state"].at[:, victim.slot].set(jnp.nan)
+    while engine.is_busy:
+        engine.step()
+    assert victim.finish_reason == "error" and "not finite" in victim.error
+    assert len(victim.ids) == (where == "state")
+    later = engine.generate([request(prompt), *(request(ids(2, i)) for i in range(4))])
+    for generation in [mate, *later]:
+        assert_right(model, generation)
+
+
+def test_prompts_are_scored_even_if_they_are_cached(engine, model):
+    prompt = ids(41)
+    engine.generate([request(prompt)])
+    for new in (0, 2):
+        [generation] = engine.generate([request(prompt, new, score_prompt=True, top_logprobs=3)])
+        assert (len(generation.prompt_scores), len(generation.ids)) == (40, new)
+        assert_right(model, generation)
+        best = np.argsort(-plain_logits(model, prompt)[:-1])[:, :3]
+        assert [list(score.top) for score in generation.prompt_scores] == best.tolist()
+
+
+def test_penalties_and_biases_are_added_to_the_logits(engine, model):
+    options = {"presence_penalty": 0.7, "frequency_penalty": -0.2, "logit_bias": {0: -100, 5: 1.5}}
+    [generation] = engine.generate([Request(ids(5), max_new_tokens=60, **options)])
+    counts, bias = np.zeros(64), np.bincount([0, 5], [-100, 1.5], 64)
+    for logits, token in zip(
+        plain_logits(model, generation.tokens)[4:], generation.ids, strict=False
+    ):
+        assert token == np.argmax(logits + bias - 0.7 * (counts > 0) + 0.2 * counts)
+        counts[token] += 1
+    assert counts.max() > 1
+
+
+def test_new_weights_empty_the_cache_and_nothing_compiles(engine, model):
+    other = with_leaves(model, {"embedding": model.embedding[...] * 0.5})
+    with compiles() as events:
+        engine.generate([request(ids(n, n), 30, temperature=1.0, top_k=5) for n in (1, 20, 50, 60)])
+        engine.generate(
+            [request(ids(20, 20), score_prompt=True, top_logprobs=2), request(ids(50, 50))]
+        )
+        running = engine.submit(request(ids(30), 10))
+        while not running.ids:
+            engine.step()
+        engine.set_weights(other)
+        [again] = engine.generate([request(ids(50, 50), 10)])
+    assert not events
+    assert again.cached_tokens == 0
+    del running.scores[0]
+    for generation in (again, running):
+        assert_right(other, generation)
+    with compiles() as events:
+        jax.jit(lambda x: x + 1)(0)
+    assert events
+    with pytest.raises(UserError, match="config, dtype and mesh"):
+        engine.set_weights(toy_model(width=16))
+
+
+def test_no_program_copies_the_pool(model):
+
+    options = EngineConfig(slots=2, cache_tokens=2**22, **SIZES)
+    for name, lowered in lower_programs(
+        model, choose_sizes(options, model.config, None, 0)
+    ).items():
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**22, name
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"prompt": []}, "non-empty"),
+        ({"prompt": [64]}, "outside"),
+        ({"prompt": [1] * 90, "max_new_tokens": 7}, "context length of 96"),
+        ({"top_logprobs": 21}, "top_logprobs"),
+        ({"logit_bias": {64: 1}}, "logit_bias"),
+        ({"presence_penalty": float("nan")}, "Penalties"),
+    ],
+)
+def test_a_bad_request_is_refused_with_its_whole_batch(engine, options, message):
+    with pytest.raises(UserError, match=message):
+        engine.generate([request([1]), Request(**{"prompt": [1], "max_new_tokens": 1} | options)])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"slot": 2}, "no engine option slot"),
+        ({"slots": 0}, "1 or more"),
+        ({"page_size": 100}, "multiple of 64"),
+        ({"context": 1000, "cache_tokens": 500}, "does not fit"),
+    ],
+)
+def test_bad_options_are_refused(model, options, message):
+    with pytest.raises(UserError, match=message):
+        k3jax.Engine(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [
+        ("k3-mxfp4", {"expert": 2, "context": 2}),
+        pytest.param("k3-text", {"fsdp": 2, "expert": 2, "tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("kimi-linear", {"context": 2, "tensor": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_moonshots_ids_on_a_mesh_and_again_from_the_cache(name, axes):
+    _, expected = golden(name)
+    with jax.set_mesh(k3jax.make_mesh(**axes)):
+        model = k3jax.load(GOLDEN / name, jnp.float32)
+    engine = k3jax.Engine(model, slots=1, prefill_chunk=48, hash_block_size=8, context=256)
+    requests = [Request(row, max_new_tokens=12, stop_ids=()) for row in expected["input_ids"]]
+    for is_repeat in (False, True):
+        generations = engine.generate(requests)
+        assert [x.ids for x in generations] == expected["greedy_ids"].tolist()
+        assert all(bool(x.cached_tokens) == is_repeat for x in generations)
+    assert sum(bool(lane.cache.checkpoints) for lane in engine.lanes) == len(requests)
+
+
+def test_in_bfloat16_a_checkpoint_comes_back_bit_for_bit_from_the_host():
+    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:2], tensor=2)):
+        model = toy_model(dtype="bfloat16", layers="KM")
+    engine = k3jax.Engine(model, slots=1, cache_tokens=192, host_cache_gib=1e-3, **SIZES)
+    [cold] = engine.generate([request(ids(23))])
+    engine.generate([request(ids(80, seed)) for seed in (1, 2, 3)])
+    assert engine.lanes[0].find(cold).checkpoint.on_host
+    [warm] = engine.generate([request(ids(23))])
+    assert warm.cached_tokens == 20 and warm.scores == cold.scores

@@ -1,0 +1,234 @@
+"""The scheduler and the prefix cache, driven with no model.
+
+In place of latents and states, the blocks and slots here hold the very prefixes that those would
+have been computed from. So a block that is stale, shared by mistake or never written shows at once.
+"""
+
+import collections
+
+import hypothesis
+import pytest
+from hypothesis import stateful
+from hypothesis import strategies as st
+
+from k3jax.inference.prefix import extend_hashes
+from k3jax.inference.scheduler import PATIENCE, Job, Scheduler, Sizes
+
+SMALL = {"slots": 3, "blocks": 12, "host_blocks": 8, "checkpoint_blocks": 2, "page_size": 6}
+SMALL |= {"hash_block_size": 2, "prefill_chunk": 5, "context": 48, "prefix_cache": True}
+
+
+class Lane:
+    def __init__(self, **sizes):
+        self.sizes = Sizes(**SMALL | sizes)
+        self.scheduler = Scheduler(self.sizes)
+        self.blocks, self.host, self.slots = collections.defaultdict(dict), {}, {}
+        self.limits, self.moves = {}, collections.Counter()
+
+    def add(self, tokens, new=1, **options):
+        job = Job(list(tokens), **options)
+        self.limits[job] = len(tokens) + new
+        self.scheduler.add(job)
+        return job
+
+    def move(self, kind, source, target):
+        self.moves[kind] += 1
+        if kind == "save":
+            for part, block in enumerate(target):
+                self.blocks[block] = {"part": part, "state": self.slots[source[0]]}
+        elif kind == "restore":
+            state = self.blocks[source[0]]["state"]
+            assert [self.blocks[x] for x in source] == [
+                {"part": part, "state": state} for part in range(len(source))
+            ]
+            self.slots[target[0]] = state
+        else:
+            read = self.host if kind == "fetch" else self.blocks
+            written = self.host if kind == "spill" else self.blocks
+            for a, b in zip(source, target, strict=True):
+                written[b] = dict(read[a])
+
+    def run(self, rows):
+        for move in self.scheduler.take_moves():
+            self.move(*move)
+        for row in rows:
+            job, end = row.job, row.job.computed + row.count
+            digest = hash(tuple(job.tokens[: job.computed]))
+            assert not job.computed or self.slots[job.slot] == digest
+            digest = 0
+            for position, token in enumerate(job.tokens[:end]):
+                page, offset = divmod(position, self.sizes.page_size)
+                block, digest = self.blocks[job.pages[page].blocks[0]], hash((digest, token))
+                if position >= job.computed:
+                    block[offset] = digest
+                assert block.get(offset) == digest
+            self.slots[job.slot] = hash(tuple(job.tokens[:end]))
+            self.scheduler.advance(row)
+            if not job.remaining:
+                job.tokens.append(digest % 2)
+                if len(job.tokens) == self.limits[job]:
+                    self.scheduler.remove(job)
+
+    def prefill(self):
+        row = self.scheduler.next_prefill(self.sizes.prefill_chunk)
+        self.run([row] if row else [])
+        return row
+
+    def decode(self):
+        self.run(self.scheduler.next_decode())
+
+    def drain(self):
+        for _ in range(5000):
+            if not self.scheduler.jobs:
+                return
+            self.prefill()
+            self.decode()
+        pytest.fail("The jobs never ended.")
+
+    def cached(self, tokens, new=1, **options):
+        job = self.add(tokens, new, **options)
+        self.drain()
+        return job.cached_tokens
+
+
+def check_books(scheduler):
+    """Every block is in just one place, and is referred to by just the jobs that say so."""
+    pool = scheduler.pool
+    references = collections.Counter(page for job in scheduler.jobs for page in job.pages)
+    assert all(page.references == count for page, count in references.items())
+    for tier, held in ((pool.device, references), (pool.host, ())):
+        idle = [block for entry in tier.idle for block in entry.blocks]
+        in_use = [block for entry in held for block in entry.blocks]
+        assert sorted(tier.free + idle + in_use) == list(range(tier.size))
+        assert tier.available == len(tier.free) + len(idle)
+    assert all(
+        x in pool.device.idle or x in pool.host.idle for x in scheduler.cache.checkpoints.values()
+    )
+
+
+class Traffic(stateful.RuleBasedStateMachine):
+    @stateful.initialize(
+        blocks=st.integers(8, 24),
+        host_blocks=st.sampled_from([0, 3, 30]),
+        prefill_chunk=st.sampled_from([1, 5, 16]),
+        hash_block_size=st.sampled_from([1, 2, 3, 6]),
+        prefix_cache=st.sampled_from([True, True, True, False]),
+    )
+    def start(self, **sizes):
+        self.lane, self.seen = Lane(**sizes), [Job([0] * 20)]
+
+    @stateful.rule(data=st.data(), tail=st.lists(st.integers(0, 1), min_size=1, max_size=12))
+    def arrive(self, data, tail):
+        earlier = data.draw(st.sampled_from(self.seen)).tokens
+        tokens = (earlier[: len(earlier) - data.draw(st.integers(0, len(earlier)))] + tail)[:36]
+        ends = tuple(data.draw(st.lists(st.integers(0, len(tokens)), max_size=2)))
+        self.seen.append(self.lane.add(tokens, data.draw(st.integers(1, 12)), turn_ends=ends))
+
+    @stateful.rule(prefills=st.integers(0, 8), decodes=st.integers(0, 8))
+    def work(self, prefills, decodes):
+        for step in [self.lane.prefill] * prefills + [self.lane.decode] * decodes:
+            step()
+            check_books(self.lane.scheduler)
+
+    @stateful.precondition(lambda self: self.lane.scheduler.jobs)
+    @stateful.rule(data=st.data(), failed=st.booleans())
+    def leave(self, data, failed):
+        job = data.draw(st.sampled_from(self.lane.scheduler.jobs))
+        self.lane.scheduler.remove(job, failed)
+
+    @stateful.rule(chance=st.integers(0, 5))
+    def change_weights(self, chance):
+        if chance == 5:
+            self.lane.scheduler.clear()
+            for store in (self.lane.blocks, self.lane.host, self.lane.slots):
+                store.clear()
+
+    @stateful.invariant()
+    def books_balance(self):
+        check_books(self.lane.scheduler)
+
+    def teardown(self):
+        if hasattr(self, "lane"):
+            self.lane.drain()
+            self.lane.scheduler.clear()
+            for tier in (self.lane.scheduler.pool.device, self.lane.scheduler.pool.host):
+                assert len(tier.free) == tier.size
+
+
+TestTraffic = Traffic.TestCase
+TestTraffic.settings = hypothesis.settings(max_examples=150, deadline=None, derandomize=True)
+
+REPORT = {"page_size": 6144, "hash_block_size": 512, "prefill_chunk": 1024, "context": 8192}
+
+
+@pytest.mark.parametrize(
+    ("turn_ends", "shared", "hit"),
+    [((2560,), 2800, 2560), ((1024, 3072), 2800, 1024), ((512,), 500, 0), ((), 2800, 0)],
+)
+def test_a_hit_is_the_last_checkpoint_inside_a_partly_filled_page(turn_ends, shared, hit):
+    lane, first = Lane(**REPORT, blocks=30), list(range(4000))
+    lane.cached(first, turn_ends=turn_ends)
+    assert lane.cached(first[:shared] + [-1] * 900) == hit
+    assert lane.cached(first[:shared] + [-2] * 900) == shared // 512 * 512  # The branch is kept.
+    assert lane.cached(first) == 3584
+
+
+def test_checkpoints_are_kept_at_the_ends_of_turns_and_recycled_between_them():
+    lane = Lane(blocks=40)
+    job = lane.add(range(21), new=14, turn_ends=(7,))
+    lane.drain()
+    kept = [2 * (i + 1) for i, x in enumerate(job.hashes) if x in lane.scheduler.cache.checkpoints]
+    assert kept == [6, 20, 34]
+
+
+def test_requests_that_arrive_together_compute_their_prompt_once():
+    lane = Lane(blocks=40)
+    jobs = [lane.add(range(21), new=3) for _ in range(4)]
+    lane.drain()
+    assert [job.cached_tokens for job in jobs] == [0, 20, 20, 20]
+
+
+@pytest.mark.parametrize(("host_blocks", "hit"), [(100, 20), (0, 0)])
+def test_an_idle_conversation_comes_back_from_the_host(host_blocks, hit):
+    lane = Lane(host_blocks=host_blocks)
+    for first in (0, 100, 200, 300):
+        lane.cached(range(first, first + 21))
+    assert lane.cached(range(30)) == hit
+    assert lane.moves["fetch"] == (5 if hit else 0)  # Four pages and the checkpoint.
+
+
+def test_a_repeated_request_takes_no_more_of_the_pool():
+    lane, free = Lane(blocks=40), []
+    for _ in range(4):
+        lane.cached(range(21), new=5)
+        free.append(len(lane.scheduler.pool.device.free))
+    assert len(set(free)) == 1
+
+
+def test_the_newest_job_gives_way_and_resumes():
+    lane = Lane(blocks=8, host_blocks=30)
+    old, new = lane.add([0] * 5, new=40), lane.add([1] * 5, new=40)
+    while not lane.scheduler.preemptions:
+        lane.prefill()
+        lane.decode()
+    assert old.slot is not None and new.slot is None
+    lane.drain()
+    assert len(new.tokens) == 45
+
+
+def test_short_prompts_go_first_but_never_starve_a_long_one():
+    lane = Lane(blocks=40)
+    long, order = lane.add(range(40)), []
+    while long.remaining > 1:
+        if len(lane.scheduler.jobs) == 1:
+            lane.add([100 + len(order)] * 4)
+        order.append(lane.prefill().job is long)
+        assert len(order) < 1000
+    assert 0 < order.index(True) <= 4 * PATIENCE
+
+
+def test_a_hash_vouches_for_its_whole_prefix():
+    a, b = [], []
+    extend_hashes(a, [1, 2, 3, 4, 5], 2)
+    extend_hashes(b, [2, 1, 3, 4], 2)
+    assert len({*a, *b}) == 4
