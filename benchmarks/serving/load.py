@@ -1,4 +1,4 @@
-"""Puts a server with its default settings under a crowd, and then under a flood of long prompts."""
+"""Puts a server with its default settings under a flood of long prompts, and then under crowds."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ import os
 import random
 import statistics
 import time
+import warnings
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ import k3jax
 from benchmarks.serving.servers import Server, benchmark_model, started
 from benchmarks.tables import markdown_table
 
-CLIENTS, NEW, SHORT, LONG, FLOODERS = 200, 24, 64, 8192, 32
+CLIENTS, NEW, SHORT, LONG, FLOODERS = 200, 24, 32, 8192, 32
 
 
 def random_ids(rng: random.Random, count: int) -> list[int]:
@@ -27,6 +28,7 @@ def random_ids(rng: random.Random, count: int) -> list[int]:
 async def complete(client: Any, prompt: list[int], count: int) -> Any:
     """The prompt is passed as it is, or the client spends longer checking it than the server."""
     extra = {"prompt": prompt, "return_token_ids": True, "ignore_eos": True}
+    warnings.filterwarnings("ignore", "deprecated")  # The client says so of this whole route.
     options = {"max_tokens": count, "temperature": 0, "stream": True, "extra_body": extra}
     return await client.completions.create(model="model", prompt="", **options)
 
@@ -86,10 +88,10 @@ async def floods(client: Any, rounds: int) -> None:
 
     quiet, flooded = [], []
     for _ in range(rounds):
-        quiet += [await probe() for _ in range(30)]
+        quiet += [await probe() for _ in range(15)]
         tasks = [asyncio.create_task(flood()) for _ in range(FLOODERS)]
         await asyncio.sleep(1)
-        flooded += [await probe() for _ in range(60)]
+        flooded += [await probe() for _ in range(40)]
         for task in tasks:
             task.cancel()
         await asyncio.sleep(1)
@@ -111,8 +113,8 @@ def main() -> None:
 
     async def run(server: Server, model: k3jax.Model) -> None:
         async with server.client(kind=openai.AsyncOpenAI) as client:
-            await crowds(server, client, model, options.rounds)
             await floods(client, options.rounds)
+            await crowds(server, client, model, options.rounds)
 
     with (
         benchmark_model() as folder,

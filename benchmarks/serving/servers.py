@@ -57,7 +57,7 @@ class Server:
 def started(*flags: Any, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
     """On a free port. Call `wait` before using it."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, SERVE, "--port=0", *map(str, flags)]
+        command = [sys.executable, str(SERVE), "--port=0", *map(str, flags)]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             yield Server(process, Path(log.name))

@@ -10,11 +10,12 @@ from k3jax.errors import UserError, require
 from k3jax.inference import placement
 from k3jax.inference.config import EngineConfig, choose_sizes, host_share
 from k3jax.inference.generation import Generation
+from k3jax.inference.pacing import Pacer
 from k3jax.inference.prefix import extend_hashes
-from k3jax.inference.programs import prefill_sizes
 from k3jax.inference.requests import Request, check_request, check_stop_ids
 from k3jax.inference.runner import Runner
 from k3jax.inference.scheduler import Row, Scheduler
+from k3jax.model.accounting import attention_break_even
 from k3jax.model.model import Model
 from k3jax.parallel.sharding import mesh_of
 from k3jax.text.constraint import Constraints
@@ -47,9 +48,9 @@ class Engine:
             room = placement.measure_room(model, host_share())
             self.sizes = choose_sizes(settings, model.config, *room)
             self.runner = Runner(model, self.sizes)
+            self._pacer = Pacer(self.sizes, attention_break_even(model.config))
         self.lanes = [Scheduler(self.sizes) for _ in range(self.runner.lanes)]
         self._lane_of: dict[Generation, Scheduler] = {}
-        self._prefilled = 0  # Since the last decode.
 
     @property
     def is_busy(self) -> bool:
@@ -106,6 +107,7 @@ class Engine:
 
         lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
         lane.add(generation)
+        self._pacer.arrived(generation)
         self._lane_of[generation] = lane
         return generation
 
@@ -115,19 +117,13 @@ class Engine:
             self._finish(generation, "cancelled")
 
     def step(self) -> list[Generation]:
-        """Runs one batch, and returns the generations that got a token or ended.
-
-        Prompts get one full chunk's time between two decode steps, so no stream waits for longer.
-        """
-        chunks, is_decoding = prefill_sizes(self.sizes), any(x.decoding() for x in self.lanes)
-        if not is_decoding:
-            self._prefilled = 0
-        if fitting := [size for size in chunks if self._prefilled + size <= chunks[-1]]:
-            chosen = [lane.next_prefill(fitting[-1]) for lane in self.lanes]
-            if longest := max(row.count if row else 0 for row in chosen):
-                self._prefilled += next(size for size in chunks if size >= longest)
+        """Runs one batch, and returns the generations that got a token or ended."""
+        if self._pacer.may_prefill(is_decoding=any(lane.decoding() for lane in self.lanes)):
+            chosen = [lane.next_prefill(self._pacer.limit) for lane in self.lanes]
+            if rows := [row for row in chosen if row]:
+                self._pacer.prefilled(rows)
                 return self._run([[row] if row else [] for row in chosen], is_prefill=True)
-        self._prefilled = 0
+        self._pacer.decoded()
         by_lane = [lane.next_decode() for lane in self.lanes]
         return self._run(by_lane, is_prefill=False) if any(by_lane) else []
 

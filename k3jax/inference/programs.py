@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3jax.inference import moves, sampling
+from k3jax.inference.pacing import prefill_sizes
 from k3jax.inference.requests import MOST_TOP_LOGPROBS
 from k3jax.inference.scheduler import Sizes
 from k3jax.model.cache import Cache, Places, empty_cache
@@ -39,12 +40,6 @@ class Picks(NamedTuple):
 def decode_sizes(sizes: Sizes) -> list[int]:
     """The rows of a lane. Each is a program to compile, so they are few."""
     return sorted({1, sizes.slots, *(n for k in (4, 16, 64) if (n := sizes.slots // k) >= 4)})
-
-
-def prefill_sizes(sizes: Sizes) -> list[int]:
-    """The tokens of a chunk. A new turn of a cached conversation is often short."""
-    chunk = sizes.prefill_chunk
-    return [*(n for k in (16, 4) if (n := chunk // k) >= 16), chunk]
 
 
 def _scores(logits: Array, ids: Array, wants_top: Any = True) -> Scores:

@@ -8,6 +8,7 @@ from jax import Array
 
 from k3jax.inference import programs
 from k3jax.inference.host_pool import HostPool
+from k3jax.inference.pacing import prefill_sizes
 from k3jax.inference.pool import Move
 from k3jax.inference.programs import Picks, Scores
 from k3jax.inference.requests import Request
@@ -71,7 +72,7 @@ class Runner:
         sizes, rows, length = self._sizes, 1, 1
         if is_prefill:
             longest = max(row.count for own in by_lane for row in own)
-            length = next(n for n in programs.prefill_sizes(sizes) if n >= longest)
+            length = next(n for n in prefill_sizes(sizes) if n >= longest)
         else:
             rows = next(n for n in programs.decode_sizes(sizes) if n >= max(map(len, by_lane)))
         by_place = {

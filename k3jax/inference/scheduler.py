@@ -5,6 +5,7 @@ Nothing here looks at a clock, so processes that are given the same requests dec
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from k3jax.inference.pool import Entry, Move
@@ -115,8 +116,8 @@ class Scheduler:
                     self.preemptions += 1
         return [Row(job, 1) for job in self.decoding()]
 
-    def next_prefill(self, limit: int) -> Row | None:
-        """Up to `limit` tokens of the prompt that has least left.
+    def next_prefill(self, limit: Callable[[Job], int]) -> Row | None:
+        """Up to `limit(job)` tokens of the prompt that has least left.
 
         A job takes its slot and looks in the cache only when its turn comes, so it finds what the
         requests that arrived with it have computed.
@@ -132,7 +133,7 @@ class Scheduler:
             if not started:
                 return None
             first = min(started, key=lambda job: job.remaining)
-        count = self._chunk_end(first, limit) - first.computed
+        count = self._chunk_end(first, limit(first)) - first.computed
         self._overtaken = 0 if first is prompts[0] else self._overtaken + count
         return Row(first, count)
 

@@ -50,6 +50,12 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
     return (4 if config.lora_rank else 6) * weights + 6 * (mla + kda)
 
 
+def attention_break_even(config: ModelConfig) -> int:
+    """The length at which attending to the latent cache takes as many FLOPs as the weights do."""
+    per_token = config.mla_heads * (2 * config.kv_rank + config.shared_key_size)
+    return count_parameters(config, active=True) // max(config.layers.count("M") * per_token, 1) + 1
+
+
 def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     """Names the kernels that the current mesh gets, and the reason for each fallback."""
     size = config.kda_head_size

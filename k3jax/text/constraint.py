@@ -7,39 +7,28 @@ the markup itself, as an untrained one is, is led to the nearest end.
 """
 
 import collections
-import random
 
 import llguidance
 import llguidance.tiktoken
 import numpy as np
 
 from k3jax.errors import UserError, require
-from k3jax.text import xtml
+from k3jax.text.endings import Endings, has
 from k3jax.text.grammar import Grammar
 from k3jax.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONGEST_ENDING = 1024
-_CLOSING_TOKENS = (xtml.CLOSE, "<|tool_calls_section_end|>", "<|tool_calls_section_begin|>")
-_CLOSING_TOKENS += ("<|tool_call_end|>", "<|tool_call_argument_begin|>")  # type: ignore[assignment]
-_CLOSING_TEXT = ("}", "]", '"', ",", ":", "null", "n", "0", "[", "{")  # The best first.
-
-
-def _has(mask: np.ndarray, token: int) -> bool:
-    return bool(mask[token // 32] >> token % 32 & 1)
 
 
 class Constraints:
     """What all of one tokenizer's constraints share. A large vocabulary takes seconds to index."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int):
-        self.end, self.text_ids = tokenizer.turn_end_id, min(tokenizer.special_ids.values())
+        self.end, self.endings = tokenizer.turn_end_id, Endings(tokenizer)
         self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(
             tokenizer.encoding, n_vocab=max(vocab_size, tokenizer.vocab_size), eos_token=self.end
         )
-        specials = [tokenizer.special_ids.get(name, self.end) for name in _CLOSING_TOKENS]
-        texts = [ids[0] for ids in map(tokenizer.encode, _CLOSING_TEXT) if len(ids) == 1]
-        self._closers = [self.end, *specials, *texts]
 
     def start(self, grammar: Grammar, limit: int) -> "Constraint":
         """Raises UserError for a schema that is invalid or cannot be enforced."""
@@ -49,20 +38,15 @@ class Constraints:
             matcher.consume_tokens(list(grammar.written)),
             "The partial message does not fit the response_format.",
         )
-        return Constraint(self, matcher, grammar, limit, self._shortest(matcher.deep_copy(), limit))
+        return Constraint(
+            self, matcher, grammar, limit, self._shortest(matcher.deep_copy(), grammar, limit)
+        )
 
-    def closer(self, mask: np.ndarray, position: int) -> int:
-        """The allowed id that is likeliest to lead to an end."""
-        if (best := next((x for x in self._closers if _has(mask, x)), None)) is not None:
-            return best
-        # Any fixed choice could circle for ever in a pattern. The lowest ids are single bytes.
-        ids = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
-        return int(random.Random(position).choice(ids[ids < 256] if ids[0] < 256 else ids[:1]))
-
-    def _shortest(self, matcher: llguidance.LLMatcher, limit: int) -> int | None:
+    def _shortest(self, matcher: llguidance.LLMatcher, grammar: Grammar, limit: int) -> int | None:
         """The length of a reply that ends as soon as it can, if that is within `limit`."""
         for length in range(1, min(limit, _LONGEST_ENDING) + 1):
-            if (token := self.closer(_mask(matcher), length)) == self.end:
+            token = self.endings.next_token(matcher, _mask(matcher), length, grammar.needed)
+            if token == self.end:
                 return length
             matcher.consume_token(token)
         return None
@@ -92,11 +76,13 @@ class Constraint:
         limit: int,
         shortest: int | None,
     ):
-        self._shared, self._matcher, self._marker = shared, matcher, grammar.marker
+        self._shared, self._matcher, self._grammar = shared, matcher, grammar
         self._markers, self._length = grammar.markers, 0
-        spare = limit - shortest if shortest else None
-        # The lengths at which the free text, and then a lost model, are led to the end.
-        self._deadlines = (limit, limit) if spare is None else (spare * 2 // 3, spare * 3 // 4)
+        # The lengths from which the free text, and a lost model, are led to the end. The latter
+        # may have begun a second call by then.
+        self._deadlines = (limit, limit)
+        if shortest:
+            self._deadlines = ((limit - shortest) * 2 // 3, (limit - 2 * shortest) * 3 // 4)
         self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
         self._mask = np.zeros(0, np.int32)
 
@@ -106,17 +92,19 @@ class Constraint:
         is_lost = 2 * sum(self._overruled) >= max(len(self._overruled), 1)
         if self._length < self._deadlines[self._markers == 0] or not (self._markers or is_lost):
             return self._mask
-        token = self._shared.closer(self._mask, self._length)
+        token = self._shared.endings.next_token(
+            self._matcher, self._mask, self._length, self._grammar.needed
+        )
         only = np.zeros(len(self._mask), np.uint32)
         only[token // 32] = 1 << token % 32
         return only.view(np.int32)
 
     def accept(self, token: int, likeliest: int) -> bool:
         """Takes the chosen id, and the one that the model preferred. Returns whether it ended."""
-        if np.bitwise_count(self._mask.view(np.uint32)).sum() < self._shared.text_ids // 4:
-            self._overruled.append(not _has(self._mask, likeliest))  # This is markup, not text.
+        if self._shared.endings.is_markup(self._mask):
+            self._overruled.append(not has(self._mask, likeliest))
         self._length += 1
-        self._markers -= bool(self._markers and token == self._marker)
+        self._markers -= bool(self._markers and token == self._grammar.marker)
         if token != self._shared.end:
             self._matcher.consume_token(token)
         return token == self._shared.end

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from k3jax.text.chat import Chat
 
 MOST_CALLS = 32
+MOST_BYTES = 2**22  # Of a grammar, which can be far larger than its schemas.
 _SECTION = "<|tool_calls_section_begin|>"
 _NO_PARAMETERS: dict[str, Any] = {"type": "object", "properties": {}, "additionalProperties": False}
 
@@ -21,30 +22,40 @@ class Grammar:
     """`lark` is all of a reply but the id that ends the turn.
 
     The reply is free text until `marker` has come `markers` times. `written` is what the prompt
-    holds of it already.
+    holds of it already. `needed` are the opening tags of the required arguments.
     """
 
     lark: str
     marker: int = -1
     markers: int = 0
     written: Sequence[int] = ()
+    needed: Sequence[list[int]] = ()
 
 
 class _Rules:
     def __init__(self, chat: "Chat"):
-        self._chat = chat
+        self._chat, self._size = chat, 0
         self._names: dict[str, str] = {}
         self.lines = [f"TEXT: {schemas.ANY_TEXT}"]
+        self.needed: list[list[int]] = []
+
+    def encode(self, segments: Sequence[Segment]) -> list[int]:
+        return [token for x in segments for token in self._chat.encode(x.text, x.special)]
 
     def named(self, body: str, is_lexeme: bool = False) -> str:
         if body not in self._names:
             self._names[body] = f"{'T' if is_lexeme else 'r'}{len(self._names)}"
             self.lines.append(f"{self._names[body]}: {body}")
+            self._size += len(body)
+            require(
+                self._size <= MOST_BYTES,
+                "These schemas are too large to enforce; declare fewer tools, or simplify them.",
+            )
         return self._names[body]
 
     def ids(self, segments: Sequence[Segment]) -> str:
         """Markup is given as ids, so that it is split just as it will be in the next prompt."""
-        return " ".join(f"<[{i}]>" for x in segments for i in self._chat.encode(x.text, x.special))
+        return " ".join(f"<[{i}]>" for i in self.encode(segments))
 
     def opening(self, name: str, /, **attributes: str) -> str:
         return self.ids(xtml.opening(name, attributes))
@@ -78,10 +89,11 @@ def _xtml_arguments(rules: _Rules, function: Message) -> str:
     name, required = f"p{len(rules.lines)}", len(set(root.get("required", [])))
     choices = [f'"" %if is_ones([0:{required}])' if required else '""']
     for bit, (key, schema) in enumerate(properties.items()):
-        ways = [
-            f"{rules.opening('argument', key=key, type=kind)} {rules.named(lark, kind == 'string')}"
-            for kind, lark in schemas.spellings(schema, root, strict)
-        ]
+        ways = []
+        for kind, lark in schemas.spellings(schema, root, strict):
+            tag = xtml.opening("argument", {"key": key, "type": kind})
+            ways.append(f"{rules.ids(tag)} {rules.named(lark, is_lexeme=kind == 'string')}")
+            rules.needed += [rules.encode(tag)] * (bit < required)
         require(ways, f"No value fits the schema of {function['name']}'s parameter {key}.")
         argument = rules.named(f"({' | '.join(ways)}) {rules.closing('argument')}")
         choices.append(f"{argument} {name}::set_bit({bit}) %if bit_clear({bit})")
@@ -165,4 +177,5 @@ def reply_grammar(
     )
     marker = chat.special_ids.get(xtml.SEP if is_xtml else _SECTION, -1)
     markers = 2 * (thinking + is_required) if is_xtml else int(is_required)
-    return Grammar("\n".join([start, *rules.lines]), marker, markers, chat.encode(written))
+    lark = "\n".join([start, *rules.lines])
+    return Grammar(lark, marker, markers, chat.encode(written), rules.needed)

@@ -70,7 +70,7 @@ class Lane:
                     self.scheduler.remove(job)
 
     def prefill(self):
-        row = self.scheduler.next_prefill(self.sizes.prefill_chunk)
+        row = self.scheduler.next_prefill(lambda _: self.sizes.prefill_chunk)
         self.run([row] if row else [])
         return row
 

@@ -145,3 +145,27 @@ def test_k3_with_lora_needs_32_v5p_chips_with_its_experts_packed():
     result = json.loads(plan("--config=k3_lora", "--topology=v5p", "--json").stdout)
     assert (result["topology"], result["fits"]) == ("v5p:2x4x4", True)
     assert result["memory"]["weights"] == pytest.approx(1.56e12 / 32, rel=0.01)
+
+
+def test_a_server_compiles_with_its_kernels_and_copies_neither_experts_nor_pool():
+    model = ["layers=KMM", "packed_experts=true", "experts=2048", "vocab_size=1024"]
+    flags = ["--slots=1", "--prefill_chunk=48", *(f"--config.model.{x}" for x in model)]
+    done = plan("--config=small", "--serve", "--topology=v6e", "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    assert (result["topology"], result["kernels"]) == ("v6e:2x2", "KDA tpu, MLA tpu, experts tpu")
+    assert (result["mesh"]["expert"], result["mesh"]["tensor"]) == (2, 2)
+    memory = result["memory"]
+    assert memory["working space"] < memory["weights"] / 8
+    assert memory["weights"] + memory["pool"] == pytest.approx(
+        0.9 * result["memory_limit"], rel=0.01
+    )
+    # Two MLA layers, with a token's latent in whole registers of bfloat16, and none held twice.
+    assert result["cache_tokens"] * 2 * 384 * 2 == 4 * memory["pool"]
+
+
+def test_a_server_that_cannot_fit_is_told_so_at_once():
+    done = plan("--config=k3", "--serve", "--topology=v5p:2x2x2")
+    assert (
+        done.returncode == 1 and "It does not fit" in done.stdout and "larger slice" in done.stdout
+    )

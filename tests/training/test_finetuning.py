@@ -137,7 +137,7 @@ def test_quantised_training_exports_the_weights_that_it_used_and_then_chats(
 @pytest.mark.parametrize(
     "sizes",
     [
-        pytest.param({"data": 2, "fsdp": 2, "tensor": 2}, marks=[pytest.mark.slow, pytest.mark.ci]),
+        pytest.param({"data": 2, "fsdp": 2, "tensor": 2}, marks=pytest.mark.slow),
         pytest.param({"expert": 2, "context": 2, "tensor": 2}, marks=pytest.mark.slow),
     ],
 )

@@ -1,0 +1,54 @@
+"""What the tests of the server share."""
+
+import http.client
+import json
+import time
+
+KEY, BLOCK = "open sesame", 16
+FLAGS = ("--dtype=float32", f"--hash_block_size={BLOCK}", "--slots=4", "--prefill_chunk=48")
+FLAGS += ("--context=16384", "--long_prompt=4096", "--default_max_tokens=300")
+HI = [{"role": "user", "content": "Hi"}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"type": "string"}, "days": {"type": "integer", "maximum": 9}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+}
+ENDLESS = {"prompt": [1], "max_tokens": 16_000, "ignore_eos": True, "temperature": 0}
+ENDLESS |= {"logit_bias": {"300": -100}}
+
+
+def tool(name="weather", **more):
+    return {"type": "function", "function": {"name": name, "parameters": CITY} | more}
+
+
+def chat(client, messages=HI, extra_body=None, **options):
+    options = {"temperature": 0, "logit_bias": {"300": -100}} | options
+    return client.chat.completions.create(
+        model="toy", messages=messages, extra_body=extra_body, **options
+    )
+
+
+def send(server, path, body=None, **headers):
+    """Returns the open connection."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=120)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    headers = {"Authorization": f"Bearer {KEY}"} | headers
+    connection.request("GET" if body is None else "POST", path, data, headers)
+    return connection
+
+
+def call(server, path, body=None, **headers):
+    connection = send(server, path, body, **headers)
+    try:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+    finally:
+        connection.close()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)

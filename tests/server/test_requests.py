@@ -1,0 +1,163 @@
+"""Which chat requests are refused, and what the others become. No server runs here."""
+
+import json
+import os
+
+import pytest
+
+from k3jax.cli.serve import latest_run
+from k3jax.errors import UserError
+from k3jax.server.chat import ChatAnswer
+from k3jax.server.completions import TextAnswer
+from k3jax.server.config import Served, ServerConfig
+from k3jax.server.fields import parse_body
+from k3jax.text.tokenizer import byte_tokenizer, load_tokenizer
+from tests.server.clients import CITY, HI, tool
+from tests.text.test_jinja import TOKENIZER as TEMPLATED
+
+BYTES = byte_tokenizer()
+
+
+def read(body, route=ChatAnswer, tokenizer=BYTES, **config):
+    served = Served(("toy",), tokenizer, (), True, 4096, ServerConfig(**config))
+    return route(parse_body(json.dumps({"messages": HI} | body).encode(), served), served)
+
+
+def dynamic(tools, **more):
+    return {"messages": [{"role": "system", "tools": tools} | more, *HI]}
+
+
+def as_schema(**described):
+    return {"response_format": {"type": "json_schema", "json_schema": described}}
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"messages": []}, "at least one"),
+        ({"messages": "Hi"}, "must be a list"),
+        ({"messages": [{"role": "wizard"}]}, "role must be"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image"),
+        ({"messages": [{"role": "tool", "name": "f", "content": "1"}]}, "tool_call_id"),
+        ({"messages": [HI[0] | {"partial": True}]}, "partial"),
+        ({"messages": HI * 3000}, "context"),
+        (dynamic([tool()], role="user"), "only in a system message"),
+        (dynamic([tool()], content="Hi"), "no content"),
+        (dynamic({}), "list of objects"),
+        (dynamic(["weather"]), "list of objects"),
+        (dynamic([{"function": {"name": "f"}}]), "must be like"),
+        (dynamic([{"type": "function"}]), "must be like"),
+        (dynamic([tool() | {"type": "search"}]), "must be like"),
+        *(
+            (dynamic([tool(name)]), "name must match")
+            for name in (None, "", "1a", "a@", "a\n", "a" * 257)
+        ),
+        (dynamic([tool()]) | {"tools": [tool()]}, "declared twice"),
+        ({"tools": [tool(parameters="{}")]}, "must be an object"),
+        ({"tools": [tool(parameters={"title": "x" * 140_000})]}, "bytes that a schema"),
+        ({"tool_choice": "any"}, "tool_choice must be"),
+        ({"tool_choice": "required"}, "no tool is declared"),
+        ({"tools": [tool()], "tool_choice": tool("other")}, "not declared"),
+        ({"response_format": {"type": "yaml"}}, "type must be"),
+        ({"response_format": {"type": "json_schema"}}, "a name and a schema"),
+        (as_schema(name="x"), "a name and a schema"),
+        (as_schema(schema=CITY), "a name and a schema"),
+        (as_schema(name="x", schema="object"), "must be an object"),
+        (as_schema(name="x", schema=CITY, strict="yes"), "true or false"),
+        ({"reasoning_effort": "medium"}, "reasoning_effort must be"),
+        ({"thinking": {"effort": "medium"}}, "effort must be"),
+        ({"thinking": {"type": "auto"}}, "enabled or disabled"),
+        ({"thinking": True}, "must be an object"),
+        ({"chat_template_kwargs": {"image_prompts": ["<|sep|>"]}}, "is none of"),
+        ({"stop": ["a"] * 6}, "at most 5"),
+        ({"stop": "é" * 17}, "32 bytes"),
+        ({"max_tokens": 0}, "max_tokens must be"),
+        ({"max_tokens": True}, "whole number"),
+        ({"max_completion_tokens": 4000}, "context length of 4,096"),
+        ({"temperature": -0.1}, "temperature must be"),
+        ({"temperature": 10**400}, "temperature must be"),
+        ({"temperature": float("nan")}, "not valid JSON"),
+        ({"logit_bias": {"a": 1}}, "token ids"),
+        ({"stream": "yes"}, "true or false"),
+    ],
+)
+def test_bad_chat_requests_are_refused(body, message):
+    with pytest.raises(UserError, match=message):
+        read(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "effort"),
+    [
+        ({}, "max"),
+        ({"reasoning_effort": "none"}, None),
+        ({"reasoning_effort": "low", "thinking": {"effort": "high", "keep": "all"}}, "high"),
+        ({"reasoning_effort": "low", "thinking": {"type": "enabled"}}, "low"),
+        ({"thinking": {"type": "disabled", "effort": "nonsense", "keep": 3}}, None),
+        ({"chat_template_kwargs": {"thinking": False, "preserve_thinking": True}}, None),
+        ({"chat_template_kwargs": {"thinking": True, "thinking_effort": "low"}}, "low"),
+    ],
+)
+def test_the_spellings_of_effort(body, effort):
+    want = BYTES.encode_chat(HI, thinking=bool(effort), thinking_effort=effort)
+    assert read(body).requests[0].prompt == want
+
+
+@pytest.mark.parametrize(("effort", "count"), [("max", 86), ("low", 87)])
+def test_prompt_tokens_are_counted_as_moonshot_counts_them(outside_data, effort, count):
+    tokenizer = load_tokenizer(outside_data / "golden/released/tokenizer")
+    body = {"messages": [{"role": "user", "content": "hello"}], "reasoning_effort": effort}
+    answer = read(body, tokenizer=tokenizer)
+    assert len(answer.requests[0].prompt) - answer.uncounted == count
+
+
+def test_the_default_limit_is_the_room_that_is_left():
+    [request] = read({}, default_max_tokens=10**6).requests
+    assert len(request.prompt) + request.max_new_tokens == 4096
+
+
+def test_strict_sampling_takes_only_moonshots_values():
+    for body in (
+        {"temperature": 1.1},
+        {"top_p": 1},
+        {"n": 2},
+        {"temperature": 0, "reasoning_effort": "none"},
+    ):
+        read(body)
+        with pytest.raises(UserError, match="takes only"):
+            read(body, strict_sampling=True)
+    assert read({"temperature": 0}, strict_sampling=True).requests[0].top_p == 0.95
+
+
+def test_a_model_with_its_own_template_keeps_its_turn_ends():
+    messages = [{"role": "system", "content": "Be brief."}, *HI]
+    [request] = read({"messages": messages, "tool_choice": "none"}, tokenizer=TEMPLATED).requests
+    ends = (TEMPLATED.encode_chat(messages[:n], add_generation_prompt=False) for n in (1, 2))
+    assert request.turn_ends == list(map(len, ends))
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [(ChatAnswer, {}), (TextAnswer, {"prompt": "Hi"}), (TextAnswer, {"prompt": [1], "stop": "."})],
+)
+def test_text_needs_a_tokenizer(route, body):
+    with pytest.raises(UserError, match="no tokenizer"):
+        read(body, route, tokenizer=None)
+
+
+def test_a_text_prompt_cannot_spell_a_control_token():
+    assert read({"prompt": "<|sep|>"}, TextAnswer).requests[0].prompt == list(b"<|sep|>")
+
+
+def test_the_latest_run_is_the_one_that_saved_last(tmp_path):
+    (tmp_path / "begun/checkpoints/5.orbax-checkpoint-tmp").mkdir(parents=True)
+    with pytest.raises(UserError, match="make train"):
+        latest_run(tmp_path)
+    for name, seconds in {
+        "a/checkpoints/900": 1,
+        "b/checkpoints/10": 3,
+        "c/checkpoints/20": 2,
+    }.items():
+        (tmp_path / name).mkdir(parents=True)
+        os.utime(tmp_path / name, (seconds, seconds))
+    assert latest_run(tmp_path) == str(tmp_path / "b")

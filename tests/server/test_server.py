@@ -1,0 +1,326 @@
+"""A real server process, through the official client."""
+
+import concurrent.futures
+import json
+import os
+import signal
+import sys
+
+import jax
+import jax.numpy as jnp
+import jsonschema
+import numpy as np
+import openai
+import pytest
+
+import k3jax
+from benchmarks.serving.servers import started
+from k3jax.text.tokenizer import byte_tokenizer
+from tests.server.clients import (
+    BLOCK,
+    CITY,
+    ENDLESS,
+    FLAGS,
+    HI,
+    KEY,
+    call,
+    chat,
+    eventually,
+    send,
+    tool,
+)
+
+TOKENIZER = byte_tokenizer()
+IDS = {"return_token_ids": True}
+AS_CITY = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return k3jax.load(folder, jnp.float32)
+
+
+def is_idle(server):
+    gauges = ("k3jax_requests_running", "k3jax_requests_waiting", "k3jax_tokens_in_flight")
+    return not any(map(server.metric, gauges)) and not server.metric(
+        "k3jax_cache_blocks", state="in_use"
+    )
+
+
+@pytest.mark.parametrize("effort", ["low", "none"])
+def test_a_reply_is_what_the_model_generates_from_the_rendered_prompt(client, model, effort):
+    response = chat(client, reasoning_effort=effort, max_completion_tokens=20, extra_body=IDS)
+    prompt = TOKENIZER.encode_chat(HI, thinking=effort != "none", thinking_effort=effort)
+    [choice], usage = response.choices, response.usage
+    logits = np.array(model([(prompt + choice.token_ids + [1] * 512)[:512]]))[0]
+    logits[:, 300] -= 100
+    assert choice.token_ids == logits.argmax(-1)[len(prompt) - 1 :][:20].tolist()
+    assert choice.message.to_dict() == TOKENIZER.parse_reply(choice.token_ids, effort != "none")
+    assert (usage.prompt_tokens, usage.completion_tokens) == (len(prompt) - 3, 20)
+    assert bool(usage.completion_tokens_details.reasoning_tokens) == (effort != "none")
+    assert choice.finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tools": [tool()], "tool_choice": "required"}, "tool_calls"),
+        ({"tools": [tool()], "tool_choice": "required", "max_tokens": 30}, "length"),
+        ({"tools": [tool()], "tool_choice": "none"}, "stop"),
+        ({"response_format": AS_CITY}, "stop"),
+        ({"response_format": {"type": "json_object"}, "reasoning_effort": "none"}, "stop"),
+        (
+            {"max_tokens": 9, "temperature": 1, "seed": -5, "logprobs": True, "top_logprobs": 2},
+            "length",
+        ),
+    ],
+)
+def test_a_stream_adds_up_to_the_whole_reply(client, options, reason):
+    whole = chat(client, **options)
+    *chunks, last = chat(client, **options, stream=True, stream_options={"include_usage": True})
+    deltas, message = [x.choices[0].delta.to_dict() for x in chunks], whole.choices[0].message
+    assert deltas[0]["role"] == "assistant" and len({x.id for x in chunks}) == 1
+    for field in ("content", "reasoning_content"):
+        assert "".join(x.get(field, "") for x in deltas) == getattr(message, field, "")
+    pieces = [piece for x in deltas for piece in x.get("tool_calls", [])]
+    for index, made in enumerate(message.tool_calls or []):
+        first, *rest = (x["function"] for x in pieces if x["index"] == index)
+        assert first == {"name": "weather", "arguments": ""}
+        assert "".join(x["arguments"] for x in rest) == made.function.arguments
+        jsonschema.validate(json.loads(made.function.arguments), CITY)
+    if wanted := options.get("response_format"):
+        jsonschema.validate(
+            json.loads(message.content), CITY if wanted is AS_CITY else {"type": "object"}
+        )
+    if options.get("logprobs"):
+        scored = [x for c in chunks if c.choices[0].logprobs for x in c.choices[0].logprobs.content]
+        assert [x.token for x in scored] == [x.token for x in whole.choices[0].logprobs.content]
+        assert [len(x.top_logprobs) for x in scored] == [2] * 9
+    assert bool(message.tool_calls) == (reason == "tool_calls")
+    assert [x.choices[0].finish_reason for x in chunks] == [None] * (len(chunks) - 1) + [reason]
+    assert whole.choices[0].finish_reason == reason
+    assert last.choices == [] and chunks[-1].choices[0].usage == last.usage.to_dict()
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
+
+@pytest.mark.parametrize("variant", ["plain", "format", "edited"])
+def test_each_turn_finds_the_last_ones_history_in_the_cache(client, variant):
+    messages, history = [{"role": "system", "content": variant * 20}], 0
+    options = {"tools": [tool()], "response_format": AS_CITY if variant == "format" else None}
+    for turn in range(5):
+        if turn == 3:
+            messages.append({"role": "system", "tools": [tool("later")]})
+        if messages[-1]["role"] != "tool":
+            messages.append({"role": "user", "content": f"Turn {turn}. " * 9})
+        choice = {1: "required", 3: {"type": "function", "function": {"name": "later"}}}.get(turn)
+        response = chat(
+            client, messages, tool_choice=choice, max_tokens=250 if choice else 20, **options
+        )
+        assert history - BLOCK < response.usage.prompt_tokens_details.cached_tokens or not turn
+        if variant == "edited":
+            edited = [*messages[:-1], messages[-1] | {"content": "No, rather this."}]
+            cached = chat(
+                client, edited, max_tokens=1, **options
+            ).usage.prompt_tokens_details.cached_tokens
+            before = TOKENIZER.encode_chat(messages[:-1], [tool()], add_generation_prompt=False)
+            assert len(before) - BLOCK < cached
+        history = len(TOKENIZER.encode_chat(messages, [tool()], add_generation_prompt=False))
+        messages.append(response.choices[0].message.to_dict())
+        for made in messages[-1].get("tool_calls", []):
+            assert made["function"]["name"] == ("later" if turn == 3 else "weather")
+            messages.append({"role": "tool", "tool_call_id": made["id"], "content": "Cold."})
+    assert sum(x["role"] == "tool" for x in messages) >= 2
+
+
+def test_a_second_conversation_finds_the_system_prompt(client):
+    system = {"role": "system", "content": "Be brief. " * 30}
+    for text in ("One " * 20, "Two " * 20):
+        messages = [system, {"role": "user", "content": text}, {"role": "assistant"}, *HI]
+        usage = chat(client, messages, max_tokens=1).usage
+    shared = len(TOKENIZER.encode_chat([system], add_generation_prompt=False))
+    assert usage.prompt_tokens_details.cached_tokens == shared - shared % BLOCK
+
+
+def test_a_stop_string_ends_the_content_and_frees_the_request(server, client):
+    options = {"reasoning_effort": "none", "temperature": 1, "seed": 0}
+    options["logit_bias"] = dict.fromkeys(map(str, b"abcd"), 50)
+    text = chat(client, max_tokens=200, **options).choices[0].message.content
+    response = chat(client, max_tokens=9000, stop=[text[20:23]], **options)
+    assert response.choices[0].message.content == text[: text.index(text[20:23])]
+    assert response.choices[0].finish_reason == "stop"
+    assert response.usage.completion_tokens == text.index(text[20:23]) + 3
+    eventually(lambda: is_idle(server))
+
+
+def test_a_partial_message_is_continued(client):
+    begun = {"role": "assistant", "reasoning_content": "Hm.", "content": "Well", "partial": True}
+    response = chat(client, [*HI, begun], max_tokens=5, extra_body=IDS)
+    ending = "<|open|>think<|sep|>Hm.<|close|>think<|sep|><|open|>response<|sep|>Well"
+    assert TOKENIZER.decode(response.prompt_token_ids).endswith(f'"assistant"<|sep|>{ending}')
+    assert response.usage.prompt_tokens == len(response.prompt_token_ids)
+    assert not response.usage.completion_tokens_details.reasoning_tokens
+
+
+def test_completions_score_a_batch_of_prompts_as_the_harness_asks(client, model):
+    prompts = [TOKENIZER.encode("Ophélia: " * 7), [7]]
+    options = {"model": "toy", "prompt": prompts, "echo": True, "logprobs": 1, "temperature": 0}
+    for count in (0, 2):
+        response = client.completions.create(max_tokens=count, extra_body=IDS, **options)
+        for prompt, choice in zip(prompts, response.choices, strict=True):
+            ids, scores = prompt + choice.token_ids, choice.logprobs
+            want = np.asarray(jax.nn.log_softmax(model([(ids + [1] * 512)[:512]])))[
+                0, : len(ids) - 1
+            ]
+            assert len(choice.token_ids) == count and scores.token_logprobs[0] is None
+            np.testing.assert_allclose(
+                scores.token_logprobs[1:], want[range(len(want)), ids[1:]], atol=1e-4
+            )
+            np.testing.assert_allclose(
+                [max(x.values()) for x in scores.top_logprobs[1:]], want.max(-1), atol=1e-4
+            )
+        assert response.choices[0].text.startswith("Ophélia: " * 7)
+        assert response.choices[0].logprobs.text_offset[5] == 4
+    chunks = [x.choices[0] for x in client.completions.create(max_tokens=2, stream=True, **options)]
+    assert "".join(x.text for x in chunks if x.index == 0) == response.choices[0].text
+
+
+def test_several_choices_differ_and_share_their_prompt(client):
+    response = chat(client, n=3, temperature=1, seed=1, max_tokens=8, extra_body=IDS)
+    assert len({tuple(choice.token_ids) for choice in response.choices}) == 3
+    assert response.usage.prompt_tokens == len(response.prompt_token_ids) - 3
+
+
+def test_the_key_guards_the_api_but_not_the_probes(server, client):
+    assert [model.id for model in client.models.list()] == ["toy"]
+    assert server.url.startswith("http://127.0.0.1:")
+    for key in ("wrong", KEY + "!", KEY[:-1]):
+        with pytest.raises(openai.AuthenticationError) as refusal:
+            chat(server.client(key))
+        assert refusal.value.type == "invalid_authentication_error"
+    assert call(server, "/v1/models", Authorization="é")[0] == 401
+    assert call(server, "/health", Authorization="") == (200, {"status": "ok"})
+    assert KEY not in server.output()
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "message"),
+    [
+        ("chat/completions", b"{", 400, "not valid JSON"),
+        ("chat/completions", b"\xff\xfe\xfd", 400, "not valid JSON"),
+        ("chat/completions", b"[]", 400, "JSON object"),
+        ("chat/completions", b"[" * 200_000, 400, "nested"),
+        ("chat/completions", b'{"a":' * 70 + b"1" + b"}" * 70, 400, "nested"),
+        ("chat/completions", b" " * 5_000_000, 413, "larger than"),
+        ("chat/completions", [b" " * 100_000] * 50, 413, "larger than"),
+        ("chat/completions", {"messages": HI, "model": "gpt\ud800"}, 404, "no model"),
+        (
+            "chat/completions",
+            {"messages": HI, "max_tokens": 16_384, "stream": True},
+            400,
+            "context",
+        ),
+        (
+            "chat/completions",
+            {
+                "messages": HI,
+                "tools": [tool(parameters={"properties": {"a": {"type": "x"}}})],
+                "tool_choice": "required",
+                "stream": True,
+            },
+            400,
+            "schema",
+        ),
+        ("completions", {"prompt": [512]}, 400, "outside"),
+        ("completions", {"prompt": [1, 300]}, 500, "not finite"),
+        ("completions", {"prompt": [[1] * 16_000] * 9}, 400, "whole budget"),
+        ("embeddings", {}, 404, "no route"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_error_is_its_own_requests_alone(server, path, body, status, message):
+    got, answer = call(server, f"/v1/{path}", body)
+    assert got == status and message in answer["error"]["message"]
+    assert call(server, "/v1/completions", {"prompt": [1], "max_tokens": 1})[0] == 200
+
+
+def test_a_nan_in_a_stream_is_an_error_event(client):
+    with pytest.raises(openai.APIError, match="not finite"):
+        list(chat(client, logit_bias={"300": 100}, stream=True))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_running_and_waiting_requests(server, stream):
+    before = server.metric("k3jax_requests_total", status="499")
+    connections = [send(server, "/v1/completions", ENDLESS | {"stream": stream}) for _ in range(6)]
+    eventually(lambda: server.metric("k3jax_requests_waiting") == 2)
+    for connection in connections:
+        connection.close()
+    eventually(lambda: is_idle(server))
+    assert server.metric("k3jax_requests_total", status="499") == before + 6
+
+
+def test_long_requests_get_429_while_short_ones_are_served(server, client):
+    long = ENDLESS | {"prompt": [2] * 5000, "max_tokens": 11_000, "stream": True}
+    connections = [send(server, "/v1/completions", long) for _ in range(2)]
+    responses = [connection.getresponse() for connection in connections]
+    assert [response.status for response in responses] == [200, 200]
+    with pytest.raises(openai.RateLimitError) as refusal:
+        client.completions.create(model="toy", prompt=[3] * 5000)
+    assert int(refusal.value.response.headers["Retry-After"]) > 0
+    assert chat(client, max_tokens=2).usage.completion_tokens == 2
+    for each in (*responses, *connections):
+        each.close()
+    eventually(lambda: is_idle(server))
+
+
+def test_a_crowd_gets_the_answers_that_each_would_get_alone(server):
+    def ask(number):
+        body = ENDLESS | {"prompt": [*range(40), *[number] * number], "max_tokens": 12} | IDS
+        return call(server, "/v1/completions", body)[1]["choices"][0]["token_ids"]
+
+    with concurrent.futures.ThreadPoolExecutor(30) as threads:
+        assert list(threads.map(ask, range(30))) == list(map(ask, range(30)))
+
+
+def test_a_second_start_compiles_nothing_and_sigterm_drains(server, folder):
+    environment = os.environ | {"K3JAX_API_KEY": KEY, "JAX_EXPLAIN_CACHE_MISSES": "true"}
+    with started(folder, *FLAGS, "--drain_seconds=600", environment=environment) as second:
+        assert "PERSISTENT COMPILATION CACHE MISS for 'jit_forward'" not in second.wait().output()
+        assert call(second, "/v1/models", Authorization="")[0] == 401
+        short, endless = (
+            send(second, "/v1/completions", ENDLESS | {"max_tokens": n}) for n in (400, 16_000)
+        )
+        eventually(lambda: second.metric("k3jax_requests_running") == 2)
+        second.process.send_signal(signal.SIGTERM)
+        assert json.load(short.getresponse())["usage"]["completion_tokens"] == 400
+        with pytest.raises((openai.APIConnectionError, openai.InternalServerError)):
+            chat(second.client(KEY))
+        second.process.send_signal(signal.SIGTERM)
+        assert endless.getresponse().status == 503
+        assert second.process.wait(60) == 0 and "Traceback" not in second.output()
+
+
+DYING = """
+from k3jax.inference.engine import Engine
+
+def step(self, step=Engine.step):
+    if len(self.lanes[0].jobs) == 6:
+        raise RuntimeError("A device is lost.")
+    return step(self)
+
+Engine.step = step
+"""
+
+
+def test_a_dead_engine_fails_health_and_all_who_wait(server, folder, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(DYING)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
+    with started(folder, *FLAGS, environment=environment) as dying:
+        assert (
+            call(dying.wait(), "/v1/completions", {}, **{"Sec-Fetch-Site": "cross-site"})[0] == 403
+        )
+        connections = [send(dying, "/v1/completions", ENDLESS) for _ in range(6)]
+        assert [connection.getresponse().status for connection in connections] == [500] * 6
+        assert call(dying, "/health")[0] == call(dying, "/v1/completions", ENDLESS)[0] == 503
+        dying.process.terminate()
+        assert dying.process.wait(60) == 1 and "A device is lost." in dying.output()
