@@ -49,10 +49,10 @@ def _serving(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[
         checkpoint = Checkpoint(options.model)
         model, packed = checkpoint.config, checkpoint.is_packed(by_config=True)
     else:
-        model, packed = (
-            planned_model(freeze(with_overrides(options.config, options.overrides))),
-            False,
-        )
+        settings = with_overrides(options.config, options.overrides)
+        # Training would refuse packed experts that have no adapters.
+        packed, settings.model.packed_experts = settings.model.packed_experts, False
+        model = planned_model(freeze(settings))
     model = model.plain(packed or model.uses_mxfp4)
     model = dataclasses.replace(model, scan_layers=True, remat="sublayer")
     engine = EngineConfig(**settings_in(options, EngineConfig))

@@ -10,6 +10,7 @@ import prometheus_client
 from fastapi import Response
 from starlette.exceptions import HTTPException
 
+from k3jax.server import tokens
 from k3jax.server.chat import ChatAnswer
 from k3jax.server.completions import TextAnswer
 from k3jax.server.errors import ApiError
@@ -47,7 +48,7 @@ def make_app(service: Service) -> fastapi.FastAPI:
             raise ApiError(403, "Another site's page may not use a server that has no API key.")
 
     app = fastapi.FastAPI(openapi_url=None)
-    api = fastapi.APIRouter(prefix="/v1", dependencies=[fastapi.Depends(authorize)])
+    api = fastapi.APIRouter(dependencies=[fastapi.Depends(authorize)])
     card = {"id": served.names[0], "object": "model", "created": started, "owned_by": "k3jax"}
     card["max_model_len"] = served.context
 
@@ -62,23 +63,37 @@ def make_app(service: Service) -> fastapi.FastAPI:
         message = f"There is no route {request.method} {request.url.path:.100}; see /v1/models."
         return error_response(ApiError(error.status_code, message))
 
-    @api.post("/chat/completions")
+    @api.post("/v1/chat/completions")
     async def chat() -> Response:
         return Exchange(service, ChatAnswer)
 
-    @api.post("/completions")
+    @api.post("/v1/completions")
     async def complete() -> Response:
         return Exchange(service, TextAnswer)
 
-    @api.get("/models")
+    @api.get("/v1/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": [card]})
 
-    @api.get("/models/{name:path}")
+    @api.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Response:
         if name not in served.names:
             raise ApiError(404, f"There is no model {name:.100}; this server has {card['id']}.")
         return json_response(card)
+
+    @api.post("/tokenize")
+    async def tokenize() -> Response:
+        return Exchange(service, tokens.tokenize)
+
+    @api.post("/detokenize")
+    async def detokenize() -> Response:
+        return Exchange(service, tokens.detokenize)
+
+    @api.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        if not served.tokenizer:
+            raise ApiError(404, "This model has no tokenizer.")
+        return json_response(tokens.tokenizer_info(served))
 
     @app.get("/health")
     async def health() -> Response:

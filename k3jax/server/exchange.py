@@ -56,7 +56,7 @@ class Service:
 class Exchange(Response):
     """A response that does all its own work, so that one `finally` can give everything back."""
 
-    def __init__(self, service: Service, route: Callable[[Json, Served], Answer]):
+    def __init__(self, service: Service, route: Callable[[Json, Served], Answer | Json]):
         super().__init__()
         self._service, self._route, self._arrival = service, route, time.monotonic()
         self._is_streaming = self._is_large = False
@@ -91,6 +91,8 @@ class Exchange(Response):
             answer = await self._in_thread(
                 lambda: self._route(parse_body(data, service.served), service.served)
             )
+        if isinstance(answer, dict):
+            return await self._in_thread(lambda: json_response(answer))
         with service.admission.hold(answer.requests):
             prepared = await self._in_thread(
                 lambda: list(map(worker.engine.prepare, answer.requests))

@@ -184,6 +184,15 @@ def test_completions_score_a_batch_of_prompts_as_the_harness_asks(client, model)
     assert "".join(x.text for x in chunks if x.index == 0) == response.choices[0].text
 
 
+def test_the_harness_can_borrow_the_tokenizer(server):
+    eos = call(server, "/tokenizer_info")[1]["eos_token"]
+    assert call(server, "/tokenize", {"prompt": eos})[1]["tokens"] == [TOKENIZER.eos_id]
+    ids = call(server, "/tokenize", {"prompt": f"é{eos}"})[1]["tokens"]
+    assert ids == list(f"é{eos}".encode())
+    assert call(server, "/detokenize", {"tokens": ids}) == (200, {"prompt": f"é{eos}"})
+    assert call(server, "/tokenize", {"prompt": ""}, Authorization="")[0] == 401
+
+
 def test_several_choices_differ_and_share_their_prompt(client):
     response = chat(client, n=3, temperature=1, seed=1, max_tokens=8, extra_body=IDS)
     assert len({tuple(choice.token_ids) for choice in response.choices}) == 3

@@ -1,0 +1,30 @@
+"""The tokenizer's routes, as vLLM has them. lm-evaluation-harness needs them to score texts."""
+
+from k3jax.errors import UserError, require
+from k3jax.server.config import Served
+from k3jax.server.fields import Json, field, id_list
+from k3jax.text.tokenizer import Tokenizer
+
+
+def _tokenizer(served: Served) -> Tokenizer:
+    if served.tokenizer is None:
+        raise UserError("This model has no tokenizer.")
+    return served.tokenizer
+
+
+def tokenizer_info(served: Served) -> Json:
+    tokenizer = _tokenizer(served)
+    ids = {"eos_token": tokenizer.eos_id, "pad_token": tokenizer.pad_id}
+    return {name: tokenizer.decode([token]) for name, token in ids.items()}
+
+
+def tokenize(body: Json, served: Served) -> Json:
+    """Clients learn the id of `eos_token` by sending its spelling. Any other text stays text."""
+    text = field(body, "prompt", str)
+    require(text is not None, "prompt must be the text to tokenize.")
+    ids = _tokenizer(served).encode(text, text in tokenizer_info(served).values())
+    return {"tokens": ids, "count": len(ids), "max_model_len": served.context}
+
+
+def detokenize(body: Json, served: Served) -> Json:
+    return {"prompt": _tokenizer(served).decode(id_list(body.get("tokens"), "tokens"))}
