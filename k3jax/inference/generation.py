@@ -36,7 +36,7 @@ class Generation(Job):
         stop_ids: frozenset[int],
         constraint: Constraint | None,
     ):
-        super().__init__(prompt, tuple(request.turn_ends))
+        super().__init__(prompt, tuple(request.turn_ends), request.bulk)
         self.request, self.prompt_length = request, len(prompt)
         self.ids: list[int] = []
         self.scores: list[Score] = []
@@ -64,7 +64,7 @@ class Generation(Job):
 
     def steering(self) -> Steering:
         """Raises UserError if the grammar cannot go on."""
-        request, bias = self.request, dict(self.request.logit_bias)
+        request, bias = self.request, dict(self.request.logit_bias or {})
         if request.presence_penalty or request.frequency_penalty:
             for token, count in self._counts.items():
                 penalty = request.presence_penalty + count * request.frequency_penalty

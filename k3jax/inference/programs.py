@@ -17,7 +17,9 @@ from k3jax.model.cache import Cache, Places, empty_cache
 from k3jax.model.model import Model
 from k3jax.model.trees import on_devices
 from k3jax.parallel.sharding import BATCH, per_shard, shard, shards, spec
+from pallas_kernels.arrays import largest_divisor
 
+SCORED_AT_ONCE = 128  # A whole chunk's logits would be the largest thing that a step holds.
 # A step's small inputs travel as two tables of integers, since each transfer has a fixed cost.
 LENGTH, CACHED, SLOT, FIRST_TOKEN = range(4)  # The tokens follow, and then the pages.
 SEED, TEMPERATURE, TOP_P, TOP_K, DRAW, WANTS_TOP, PICK_COLUMNS = range(7)
@@ -98,8 +100,14 @@ def lower_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Lowered]:
         return jax.tree.unflatten(structure, leaves).extend(cache, places, tokens, table[:, LENGTH])
 
     def score(leaves: list[Array], hidden: Array, targets: Array) -> Scores:
-        logits = jax.tree.unflatten(structure, leaves).logits(hidden)
-        return _for_all(_scores, Scores(0, 0, 0), logits, targets)
+        def piece(rows: tuple[Array, Array]) -> Scores:
+            logits = jax.tree.unflatten(structure, leaves).logits(rows[0])
+            return _for_all(_scores, Scores(0, 0, 0), logits, rows[1])
+
+        size = largest_divisor(targets.shape[1], SCORED_AT_ONCE)
+        cut = [x.reshape(lanes, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets)]
+        scores = jax.lax.map(piece, tuple(cut))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(lanes, -1, *x.shape[3:]), scores)
 
     cache = on_devices(
         jax.eval_shape(lambda: empty_cache(config, sizes.slots, sizes.blocks, sizes.page_size))

@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import check_ids
 from k3jax.text.grammar import Grammar
@@ -29,11 +30,12 @@ class Request:
     stop_ids: Sequence[int] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    logit_bias: Mapping[int, float] | None = None
     top_logprobs: int = 0
     score_prompt: bool = False
     grammar: Grammar | None = None
     turn_ends: Sequence[int] = ()
+    bulk: bool = False
 
 
 def _check_whole(name: str, value: Any, most: int) -> None:
@@ -61,8 +63,10 @@ def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: 
 
 
 def check_stop_ids(stop_ids: Iterable[int] | None, config: ModelConfig) -> frozenset[int]:
-    require(not np.isscalar(stop_ids), f"stop_ids must be a list of ids, not {stop_ids!r}.")
-    return frozenset(config.stop_ids if stop_ids is None else stop_ids)
+    try:
+        return frozenset(map(operator.index, config.stop_ids if stop_ids is None else stop_ids))
+    except TypeError:
+        raise UserError(f"stop_ids must be a list of ids, not {stop_ids!r:.60}.") from None
 
 
 def check_room(length: int, max_new_tokens: int, context: int) -> None:
@@ -81,11 +85,12 @@ def check_request(request: Request, config: ModelConfig, context: int) -> np.nda
     check_sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)
     _check_whole("top_k", request.top_k, 2**31 - 1)
     _check_whole("top_logprobs", request.top_logprobs, MOST_TOP_LOGPROBS)
-    for token in request.logit_bias:
+    bias = request.logit_bias or {}
+    for token in bias:
         _check_whole("Each id in logit_bias", token, config.vocab_size - 1)
-    biases = (request.presence_penalty, request.frequency_penalty, *request.logit_bias.values())
+    biases = (request.presence_penalty, request.frequency_penalty, *bias.values())
     require(
-        all(math.fabs(bias) <= 100 for bias in biases),
+        all(math.fabs(x) <= 100 for x in biases),
         "Penalties, and the values in logit_bias, must be from -100 to 100.",
     )
     check_room(len(ids), request.max_new_tokens, context)

@@ -35,6 +35,7 @@ class Job:
 
     tokens: list[int]  # The prompt, and then what has been generated.
     turn_ends: tuple[int, ...] = ()  # Where a later request is likely to leave this one.
+    is_bulk: bool = False  # Such jobs take half of the slots at most.
     most_reused: float = math.inf
     cached_tokens: int | None = None  # How many it did not have to compute, once it has begun.
 
@@ -123,6 +124,9 @@ class Scheduler:
         requests that arrived with it have computed.
         """
         prompts = [job for job in self.jobs if job.slot is None or job.remaining > 1]
+        bulk = sum(job.is_bulk and job.slot is not None for job in self.jobs)
+        if bulk >= max(self.sizes.slots // 2, 1):
+            prompts = [job for job in prompts if job.slot is not None or not job.is_bulk]
         if not prompts:
             return None
         is_due = self._overtaken >= PATIENCE * self.sizes.prefill_chunk

@@ -1,6 +1,7 @@
 """Budgets of tokens in flight: one each for short and long requests, so neither starves."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from k3jax.inference.requests import Request
@@ -11,24 +12,23 @@ from k3jax.server.errors import ApiError
 class Admission:
     """`config` has its defaults filled in. One thread uses this."""
 
-    def __init__(self, config: ServerConfig, slots: int):
+    def __init__(self, config: ServerConfig):
         assert config.long_prompt and config.short_budget and config.long_budget
         self.budgets = {"short": config.short_budget, "long": config.long_budget}
         self.in_flight = dict.fromkeys(self.budgets, 0)
         self._long_prompt = config.long_prompt
-        # These keep the queue finite, and leave half of the slots to short requests.
-        self._least = {
-            "short": min(config.long_prompt // 16, config.short_budget),
-            "long": config.long_budget // max(slots // 2, 1),
-        }
+        self._least = config.long_prompt // 16  # So that tiny requests cannot queue without end.
 
     @contextlib.contextmanager
-    def hold(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Clients ask for far more new tokens than they use, so only the first ones are counted.
-        If many replies do run long, the engine pre-empts."""
+    def hold(self, requests: Sequence[Request]) -> Iterator[list[Request]]:
+        """Yields the requests, with long ones marked so that they leave slots to the others.
+
+        Clients ask for far more new tokens than they use, so only the first ones are counted. If
+        many replies do run long, the engine pre-empts.
+        """
         prompts = sum(len(x.prompt) for x in requests)
         kind = "long" if prompts > self._long_prompt else "short"
-        budget, least = self.budgets[kind], self._least[kind]
+        budget = self.budgets[kind]
         cost = prompts + sum(min(x.max_new_tokens, self._long_prompt // 4) for x in requests)
         if prompts > budget:
             raise ApiError(
@@ -36,11 +36,11 @@ class Admission:
                 f"These prompts have {prompts:,} tokens, and the whole budget for {kind} requests "
                 f"is {budget:,}; send fewer at once, or raise --{kind}_budget.",
             )
-        cost = min(max(cost, least * len(requests)), budget)
+        cost = min(max(cost, self._least * len(requests)), budget)
         if self.in_flight[kind] + cost > budget:
             raise ApiError(429, f"The server is busy with other {kind} requests; try again soon.")
         self.in_flight[kind] += cost
         try:
-            yield
+            yield [dataclasses.replace(x, bulk=kind == "long") for x in requests]
         finally:
             self.in_flight[kind] -= cost

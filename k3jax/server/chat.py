@@ -32,6 +32,8 @@ class ChatAnswer(Answer):
         if served.config.strict_sampling:
             body = chat_options.check_strict_sampling(body, thinking)
         each_choice, self._stop = sampling(body, served), stop_strings(body, 5, 32)
+        if options["tool_choice"] == "required":
+            self._stop = []  # One could only match before the call, and so prevent it.
         self._has_logprobs = field(body, "logprobs", bool, False)
         top_logprobs = in_range(body, "top_logprobs", int, 0, 0, MOST_TOP_LOGPROBS)
         parallel = field(body, "parallel_tool_calls", bool, True)

@@ -51,12 +51,15 @@ class TextAnswer(Answer):
             raise UserError("This model has no tokenizer; give prompt as a list of token ids.")
         return tokenizer.encode(prompt) or [tokenizer.eos_id]  # That starts a new document.
 
-    def _bytes_of(self, token: int) -> bytes:
-        return self.served.tokenizer.bytes_of(token) if self.served.tokenizer else b""
+    def _text_of(self, token: int) -> bytes:
+        """Control tokens are no part of the text."""
+        tokenizer = self.served.tokenizer
+        return (
+            tokenizer.bytes_of(token) if tokenizer and token < tokenizer.first_special_id else b""
+        )
 
     def parser(self, request: Request) -> ReplyParser:
-        specials = self.served.tokenizer.special_ids if self.served.tokenizer else {}
-        return PlainParser(self._bytes_of, specials, request.stop_ids or (), False, self._stop)
+        return PlainParser(self._text_of, {}, request.stop_ids or (), False, self._stop)
 
     def pieces(self, choice: Choice, deltas: list[Delta], start: int) -> list[Json]:
         return [self._piece(choice, "".join(delta["content"] for delta in deltas), start)]
@@ -70,7 +73,7 @@ class TextAnswer(Answer):
         scores: list[Score | None] = list(generation.scores[new])
         if self._echoes and not choice.has_begun:
             prompt = list(generation.request.prompt)
-            text = b"".join(map(self._bytes_of, prompt)).decode(errors="replace") + text
+            text = b"".join(map(self._text_of, prompt)).decode(errors="replace") + text
             ids, scores = prompt + ids, [None, *generation.prompt_scores, *scores]
         logprobs = None if self._top is None else self._logprobs(choice.index, ids, scores)
         return {"text": text, "logprobs": logprobs}
@@ -84,7 +87,7 @@ class TextAnswer(Answer):
         for token in ids:
             offsets.append(self._offsets[index])
             # Each character has one byte that is not a continuation.
-            self._offsets[index] += sum(byte >> 6 != 2 for byte in self._bytes_of(token))
+            self._offsets[index] += sum(byte >> 6 != 2 for byte in self._text_of(token))
         return {
             "tokens": [spelling(self.served.tokenizer, token) for token in ids],
             "token_logprobs": [score.logprob if score else None for score in scores],

@@ -46,9 +46,8 @@ class Service:
 
     def __init__(self, worker: Worker, served: Served):
         self.worker, self.served = worker, served
-        engine = worker.engine
-        self.admission = Admission(served.config, len(engine.lanes) * engine.sizes.slots)
-        self.metrics = Metrics(engine, self.admission)
+        self.admission = Admission(served.config)
+        self.metrics = Metrics(worker.engine, self.admission)
         self.threads = [concurrent.futures.ThreadPoolExecutor(count) for count in (4, 2)]
         self.body_bytes = 0
 
@@ -93,10 +92,8 @@ class Exchange(Response):
             )
         if isinstance(answer, dict):
             return await self._in_thread(lambda: json_response(answer))
-        with service.admission.hold(answer.requests):
-            prepared = await self._in_thread(
-                lambda: list(map(worker.engine.prepare, answer.requests))
-            )
+        with service.admission.hold(answer.requests) as requests:
+            prepared = await self._in_thread(lambda: list(map(worker.engine.prepare, requests)))
             answer.follow(prepared)
             changed, left = asyncio.Event(), asyncio.ensure_future(receive())
             left.add_done_callback(lambda _: changed.set())  # All that can come is a disconnect.

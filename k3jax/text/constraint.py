@@ -15,9 +15,9 @@ import numpy as np
 from k3jax.errors import UserError, require
 from k3jax.text.endings import Endings, has
 from k3jax.text.grammar import Grammar
+from k3jax.text.schemas import LIMITS, cause_of
 from k3jax.text.tokenizer import Tokenizer
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _LONGEST_ENDING = 1024
 
 
@@ -32,7 +32,7 @@ class Constraints:
 
     def start(self, grammar: Grammar, limit: int) -> "Constraint":
         """Raises UserError for a schema that is invalid or cannot be enforced."""
-        matcher = llguidance.LLMatcher(self._vocabulary, grammar.lark, log_level=0, limits=_LIMITS)
+        matcher = llguidance.LLMatcher(self._vocabulary, grammar.lark, log_level=0, limits=LIMITS)
         _check(matcher)
         require(
             matcher.consume_tokens(list(grammar.written)),
@@ -54,9 +54,8 @@ class Constraints:
 
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
-        lines = (line.strip() for line in matcher.get_error().splitlines())
-        cause = " ".join(line for line in lines if line and "|" not in line[:8])
-        raise UserError(f"This schema cannot be enforced ({cause[:400]}); mend or simplify it.")
+        cause = cause_of(matcher.get_error())
+        raise UserError(f"This schema cannot be enforced ({cause}); mend or simplify it.")
 
 
 def _mask(matcher: llguidance.LLMatcher) -> np.ndarray:

@@ -32,7 +32,7 @@ class Endings:
         self._characters = single(list(string.ascii_letters + string.digits + string.punctuation))
         self._quote, self._letter = single(['"', "z"])
         self._after_value = self._tags[1:2] + single(["}", "]", ","])
-        self._text_ids = min(tokenizer.special_ids.values())
+        self._text_ids = tokenizer.first_special_id
 
     def is_markup(self, mask: np.ndarray) -> bool:
         """Whether the grammar leaves little choice here, as against inside free text."""

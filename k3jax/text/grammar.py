@@ -1,7 +1,8 @@
 """The replies that `tool_choice` and `response_format` allow, as a grammar in llguidance's Lark."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from k3jax.errors import UserError, require
@@ -71,13 +72,33 @@ class _Rules:
         return self.ids([Segment(spelling, True)])
 
 
+@contextlib.contextmanager
+def _naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"The schema of {what} cannot be enforced ({error}); mend or simplify it."
+        ) from None
+
+
 def _parameters(function: Message) -> Message:
-    return function.get("parameters", _NO_PARAMETERS) or _NO_PARAMETERS
+    schema = function.get("parameters") or _NO_PARAMETERS
+    kind = schema.get("type", "object")
+    require(
+        "object" in (kind if isinstance(kind, list) else [kind]),
+        f"The schema of {function['name']}'s parameters must have the type object.",
+    )
+    return schema
 
 
 def _whole_object(rules: _Rules, function: Message) -> str:
-    schema = _parameters(function) | {"type": "object"}
-    return rules.named(schemas.json_rule(schema, function.get("strict") is True))
+    schema, strict = _parameters(function) | {"type": "object"}, function.get("strict") is True
+    with _naming(f"{function['name']}'s parameters"):
+        if fault := schemas.fault_in(lark := schemas.json_rule(schema, strict)):
+            require(not strict, fault)
+            lark = schemas.json_rule({"type": "object"}, strict)
+    return rules.named(lark)
 
 
 def _xtml_arguments(rules: _Rules, function: Message) -> str:
@@ -89,12 +110,12 @@ def _xtml_arguments(rules: _Rules, function: Message) -> str:
     name, required = f"p{len(rules.lines)}", len(set(root.get("required", [])))
     choices = [f'"" %if is_ones([0:{required}])' if required else '""']
     for bit, (key, schema) in enumerate(properties.items()):
-        ways = []
-        for kind, lark in schemas.spellings(schema, root, strict):
+        with _naming(f"{function['name']}'s parameter {key:.60}"):
+            ways, spellings = [], schemas.spellings(schema, root, strict)
+        for kind, lark in spellings:
             tag = xtml.opening("argument", {"key": key, "type": kind})
             ways.append(f"{rules.ids(tag)} {rules.named(lark, is_lexeme=kind == 'string')}")
             rules.needed += [rules.encode(tag)] * (bit < required)
-        require(ways, f"No value fits the schema of {function['name']}'s parameter {key}.")
         argument = rules.named(f"({' | '.join(ways)}) {rules.closing('argument')}")
         choices.append(f"{argument} {name}::set_bit({bit}) %if bit_clear({bit})")
     if not properties:
@@ -166,10 +187,7 @@ def reply_grammar(
     answers = [] if is_required else [f"{content or rules.named('/(?s:.+)/', True)} {after}"]
     if functions:
         write = _xtml_calls if is_xtml else _template_calls
-        try:
-            calls = write(rules, functions, MOST_CALLS if parallel_tool_calls else 1)
-        except TypeError as error:
-            raise UserError(f"A tool's parameters are not a valid JSON Schema: {error}.") from None
+        calls = write(rules, functions, MOST_CALLS if parallel_tool_calls else 1)
         lead = "" if content else f"{rules.named('/(?s:.+)/', True)}?"
         answers.append(f"{lead} {after} {calls}")
     start = (

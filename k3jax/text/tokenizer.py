@@ -91,7 +91,7 @@ class Tokenizer(Chat):
         special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
         self._ranks = dict(ranks)
         self._spelt = dict(special)
-        self.vocab_size = count + SPECIAL_COUNT
+        self.first_special_id, self.vocab_size = count, count + SPECIAL_COUNT
         self.special_ids = {
             special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
         }

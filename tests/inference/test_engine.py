@@ -255,6 +255,7 @@ def test_no_program_copies_the_pool(model):
         ({"prompt": []}, "non-empty"),
         ({"prompt": [64]}, "outside"),
         ({"prompt": [1] * 90, "max_new_tokens": 7}, "context length of 96"),
+        ({"stop_ids": ["\n"]}, "list of ids"),
         ({"top_logprobs": 21}, "top_logprobs"),
         ({"logit_bias": {64: 1}}, "logit_bias"),
         ({"presence_penalty": float("nan")}, "Penalties"),

@@ -6,7 +6,12 @@ import time
 
 KEY, BLOCK = "open sesame", 16
 FLAGS = ("--dtype=float32", f"--hash_block_size={BLOCK}", "--slots=4", "--prefill_chunk=48")
-FLAGS += ("--context=16384", "--long_prompt=4096", "--default_max_tokens=300")
+FLAGS += (
+    "--context=16384",
+    "--long_prompt=4096",
+    "--long_budget=20000",
+    "--default_max_tokens=300",
+)
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {
     "type": "object",

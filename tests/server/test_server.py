@@ -64,7 +64,7 @@ def test_a_reply_is_what_the_model_generates_from_the_rendered_prompt(client, mo
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"tools": [tool()], "tool_choice": "required"}, "tool_calls"),
+        ({"tools": [tool()], "tool_choice": "required", "stop": list("etao ")}, "tool_calls"),
         ({"tools": [tool()], "tool_choice": "required", "max_tokens": 30}, "length"),
         ({"tools": [tool()], "tool_choice": "none"}, "stop"),
         ({"response_format": AS_CITY}, "stop"),
@@ -184,6 +184,12 @@ def test_completions_score_a_batch_of_prompts_as_the_harness_asks(client, model)
     assert "".join(x.text for x in chunks if x.index == 0) == response.choices[0].text
 
 
+def test_control_tokens_are_no_part_of_the_text_or_its_offsets(server):
+    body = {"prompt": [97, TOKENIZER.eos_id, 98], "echo": True, "logprobs": 0, "max_tokens": 0}
+    [choice] = call(server, "/v1/completions", body)[1]["choices"]
+    assert (choice["text"], choice["logprobs"]["text_offset"]) == ("ab", [0, 1, 1])
+
+
 def test_the_harness_can_borrow_the_tokenizer(server):
     eos = call(server, "/tokenizer_info")[1]["eos_token"]
     assert call(server, "/tokenize", {"prompt": eos})[1]["tokens"] == [TOKENIZER.eos_id]
@@ -269,16 +275,18 @@ def test_a_disconnect_frees_running_and_waiting_requests(server, stream):
 
 
 def test_long_requests_get_429_while_short_ones_are_served(server, client):
-    long = ENDLESS | {"prompt": [2] * 5000, "max_tokens": 11_000, "stream": True}
-    connections = [send(server, "/v1/completions", long) for _ in range(2)]
-    responses = [connection.getresponse() for connection in connections]
-    assert [response.status for response in responses] == [200, 200]
+    long = ENDLESS | {"prompt": [2] * 800, "n": 10, "max_tokens": 15_000, "stream": True}
+    connection = send(server, "/v1/completions", long)
+    response = connection.getresponse()
+    assert response.status == 200
     with pytest.raises(openai.RateLimitError) as refusal:
         client.completions.create(model="toy", prompt=[3] * 5000)
     assert int(refusal.value.response.headers["Retry-After"]) > 0
     assert chat(client, max_tokens=2).usage.completion_tokens == 2
-    for each in (*responses, *connections):
-        each.close()
+    eventually(lambda: server.metric("k3jax_requests_running") == 2)
+    assert server.metric("k3jax_requests_waiting") == 8  # Half of the slots stay free.
+    response.close()
+    connection.close()
     eventually(lambda: is_idle(server))
 
 

@@ -24,6 +24,12 @@ VALUES = {
     "text": ({"type": "string"}, 'a "b"\n<|close|>é'),
     "short": ({"type": "string", "minLength": 2, "maxLength": 4}, "日本"),
     "code": ({"type": "string", "pattern": r"^[A-Z]{2}/\d+$"}, "AB/12"),
+    "choice": ({"type": "string", "pattern": "^(ab|c[|$])$|^z"}, "c|"),
+    "one": ({"oneOf": [{"const": "a\x7f"}, {"const": "b"}]}, "a\x7f"),
+    "wrapped": ({"allOf": [{"$ref": "#/$defs/name"}]}, "Al"),
+    "data": ({"const": {"$ref": "#/x"}}, {"$ref": "#/x"}),
+    "wide": ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, 2**60),
+    "map": ({"type": "object", "propertyNames": {"type": "string"}}, {"a": 1}),
     "loose": ({"type": "string", "pattern": "@"}, "a@b"),
     "unit": ({"type": "string", "enum": ["°C", 'a"b', ""]}, 'a"b'),
     "count": ({"type": "integer", "minimum": 17, "maximum": 40}, 20),
@@ -46,12 +52,13 @@ def object_of(properties, **more):
 SCHEMAS = [
     *(object_of({key: schema}) for key, (schema, _) in VALUES.items()),
     object_of({k: x for k, (x, _) in VALUES.items()}, required=["unit", "count", "linked"]),
-    object_of({"a": {"type": "string", "pattern": "^(x|y)$"}, "b": {"allOf": [{"const": 3}]}}),
+    object_of({"a": {"type": "string", "pattern": "(^x$|^y$)"}, "b": {"allOf": [{"const": 3}]}}),
     object_of({"self": {"anyOf": [{"$ref": "#"}, {"type": "null"}]}}),
     object_of({"a": {"type": "null"}}, required=["a", "undeclared"]),
     {"anyOf": [object_of({"a": {"const": 1}}), object_of({"b": {"const": 2}})]} | DEFS,
     {"type": "object", "additionalProperties": {"type": "integer"}, "minProperties": 1},
     {"type": "object", "properties": {}},
+    object_of({"a": {"$ref": "#at"}, "b": {"$anchor": "at", "type": "boolean"}}),
 ]
 
 
@@ -173,6 +180,23 @@ def test_a_partial_answer_counts_towards_its_json():
         start(BYTES, 100, [*HI, begun[1] | {"content": "Sure"}], **options)
 
 
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
+    schema = object_of({"a": {"type": "string", "pattern": r"^(?!x)\bq"}, "b": {"type": "null"}})
+    options = {"tools": [tool("f", schema, strict=False)], "tool_choice": "required"}
+    assert len(set(follows(BYTES, calling("f", {"a": "q", "b": None}), **options))) == 1
+    assert len(set(follows(BYTES, calling("f", {"a": "q", "b": 1}), **options))) == 2
+    for refused in (schema, {"type": "array"}):
+        with pytest.raises(UserError, match="schema of f's"):
+            start(BYTES, 100, tools=[tool("f", refused)])
+
+
+def test_a_tool_with_no_named_parameters_can_still_take_some():
+    schema = {"properties": {}, "additionalProperties": {"type": "null"}}
+    options = {"tools": [tool("f", schema)], "tool_choice": "required", "thinking": False}
+    calls = (x for seed in range(8) for x in babble(BYTES, seed, **options).message["tool_calls"])
+    assert any(json.loads(call["function"]["arguments"]) for call in calls)
+
+
 def test_plain_requests_have_no_grammar():
     assert BYTES.reply_grammar(HI, [tool("f", None, strict=False)], tool_choice="auto") is None
 
@@ -187,6 +211,7 @@ def test_plain_requests_have_no_grammar():
         {"type": "string", "pattern": "("},
         {"type": "string", "minLength": 5, "maxLength": 2},
         {"type": "string", "enum": ["\ud800"]},
+        {"type": "string", "pattern": "\ud83d"},
         {"$ref": "#/nowhere"},
         {"$ref": "http://127.0.0.1:0/schema"},
         {"not": {"type": "string"}},
@@ -195,5 +220,5 @@ def test_plain_requests_have_no_grammar():
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
-    with pytest.raises(UserError, match=r"(?i)schema"):
+    with pytest.raises(UserError, match="schema of f's parameter a"):
         start(BYTES, 100, tools=[tool("f", object_of({"a": schema}))], tool_choice="required")
