@@ -26,5 +26,8 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Some package indexes do not offer libtpu, and most tests do not need it.
 setup:
-	@sh scripts/setup.sh
+	@sh scripts/setup.sh --no-install-package libtpu
+	@sh scripts/setup.sh --quiet || \
+		echo "WARNING: libtpu could not be installed. The tests that compile for TPUs will be SKIPPED." >&2

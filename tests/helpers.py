@@ -40,7 +40,7 @@ TOY = {
 
 def tpu_devices(chip):
     """Devices that can be compiled for, but not run on."""
-    pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+    pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
     return topologies.get_topology_desc((TOPOLOGIES | OLD_TOPOLOGIES)[chip], "tpu").devices
 
 

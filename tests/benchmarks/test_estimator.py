@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.estimator import CostError, describe, estimate
 
-pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
 HERE = "tests.benchmarks.test_estimator"
 
 

@@ -43,7 +43,7 @@ def test_weights_are_born_sharded_and_equal_on_every_mesh():
 
 
 def test_slices_meet_only_along_data():
-    pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+    pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
     devices = topologies.get_topology_desc("v5p:2x2x2", "tpu", num_slices=2).devices
     for sizes in ({"fsdp": -1, "expert": 2}, {"tensor": 4}):
         grid = k3jax.make_mesh(devices, **sizes).devices

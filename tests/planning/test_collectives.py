@@ -34,7 +34,7 @@ def program(x):
 @pytest.mark.parametrize("topology", [None, "v5p:2x2x2", "v6e:2x4", "v5e:2x4", "tpu7x:2x2x1"])
 def test_kinds_axes_sizes_and_repeats(topology):
     if topology:
-        pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+        pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
     devices = topologies.get_topology_desc(topology, "tpu").devices if topology else None
     mesh = k3jax.make_mesh(devices, fsdp=2, expert=2, context=2)
     x = jax.ShapeDtypeStruct((8 * 64, 1024), np.float32, sharding=jax.NamedSharding(mesh, P(ALL)))
@@ -52,7 +52,7 @@ def test_kinds_axes_sizes_and_repeats(topology):
 
 
 def test_what_crosses_between_slices_is_told_apart():
-    pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+    pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
     mesh = k3jax.make_mesh(
         topologies.get_topology_desc("v6e:2x2", "tpu", num_slices=2).devices, fsdp=4
     )

@@ -15,7 +15,7 @@ from k3jax.planning.plan import needed_bytes
 from k3jax.planning.topology import CHIPS, OFFLINE
 from tests.helpers import tpu_devices
 
-pytest.importorskip("libtpu", reason="libtpu exists only for Linux on x86-64")
+pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
 
 # Opens no socket from Python, and lets libtpu load only once it has been told to ask nobody.
 GUARDED = """

@@ -1,0 +1,38 @@
+"""The model's kernels, lowered to Mosaic. That checks less than compiling, but needs no libtpu."""
+
+import dataclasses
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from k3jax.model.accounting import abstract_model
+from k3jax.model.cache import private_cache
+from k3jax.training.config import freeze
+
+CONFIG = dataclasses.replace(freeze("small").model, layers="KM", vocab_size=1024)
+
+
+def kernels(function, config, length):
+    chip = jax.sharding.AbstractDevice("TPU v6 lite", 1, "tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        tokens = jax.ShapeDtypeStruct((2, length), jnp.int32)
+        traced = jax.jit(function).trace(abstract_model(config), tokens)
+        text = traced.lower(lowering_platforms=("tpu",)).as_text()
+    return set(re.findall(r'kernel_name = "(\w+)"', text))
+
+
+def test_the_gradient():
+    found = kernels(jax.grad(lambda model, tokens: jnp.sum(model(tokens))), CONFIG, 256)
+    assert found >= {"kda_forward", "kda_backward", "conv_backward", "norm_backward"}
+    assert any(name.startswith("splash_mha_dkv") for name in found)
+
+
+@pytest.mark.parametrize(("length", "kda"), [(128, "kda_forward"), (1, "kda_step")])
+def test_prefill_and_decode_with_packed_experts(length, kda):
+    def extend(model, tokens):
+        return model.extend(*private_cache(model.config, 2, 512), tokens, jnp.full(2, length))
+
+    found = kernels(extend, dataclasses.replace(CONFIG, packed_experts=True), length)
+    assert found >= {kda, "paged_attention", "packed_matmul"}
