@@ -284,14 +284,17 @@ def test_bad_options_are_refused(model, options, message):
     ("name", "axes"),
     [
         ("k3-mxfp4", {"expert": 2, "context": 2}),
-        pytest.param("k3-text", {"fsdp": 2, "expert": 2, "tensor": 2}, marks=pytest.mark.slow),
-        pytest.param("kimi-linear", {"context": 2, "tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("k3-mxfp4", {"fsdp": 2, "expert": 2, "tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("k3-mxfp4", {"context": 2, "tensor": 2}, marks=pytest.mark.slow),
+        pytest.param("k3-text", {"fsdp": 2, "expert": 4}, marks=pytest.mark.slow),
+        pytest.param("kimi-linear", {"context": 4}, marks=pytest.mark.slow),
     ],
 )
 def test_moonshots_ids_on_a_mesh_and_again_from_the_cache(name, axes):
     _, expected = golden(name)
     with jax.set_mesh(k3jax.make_mesh(**axes)):
-        model = k3jax.load(GOLDEN / name, jnp.float32)
+        # Two devices cannot split these experts' three groups of MXFP4.
+        model = k3jax.load(GOLDEN / name, jnp.float32, packed=False if "tensor" in axes else None)
     engine = k3jax.Engine(model, slots=1, prefill_chunk=48, hash_block_size=8, context=256)
     requests = [Request(row, max_new_tokens=12, stop_ids=()) for row in expected["input_ids"]]
     for is_repeat in (False, True):
@@ -299,6 +302,19 @@ def test_moonshots_ids_on_a_mesh_and_again_from_the_cache(name, axes):
         assert [x.ids for x in generations] == expected["greedy_ids"].tolist()
         assert all(bool(x.cached_tokens) == is_repeat for x in generations)
     assert sum(bool(lane.cache.checkpoints) for lane in engine.lanes) == len(requests)
+
+
+@pytest.mark.slow
+def test_packed_experts_split_as_k3s_plan_splits_them(tmp_path):
+    k3jax.save(toy_model(expert_hidden=64, expert_width=32), tmp_path / "packed", packed=True)
+    plain = k3jax.load(tmp_path / "packed", jnp.float32, packed=False)
+    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:4], expert=2, tensor=2)):
+        model = k3jax.load(tmp_path / "packed", jnp.float32)
+    assert model.config.packed_experts
+    prompts = [ids(23), ids(9, 1)]
+    engine = k3jax.Engine(model, slots=1, **SIZES)
+    done = engine.generate(Request(x, max_new_tokens=8, stop_ids=()) for x in prompts)
+    assert [x.ids for x in done] == k3jax.generate(plain, prompts, 8, stop_ids=())
 
 
 def test_in_bfloat16_a_checkpoint_comes_back_bit_for_bit_from_the_host():
