@@ -1,0 +1,1 @@
+"""Agents: harnesses, sandboxes, tasks and a judge. Nothing here needs JAX."""

@@ -1,0 +1,89 @@
+"""What every sandbox does. Paths are relative to its workspace, where commands start."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import NamedTuple, Protocol
+
+from k3jax.errors import UserError, require
+from k3jax.settings import check_types
+
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Of each command."""
+
+    seconds: float = 30.0
+    memory_mib: int = 2048  # The address space of each process.
+    processes: int = 64  # With their threads.
+    file_mib: int = 64
+    output_bytes: int = 16_384
+
+    def __post_init__(self) -> None:
+        check_types(self, "limits.")
+        for name, value in vars(self).items():
+            require(value > 0, f"limits.{name} must be positive, not {value}.")
+
+
+class Result(NamedTuple):
+    exit_code: int
+    output: str  # Both streams. What is not UTF-8 is replaced.
+    timed_out: bool = False
+    truncated: bool = False
+
+
+class FileError(Exception):
+    """A path cannot be read or written, as the workspace stands. Nothing is wrong with the host."""
+
+
+class SandboxError(UserError):
+    """The sandbox itself has failed, whatever ran in it."""
+
+
+class Sandbox(Protocol):
+    """One thread at a time may use it. While it is paused, only `resume` and `close` work."""
+
+    def run(self, command: str, stdin: bytes = b"") -> Result:
+        """Runs a bash command. Nothing that it starts outlives it."""
+
+    def read(self, path: str) -> bytes:
+        """Raises FileError."""
+
+    def write(self, path: str, data: bytes) -> None:
+        """Makes the folders above it too. Raises FileError."""
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def fork(self) -> "Sandbox":
+        """A copy, which shares nothing with this one from now on."""
+
+    def snapshot(self) -> str:
+        """Saves its state, for `Backend.restore`."""
+
+    def close(self) -> None:
+        """Frees it. A second call does nothing."""
+
+
+class Backend(Protocol):
+    """Any thread may use it."""
+
+    def create(self, files: Mapping[str, bytes], limits: Limits) -> Sandbox:
+        """A file that starts with `#!` is made executable."""
+
+    def restore(self, snapshot: str, limits: Limits) -> Sandbox: ...
+
+    def close(self) -> None:
+        """Frees every sandbox and snapshot that is left."""
+
+
+def check_file_names(files: Mapping[str, bytes]) -> None:
+    for name in files:
+        path = PurePosixPath(name)
+        require(
+            path.parts and not path.is_absolute() and ".." not in path.parts and "\0" not in name,
+            f"An initial file must lie inside the workspace, but one is named {name!r}.",
+        )
