@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from k3jax.parallel.launch import connect_hosts
     from k3jax.parallel.mesh import make_mesh
     from k3jax.text.tokenizer import load_tokenizer
+    from k3jax.trainer import train
     from k3jax.training.config import get_config
-    from k3jax.training.loop import train
 
 __all__ = [
     "Engine",
@@ -47,7 +47,7 @@ _HOMES = {
     "load_tokenizer": "text.tokenizer",
     "make_mesh": "parallel.mesh",
     "save": "checkpoints.export",
-    "train": "training.loop",
+    "train": "trainer",
 }
 
 

@@ -1,6 +1,9 @@
 """The error for bad input."""
 
+import contextlib
 import importlib
+import traceback
+from collections.abc import Iterator
 from types import ModuleType
 
 
@@ -28,3 +31,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {error.name}, from the extra `{extra}`; in k3jax's folder, run "
             f"`pip install '.[{extra}]'` or `uv sync --inexact --extra {extra}`."
         ) from error
+
+
+@contextlib.contextmanager
+def users_code(path: object) -> Iterator[None]:
+    """Around code from the user's file, which can fail in any way. The error names the line."""
+    try:
+        yield
+    except Exception as error:
+        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+        where = f"{path}, line {frames[-1].lineno}" if frames else str(path)
+        raise UserError(f"{where}: {' '.join(str(error).split())}") from error

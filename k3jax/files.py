@@ -30,6 +30,12 @@ def as_path(source: str | os.PathLike[str]) -> Path:
     return typing.cast(Path, epath.Path(source))
 
 
+def is_clutter(relative: Path) -> bool:
+    """Whether it is what macOS, Windows or Python leave in a folder unasked."""
+    names = (".DS_Store", "Thumbs.db", "__MACOSX", "__pycache__")
+    return any(part in names or part.startswith("._") for part in relative.parts)
+
+
 def parse_any_json(data: bytes, name: object) -> Any:
     """Takes UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
@@ -101,7 +107,7 @@ def new_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
             raise UserError(f"Another process is writing {folder}; wait for it.") from None
         try:
             for stale in partial.iterdir():  # Of a process that was killed.
-                stale.unlink()
+                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
             yield partial
             partial.replace(path)
         except BaseException:

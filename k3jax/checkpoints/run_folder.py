@@ -40,13 +40,14 @@ class RunFolder:
         self.tokens = self.path / "tokens"
         self.origin = self.path / "origin"
         self.frozen = self.path / "frozen"
+        self.warm_up, self.typical = self.path / "warm_up", self.path / "typical.json"
         self._log_in(self.path)
 
     def _log_in(self, folder: Path) -> None:
         self._logs = folder
         self._published: dict[Path, int] = {}
         self.metrics, self.log = folder / "metrics.jsonl", folder / "train.log"
-        self.tensorboard = folder / "tensorboard"
+        self.groups, self.tensorboard = folder / "groups.jsonl", folder / "tensorboard"
 
     def exists(self) -> bool:
         try:
@@ -127,7 +128,7 @@ class RunFolder:
         if not self.exists():
             self._claim()
         with tempfile.TemporaryDirectory() as folder:
-            for file in (self.metrics, self.log):
+            for file in (self.metrics, self.log, self.groups):
                 if file.exists():
                     Path(folder, file.name).write_bytes(file.read_bytes())
             self._log_in(Path(folder))
@@ -155,7 +156,7 @@ class RunFolder:
 
     def _claim(self) -> None:
         ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)
-        for path in (*ours, self.origin, self.frozen, self.path / "config.json"):
+        for path in (*ours, self.origin, self.frozen, self.groups, self.path / "config.json"):
             require(
                 not path.exists(),
                 f"{self.path} is not a run folder but holds {path.name}; use another workdir.",

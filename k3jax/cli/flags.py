@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+from typing import Any
 
 
 def _add_hosts(command: argparse.ArgumentParser) -> None:
@@ -72,6 +73,33 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--drain_seconds", type=float, help="how long requests may go on after SIGTERM")
 
 
+def _add_agent(command: argparse.ArgumentParser) -> None:
+    policies = command.add_mutually_exclusive_group(required=True)
+    policies.add_argument("--model", help="a run or Hugging Face folder, or a hub id, to run here")
+    policies.add_argument("--url", help="an OpenAI-compatible API, like http://localhost:8000/v1")
+    add, default = command.add_argument, "(default: %(default)s)"
+    add("--name", help="the model's at --url (default: the only one there)")
+    add("--api_key", help="for --url (default: $K3JAX_API_KEY, which ps cannot see)")
+    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    add("--tasks", **several, required=True, help="folders, globs, or families like sample:repair")
+    add("--count", type=int, default=20, help=f"tasks of each family {default}")
+    add("--harness", **several, help="as in minimal or tools=files (default: the four presets)")
+    add("--samples", type=int, default=1, help=f"attempts at a task under each harness {default}")
+    add("--output", help="a new folder for the trajectories (default: one in trajectories/)")
+    add("--temperature", type=float, default=1.0, help=default)
+    add("--thinking_effort", choices=["none", "low", "high", "max"], help="(default: the model's)")
+    add("--seed", type=int, default=0, help=f"of the sampling and the harnesses {default}")
+    add("--context", type=int, help="the most tokens of a conversation (default: the model's)")
+    add("--parallel", type=int, default=16, help=f"episodes at once {default}")
+    add("--mcp", help="a JSON file with mcpServers")
+    add("--judge_url", help="an OpenAI-compatible API, to judge the tasks that have no verifier")
+    add("--judge_model", help="its name there (default: the only one)")
+    add("--sandbox_url", help="an E2B-compatible service (default: bubblewrap, on this machine)")
+    add("--sandbox_template", default="base", help=default)
+    add("--mesh", help="how to split --model, as in expert=4,tensor=2 (default: use one device)")
+    _add_dtype(command)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="k3jax", description="Kimi K3 in JAX.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -134,6 +162,13 @@ def make_parser() -> argparse.ArgumentParser:
         help="none is instruct mode (default: max, or none for a run with data.thinking=false)",
     )
     _add_sampling(chat, max_new_tokens=2048, temperature=0.6)
+
+    _add_agent(command("agent", "Run tasks under several harnesses, and report on each."))
+
+    tasks = command("tasks", "Write generated tasks as folders, to read or to change.")
+    tasks.add_argument("family", help="sample:edit, sample:table or sample:repair")
+    tasks.add_argument("output", help="a new folder")
+    tasks.add_argument("--count", type=int, default=20, help="(default: %(default)s)")
 
     export = command("export", "Write a model in the layout of Moonshot's releases.")
     _add_model(export)

@@ -15,8 +15,8 @@ from k3jax.errors import UserError
 from k3jax.files import as_path
 from k3jax.parallel.hosts import SharedError, failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
+from k3jax.trainer import train
 from k3jax.training.config import preset_names, with_overrides
-from k3jax.training.loop import train
 
 
 def _program() -> list[str]:
@@ -68,7 +68,14 @@ def _train(options: argparse.Namespace) -> None:
 
     if result.eval_loss is not None and is_first_host():
         print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)
+    if result.eval_success is not None and is_first_host():
+        print(f"\nHeld-out success: {result.eval_success:.1%}", flush=True)
     if jax.process_count() > 1:  # A sample would keep a whole pod waiting.
+        return
+    if config.rl.tasks:
+        tasks = [f"--tasks={x}" for x in config.rl.eval_tasks or config.rl.tasks]
+        flags = [f"--model={workdir}", *tasks, *(f"--harness={x}" for x in config.rl.harnesses)]
+        print(f"\nTo run it on tasks:\n  {shlex.join([*_program(), 'agent', *flags])}")
         return
     if result.on_conversations:
         print(f"\nTo talk to it:\n  {shlex.join([*_program(), 'chat', workdir])}")

@@ -52,3 +52,10 @@ def check_text(text: str, path: Path, first_line: int) -> None:
     if bad := _NOT_TEXT.search(text):
         line = first_line + text.count("\n", 0, bad.start())
         raise UserError(f"{path}, line {line}: this is not UTF-8 or UTF-16 text; save it as UTF-8.")
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        text = file.read()
+    check_text(text, path, 1)
+    return text

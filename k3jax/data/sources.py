@@ -15,7 +15,7 @@ SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out")
 _CORPUS = Path(__file__).parent / "corpus"
 _IN_FOLDERS = (".txt", ".txt.gz", ".jsonl", ".jsonl.gz", ".ndjson", ".json.gz", ".parquet")
 _IN_RUNS = (
-    *("run.json", "metrics.jsonl", "train.log"),
+    *("run.json", "metrics.jsonl", "train.log", "groups.jsonl", "scripted.jsonl"),
     *("checkpoints", "tensorboard", "tokenizer", "tokens", "frozen", "origin"),
 )
 

@@ -65,6 +65,13 @@ def unit_bytes(model: ModelConfig, page_size: int) -> tuple[int, int]:
     return bytes_per_device(cache), block
 
 
+def tokens_for_all(model: ModelConfig, slots: int, context: int) -> int:
+    """The `cache_tokens` at which every slot can fill its context and keep two checkpoints."""
+    page_size = _page_size(EngineConfig())
+    slot_bytes, block_bytes = unit_bytes(model, page_size)
+    return slots * page_size * (-(-context // page_size) + 2 * -(-slot_bytes // block_bytes))
+
+
 def host_share() -> int:
     """The most that each of this process's devices may take of the host's memory by default."""
     mesh = jax.sharding.get_mesh()

@@ -88,3 +88,8 @@ def from_own_rows(rows: np.ndarray, layout: jax.ShapeDtypeStruct) -> Array:
 
 def _row_numbers(layout: jax.ShapeDtypeStruct) -> np.ndarray:
     return np.arange(layout.size // layout.shape[-1]).reshape(layout.shape[:-1])
+
+
+def batch_from_host(batch: dict[str, np.ndarray], layout: jax.ShapeDtypeStruct) -> dict[str, Array]:
+    """From arrays [N, T] that every process has whole."""
+    return {name: from_own_rows(rows[own_rows(layout)], layout) for name, rows in batch.items()}

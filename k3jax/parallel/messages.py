@@ -1,9 +1,11 @@
 """Bytes from the first process to all the others. The rules of `hosts.py` hold here too."""
 
+import pickle
+
 import jax
 import numpy as np
 
-from k3jax.parallel.hosts import from_every_host, from_first_host
+from k3jax.parallel.hosts import from_every_host, from_first_host, is_first_host
 
 FRAME_BYTES = 2**16  # Fixed, so that no message needs a new program.
 
@@ -24,3 +26,10 @@ class Channel:
             frame = data[start : start + FRAME_BYTES].ljust(FRAME_BYTES)
             frames.append(from_first_host(np.frombuffer(frame, np.int32)).tobytes())
         return b"".join(frames)[:length], headers[:, 1:].any(0).tolist()
+
+    def from_first[T](self, value: T) -> T:
+        """Pickles pass only between this job's own processes, over their devices' links."""
+        if not self.has_peers:
+            return value
+        data = pickle.dumps(value) if is_first_host() else b""
+        return pickle.loads(self.share(data, [False, False])[0])

@@ -1,5 +1,7 @@
 """A config's training step, compiled from shapes alone, for the devices here or absent ones."""
 
+from collections.abc import Mapping
+
 import jax
 import numpy as np
 
@@ -12,7 +14,7 @@ from k3jax.model.trees import on_devices
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
 from k3jax.training.config import OptimizerConfig, TrainConfig
 from k3jax.training.optimizer import init_optimizer
-from k3jax.training.step import TrainState, train_step
+from k3jax.training.step import Objective, TrainState, train_step
 
 
 def check_batch(config: TrainConfig) -> None:
@@ -59,9 +61,14 @@ def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruc
     return on_devices(jax.ShapeDtypeStruct(shape, np.int32, sharding=spec(None, BATCH, SEQUENCE)))
 
 
-def lower_step(config: TrainConfig, model: ModelConfig) -> jax.stages.Lowered:
+def lower_step(
+    config: TrainConfig,
+    model: ModelConfig,
+    objective: Objective | None = None,
+    dtypes: Mapping[str, str] = BATCH_DTYPES,
+) -> jax.stages.Lowered:
     """Once compiled, it maps (state, micro-batches, step) to (state, metrics)."""
     layout = batch_layout(config, model)
-    batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in BATCH_DTYPES.items()}
+    batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
     state = abstract_state(model, config.optimizer)
-    return train_step.lower(state, batches, 0, config.optimizer, config.steps)
+    return train_step.lower(state, batches, 0, config.optimizer, config.steps, objective)

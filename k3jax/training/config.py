@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import pkgutil
+import re
 import runpy
-import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +13,12 @@ from ml_collections import ConfigDict
 from k3jax import configs
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.sources import SAMPLE
-from k3jax.errors import UserError, require
+from k3jax.errors import require, users_code
 from k3jax.files import as_path
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.mesh import MeshConfig
 from k3jax.settings import field_types, flatten, from_dict, parse_value, unknown_key
+from k3jax.text.xtml import EFFORTS
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,56 @@ class ProfileConfig:
     steps: int = 0
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RLConfig:
+    tasks: tuple[str, ...] = ()  # With any, the run is one of reinforcement learning.
+    eval_tasks: tuple[str, ...] = ()  # With none, the held-out tasks of the families in `tasks`.
+    eval_count: int = 100
+    harnesses: tuple[str, ...] = ("random",)
+    groups: int = 8
+    group_size: int = 8
+    finished_fraction: float = 0.75
+    clip_low: float = -0.2
+    clip_high: float = 0.2
+    drift_penalty: float = 0.1
+    efforts: tuple[str, ...] = ("max",)
+    effort_limits: tuple[float, ...] = ()
+    teachers: tuple[str, ...] = ()
+    teacher_clip: float = 5.0
+    judge_url: str | None = None
+    judge_model: str | None = None
+    verbosity_limit: float | None = 2.0
+    mcp: str | None = None
+    sandbox_url: str | None = None
+    sandbox_template: str = "base"
+    cache_tokens: int | None = None
+    warm_up_episodes: int = 1500
+    warm_up_steps: int = 300
+    warm_up_learning_rate: float = 6e-3
+
+    def __post_init__(self) -> None:
+        require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
+        require(
+            self.efforts and set(self.efforts) <= {"none", *EFFORTS},
+            f"rl.efforts must be some of none, {', '.join(EFFORTS)}, not {self.efforts}.",
+        )
+        require(
+            len(self.effort_limits) in (0, len(self.efforts))
+            and all(limit > 0 for limit in self.effort_limits),
+            "rl.effort_limits must be empty, or have a positive number for each of rl.efforts.",
+        )
+        require(
+            self.group_size > 1 or self.teachers,
+            "rl.group_size must be 2 or more, since a rollout is measured against its group.",
+        )
+
+
+def split_teacher(teacher: str) -> tuple[str, str]:
+    """`DOMAIN/EFFORT=SOURCE` to its two sides. The left one may be `DOMAIN`, or left out."""
+    match = re.fullmatch(r"([\w*-]+(?:/\w+)?)=(.+)", teacher)
+    return (match[1], match[2]) if match else ("*", teacher)
+
+
 _POSITIVE = ("positive", lambda x: x > 0)
 _FRACTION = ("from 0 to 1", lambda x: 0 <= x <= 1)
 _BELOW_ONE = ("at least 0 and below 1", lambda x: 0 <= x < 1)
@@ -85,6 +136,10 @@ _RANGES = {
     "eval.every": _NOT_NEGATIVE,
     "checkpoint.every": _NOT_NEGATIVE,
     "profile.steps": _NOT_NEGATIVE,
+    "rl.finished_fraction": ("above 0 and at most 1", lambda x: 0 < x <= 1),
+    "rl.clip_low": ("negative", lambda x: x < 0),
+    "rl.drift_penalty": _NOT_NEGATIVE,
+    "rl.warm_up_learning_rate": _FRACTION,
 }
 
 
@@ -103,6 +158,7 @@ class TrainConfig:
     checkpoint: CheckpointConfig = CheckpointConfig()
     profile: ProfileConfig = ProfileConfig()
     mesh: MeshConfig = dataclasses.field(default_factory=MeshConfig)
+    rl: RLConfig = RLConfig()
 
     def __post_init__(self) -> None:
         for key, value in flatten(dataclasses.asdict(self)).items():
@@ -119,6 +175,10 @@ class TrainConfig:
     @property
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
+
+    def is_due(self, step: int, every: int) -> bool:
+        """What is done `every` so many steps, or never for 0, is also done after the last."""
+        return step == self.last_step or (every > 0 and step % every == 0)
 
 
 def preset_names() -> list[str]:
@@ -138,13 +198,9 @@ def get_config(preset: str | os.PathLike[str] | None = None) -> ConfigDict:
         path.is_file(),
         f"The config {preset} is neither a file nor a preset ({', '.join(preset_names())}).",
     )
-    try:
+    with users_code(path):
         build = runpy.run_path(str(path)).get("get_config")
         config = build() if build else None
-    except Exception as error:  # The user's own code, which can fail in any way.
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        where = f"{preset}, line {frames[-1].lineno}" if frames else str(preset)
-        raise UserError(f"{where}: {' '.join(str(error).split())}") from error
     require(
         isinstance(config, ConfigDict | Mapping),
         f"{preset} must be a Python file with a get_config() that returns the config.",

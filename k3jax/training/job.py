@@ -15,7 +15,7 @@ from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows
 from k3jax.data.prepare import make_tokenizer
-from k3jax.data.sources import SAMPLES, find_files
+from k3jax.data.sources import find_files
 from k3jax.data.store import open_store, read_manifest
 from k3jax.errors import name_some, require
 from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
@@ -23,7 +23,7 @@ from k3jax.model.origin import Origin
 from k3jax.parallel.hosts import failing_together, from_every_host, is_first_host
 from k3jax.settings import flatten, from_dict
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from k3jax.training.config import TrainConfig
+from k3jax.training.config import TrainConfig, split_teacher
 from k3jax.training.splits import open_split, patterns_of, prepare_split, rows_of
 from k3jax.training.stages import STAGE_KEYS, Stage, as_of_step, end_stage, present_stage
 
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 CHANGEABLE = (
     *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
     *("eval.", "checkpoint.", "profile.", "mesh."),
+    *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens"),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
 PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
@@ -43,7 +44,7 @@ class Job:
     config: TrainConfig
     model: ModelConfig  # With what the tokenizer and `init_from` decide filled in.
     tokenizer: Tokenizer
-    train: Rows
+    train: Rows | None  # None in reinforcement learning, which makes its own.
     eval: Rows | None
     start: int  # The steps already taken.
     stage: Stage
@@ -75,7 +76,7 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
 
     The first process brings the folder up to date, and then every process reads it.
     """
-    config = _with_absolute_paths(config)
+    config = with_absolute_paths(config)
     with failing_together():
         if is_first_host():
             _update_folder(config, run)
@@ -86,7 +87,8 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
         )
         job = _read_job(config, run)
     # Paths may differ from host to host.
-    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in PATH_KEYS}
+    paths = (*PATH_KEYS, "rl.tasks", "rl.eval_tasks", "rl.teachers", "rl.mcp")
+    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in paths}
     digest = hashlib.sha256(json.dumps([settings, job.start, run.read()]).encode()).digest()
     digests = from_every_host(np.frombuffer(digest, np.uint8))
     require(
@@ -100,7 +102,7 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
 def _update_folder(config: TrainConfig, run: RunFolder) -> None:
     start = run.latest_step() or 0
     manifest = as_of_step(run.read(), start) if start else {}
-    patterns = patterns_of(config.data)
+    patterns = patterns_of(config)
     folders = {split: split for split in patterns} | manifest.get("stores", {})
     kept = set(patterns) if start else set()  # The splits that must hold the tokens that they did.
     if start:
@@ -125,7 +127,7 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
         for k in patterns
     }
     if not start:
-        if open_split(config.data.train, run, folders["train"]).ends is not None:
+        if config.rl.tasks or open_split(config.data.train, run, folders["train"]).ends is not None:
             model = _stopping_at(model, tokenizer.stop_ids)
         run.write_origin(origin, tokenizer)
     run.write(
@@ -140,7 +142,7 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
 def _read_job(config: TrainConfig, run: RunFolder) -> Job:
     manifest, tokenizer = run.read(), load_tokenizer(run.tokenizer)
     stores = {}
-    for split, pattern in patterns_of(config.data).items():
+    for split, pattern in patterns_of(config).items():
         stores[split] = open_split(pattern, run, manifest["stores"].get(split, split))
         require(
             stores[split].manifest["sha256"] == manifest["data"].get(split),
@@ -150,7 +152,7 @@ def _read_job(config: TrainConfig, run: RunFolder) -> Job:
         config,
         from_dict(ModelConfig, manifest["model"], "model."),
         tokenizer,
-        *rows_of(stores, config.data),
+        *(rows_of(stores, config.data) if stores else (None, None)),
         run.latest_step() or 0,
         present_stage(manifest),
     )
@@ -164,11 +166,11 @@ def _executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
     return dataclasses.replace(model, **{key: getattr(config.model, key) for key in EXECUTION_KEYS})
 
 
-def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
+def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     """So that a run resumes from another working directory."""
 
     def absolute(path: str | None) -> Any:
-        if not path or "://" in path or path in (*SAMPLES, "bytes", "bpe"):
+        if not path or "://" in path or path.startswith("sample:") or path in ("bytes", "bpe"):
             return path or None
         return os.path.abspath(os.path.expanduser(path))
 
@@ -177,7 +179,15 @@ def _with_absolute_paths(config: TrainConfig) -> TrainConfig:
 
     paths = {key: absolute(getattr(config.data, key)) for key in ("train", "eval")}
     data = dataclasses.replace(config.data, tokenizer=model_source(config.data.tokenizer), **paths)
-    return dataclasses.replace(config, data=data, init_from=model_source(config.init_from))
+    teachers = map(split_teacher, config.rl.teachers)
+    rl = dataclasses.replace(
+        config.rl,
+        tasks=tuple(map(absolute, config.rl.tasks)),
+        eval_tasks=tuple(map(absolute, config.rl.eval_tasks)),
+        teachers=tuple(f"{subject}={model_source(source)}" for subject, source in teachers),
+        mcp=absolute(config.rl.mcp),
+    )
+    return dataclasses.replace(config, data=data, rl=rl, init_from=model_source(config.init_from))
 
 
 def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:

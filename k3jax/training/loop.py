@@ -1,9 +1,8 @@
-"""`k3jax.train`: the loop around the training step."""
+"""The loop around the training step, for texts and conversations."""
 
 import contextlib
-import dataclasses
+import functools
 import logging
-import os
 import time
 from typing import Any
 
@@ -11,70 +10,31 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints import orbax_io
-from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.data.batches import Batch, evaluation_batches, training_batches
 from k3jax.data.packing import PackedConversations
-from k3jax.errors import require
 from k3jax.model import accounting
-from k3jax.model.layout import check_mesh
-from k3jax.model.model import Model, create_model
+from k3jax.model.model import Model
 from k3jax.parallel.hosts import failing_together, from_own_rows, is_first_host, own_rows
-from k3jax.parallel.mesh import describe_mesh, make_mesh
-from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.compiling import (
-    abstract_state,
     batch_layout,
-    check_batch,
     lower_step,
     micro_batch_layout,
-    weight_dtype,
 )
-from k3jax.training.config import TrainConfig, freeze, preset_names
-from k3jax.training.job import Job, initial_model_config, open_job
-from k3jax.training.metrics import PEAK_FLOPS, Recorder, Silent, run_log
-from k3jax.training.optimizer import init_optimizer
+from k3jax.training.config import TrainConfig
+from k3jax.training.job import Job
+from k3jax.training.metrics import PEAK_FLOPS, Recorder, Silent
+from k3jax.training.setup import TrainResult, check_not_diverged, initial_state, opened
 from k3jax.training.signals import deferred_stop
 from k3jax.training.step import TrainState, eval_step
 
 log = logging.getLogger(__name__)
 
-MOST_SKIPPED_IN_A_ROW = 10
 
-
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    model: Model
-    tokenizer: Tokenizer
-    eval_loss: float | None  # In nats a token. None if nothing was held out.
-    on_conversations: bool
-
-
-def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
-    """Trains in the run folder `workdir`, resuming from its latest checkpoint if it has one.
-
-    `config` is a ConfigDict from `get_config`, a nested dict, or a preset's name. On SIGTERM or
-    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised.
-    In a job of several processes, every one calls this, and a signal to any of them stops them all.
-
-    Raises:
-        ValueError: The config, the data or the folder is unusable, or the run has diverged.
-    """
-    require(
-        jax.process_count() == 1 or jax.distributed.is_initialized(),
-        "This job has several processes; call k3jax.connect_hosts() before anything uses a device.",
-    )
-    with contextlib.ExitStack() as held:
-        with failing_together():
-            config, run = freeze(config), RunFolder(workdir)
-            held.enter_context(jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))))
-            _check_mesh(config, resuming=run.exists() and run.latest_step() is not None)
-            if is_first_host():
-                held.enter_context(run.locked())
-                held.enter_context(run_log(run))
-        job = open_job(config, run)
-        _describe(job, run)
-        state, eval_loss = _initial_state(job, run), None
+def train_on_data(config: TrainConfig, run: RunFolder) -> TrainResult:
+    with opened(config, run) as job:
+        _describe_data(job)
+        state, eval_loss = initial_state(job, run), None
         if job.start < config.last_step:
             state, eval_loss = _run_steps(job, run, state)
         elif job.eval:
@@ -83,48 +43,10 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
     return TrainResult(model, job.tokenizer, eval_loss, isinstance(job.train, PackedConversations))
 
 
-def _check_mesh(config: TrainConfig, resuming: bool) -> None:
-    """Fails before the data is read, which can take long."""
-    check_batch(config)
-    require(
-        config.init_from or not config.model.lora_rank,
-        "LoRA tunes a model that is trained already; name one by init_from.",
-    )
-    if not (resuming and config.init_from):  # The source may be gone by now.
-        _check_source(config.init_from)
-        model = initial_model_config(config)
-        check_mesh(model)
-        if model.lora_rank:
-            accounting.abstract_model(model)  # Which checks model.lora_targets.
-
-
-def _check_source(source: str | None) -> None:
-    """A preset may start from the run of another."""
-    if source and os.path.basename(source) in preset_names() and source.startswith("./runs/"):
-        require(
-            os.path.exists(source),
-            f"There is no run {source} to start from; make it by `k3jax train "
-            f"--config={os.path.basename(source)}`, or name another model by init_from.",
-        )
-
-
-def _describe(job: Job, run: RunFolder) -> None:
-    data, mesh = job.config.data, jax.sharding.get_mesh()
-    total, active = (accounting.count_parameters(job.model, active) for active in (False, True))
-    steps = job.config.steps - job.stage.step
+def _describe_data(job: Job) -> None:
+    assert job.train
+    data, steps = job.config.data, job.config.steps - job.stage.step
     passes = steps * data.batch_size / len(job.train)
-    log.info(f"Run folder: {run.path}")
-    log.info(
-        f"Model: {total:,} parameters in {job.model.dtype}; a token uses {active:,} besides the "
-        "embedding and the head"
-    )
-    if job.model.lora_rank:
-        log.info(f"LoRA: {accounting.count_trained(job.model):,} parameters are trained")
-    log.info(
-        f"Devices: {mesh.size} x {jax.devices()[0].device_kind}, in {jax.process_count()} "
-        f"process(es), as {describe_mesh(mesh.shape)}"
-    )
-    log.info(f"Kernels: {accounting.describe_kernels(job.model)}")
     log.info(
         f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
         f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
@@ -139,27 +61,6 @@ def _describe(job: Job, run: RunFolder) -> None:
                     f"Left out {rows.too_long:,} of {rows.count:,} {name} conversations as too "
                     f"long; data.sequence_length={rows.longest} would hold them all."
                 )
-
-
-def _initial_state(job: Job, run: RunFolder) -> TrainState:
-    config = job.config
-    targets = abstract_state(job.model, config.optimizer)
-    if job.start:
-        if job.start < config.last_step:
-            log.info("Resuming from step %d.", job.start)
-        elif job.start < config.steps:
-            log.info("The run has stopped at step %d; raise stop_at to go on.", job.start)
-        else:
-            log.info("The run ended at step %d.", job.start)
-        return TrainState(**run.restore(job.start, **targets._asdict()))
-    if config.init_from:
-        log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
-        model = Checkpoint(config.init_from).read(job.model, weight_dtype(job.model), config.seed)
-        run.write_frozen(model)
-    else:
-        model = create_model(job.model, config.seed)
-    shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
-    return TrainState(model, jax.jit(init_optimizer, out_shardings=shardings)(model))
 
 
 def _to_devices(batch: Batch, layout: jax.ShapeDtypeStruct) -> dict[str, jax.Array]:
@@ -185,7 +86,13 @@ def _speed(job: Job, tokens: int, seconds: float) -> dict[str, float]:
     return speed
 
 
+def _summary(record: dict[str, Any]) -> str:
+    held_out = f", held-out loss {record['eval_loss']:.4f}" if "eval_loss" in record else ""
+    return f"loss {record['loss']:.4f}{held_out}, {record['tokens_per_second']:,.0f} tokens/s"
+
+
 def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState, float | None]:
+    assert job.train
     config, data = job.config, job.config.data
     step_tokens = data.batch_size * data.sequence_length
     stage, layout = job.stage, batch_layout(config, job.model)
@@ -223,23 +130,17 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
             skipped_in_a_row = skipped_in_a_row + 1 if metrics.pop("skipped") else 0
             if skipped_in_a_row and is_first_host():
                 log.warning("Step %d was skipped: its loss or a gradient is not finite.", step)
-            last, stopping = step == config.last_step, stop_requested()
-
-            def due(every: int, step: int = step, last: bool = last) -> bool:
-                return last or (every > 0 and step % every == 0)
+            due, stopping = functools.partial(config.is_due, step), stop_requested()
 
             if job.eval and due(config.eval.every):
                 metrics["eval_loss"] = eval_loss = _evaluate(state.model, job)
             if due(config.log_every) or "eval_loss" in metrics or skipped_in_a_row:
                 speed = _speed(job, timed_steps * step_tokens, seconds)
                 tokens = stage.tokens + (step - stage.step) * step_tokens
-                recorder.write({"step": step, "tokens": tokens, **metrics, **speed})
+                record = {"step": step, "tokens": tokens, **metrics, **speed}
+                recorder.write(record, _summary(record))
                 timed_steps, seconds = 0, 0.0
-            require(
-                skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, config.steps),
-                f"The run has diverged: none of the last {skipped_in_a_row} steps was finite, and "
-                "none was applied; start again with a lower optimizer.learning_rate.",
-            )
+            check_not_diverged(skipped_in_a_row, config)
             if stopping or due(config.checkpoint.every):
                 recorder.sync()
                 saver.save(step, state._asdict() | {"model": split_frozen(state.model)[0]})

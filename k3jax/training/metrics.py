@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from tensorboardX import SummaryWriter
 from tqdm.auto import tqdm
@@ -51,34 +51,35 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     return records
 
 
+def continue_records(path: Path, start: int) -> TextIO:
+    """Opens JSON Lines for the steps after `start`. What a killed run logged beyond is dropped."""
+    kept = [record for record in read_metrics(path) if start and record["step"] <= start]
+    write_atomically(path, "".join(json.dumps(record) + "\n" for record in kept).encode())
+    return path.open("a")
+
+
 class Recorder:
-    """Records the steps after `start`. What a killed run logged beyond that is dropped."""
+    """Records the steps after `start`."""
 
     def __init__(self, run: RunFolder, start: int, steps: int):
-        kept = [record for record in read_metrics(run.metrics) if record["step"] <= start]
-        write_atomically(
-            run.metrics, "".join(json.dumps(record) + "\n" for record in kept).encode()
-        )
         self._run, self._published = run, time.monotonic()
-        self._file = run.metrics.open("a")
+        self._file = continue_records(run.metrics, start)
         self._board = SummaryWriter(str(run.tensorboard), purge_step=start + 1, flush_secs=10)
         self._bar = tqdm(initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
 
-    def advance(self, loss: float) -> None:
-        self._bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
+    def advance(self, value: float, name: str = "loss") -> None:
+        self._bar.set_postfix_str(f"{name} {value:.3f}", refresh=False)
         self._bar.update()
 
-    def write(self, record: dict[str, Any]) -> None:
+    def write(self, record: dict[str, Any], summary: str) -> None:
         finite = {name: value for name, value in record.items() if math.isfinite(value)}
         self._file.write(json.dumps({name: finite.get(name) for name in record}) + "\n")
         self._file.flush()
         for name, value in finite.items():
             if name != "step":
                 self._board.add_scalar(name, value, record["step"])
-        if self._bar.disable or "eval_loss" in record:
-            held_out = f", held-out loss {record['eval_loss']:.4f}" if "eval_loss" in record else ""
-            speed = f"{record['tokens_per_second']:,.0f} tokens/s"
-            log.info("Step %d: loss %.4f%s, %s", record["step"], record["loss"], held_out, speed)
+        if self._bar.disable or any(name.startswith("eval_") for name in record):
+            log.info("Step %d: %s", record["step"], summary)
         if time.monotonic() > self._published + PUBLISH_SECONDS:
             self.sync()
 
@@ -107,9 +108,9 @@ class Silent(contextlib.nullcontext["Silent"]):
     def __init__(self) -> None:
         super().__init__(self)
 
-    def advance(self, loss: float) -> None: ...
+    def advance(self, value: float, name: str = "loss") -> None: ...
 
-    def write(self, record: dict[str, Any]) -> None: ...
+    def write(self, record: dict[str, Any], summary: str) -> None: ...
 
     def sync(self) -> None: ...
 

@@ -14,15 +14,16 @@ from k3jax.data.sources import find_files
 from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest, read_tokens
 from k3jax.errors import UserError, require
 from k3jax.text.tokenizer import Tokenizer
-from k3jax.training.config import DataConfig
+from k3jax.training.config import DataConfig, TrainConfig
 
 log = logging.getLogger(__name__)
 
 MOST_HELD_OUT = 2**22  # Tokens.
 
 
-def patterns_of(data: DataConfig) -> dict[str, str]:
-    return {split: pattern for split in ("train", "eval") if (pattern := getattr(data, split))}
+def patterns_of(config: TrainConfig) -> dict[str, str]:
+    splits = () if config.rl.tasks else ("train", "eval")
+    return {split: pattern for split in splits if (pattern := getattr(config.data, split))}
 
 
 def open_split(pattern: str, run: RunFolder, folder: str) -> TokenStore:

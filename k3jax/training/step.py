@@ -1,5 +1,6 @@
 """One training step, and one evaluation step."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,59 +19,87 @@ from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import OptimizerState, apply_gradients, learning_rate
 from k3jax.training.qk_clip import clip_heads
 
+# Maps the targets' log-probabilities [B, T], and their batch, to each token's loss.
+Objective = Callable[[Array, Arrays], Array]
+
 
 class TrainState(NamedTuple):
     model: Model
     optimizer: OptimizerState
 
 
-def summed_loss(model: Model, batch: Arrays, statistics: bool = False) -> tuple[Array, ByKind]:
-    """The weighted sum of the next-token losses of a batch of [B, T] arrays."""
+def token_logprobs(model: Model, batch: Arrays, statistics: bool = False) -> tuple[Array, ByKind]:
+    """How likely each of the targets of a batch of [B, T] arrays is."""
     context = Context(batch["segment_ids"], statistics=statistics)
     hidden, _, counted = model.hidden(batch["tokens"], context)
-    return jnp.sum(model.cross_entropy(hidden, batch["targets"]) * batch["weights"]), counted
+    return -model.cross_entropy(hidden, batch["targets"]), counted
+
+
+def summed_loss(model: Model, batch: Arrays) -> Array:
+    """The weighted sum of the next-token losses."""
+    return -jnp.sum(token_logprobs(model, batch)[0] * batch["weights"])
 
 
 @jax.jit
 def eval_step(model: Model, batch: Arrays) -> tuple[Array, Array]:
     """The summed loss, and the sum of the weights."""
-    return summed_loss(model, batch)[0], batch["weights"].sum()
+    return summed_loss(model, batch), batch["weights"].sum()
 
 
-def loss_and_gradients(model: Model, batches: Arrays) -> tuple[Array, Arrays, ByKind]:
+class Gradients(NamedTuple):
+    loss: Array
+    gradients: Arrays
+    statistics: ByKind
+    logprobs: Array | None  # [A, B, T], if there was an objective.
+
+
+def loss_and_gradients(
+    model: Model, batches: Arrays, objective: Objective | None = None
+) -> Gradients:
     """Accumulates the mean loss, its gradients and the statistics over [A, B, T] micro-batches."""
     total_weight = jnp.maximum(batches["weights"].sum(), 1)
     trained = trained_leaves(model, model.config)
 
-    def mean_loss(trained: Arrays, batch: Arrays) -> tuple[Array, ByKind]:
-        loss, statistics = summed_loss(with_leaves(model, trained), batch, statistics=True)
-        return loss / total_weight, statistics
+    def mean_loss(trained: Arrays, batch: Arrays) -> tuple[Array, Any]:
+        logprobs, statistics = token_logprobs(with_leaves(model, trained), batch, statistics=True)
+        losses = objective(logprobs, batch) if objective else -logprobs
+        loss = jnp.sum(losses * batch["weights"]) / total_weight
+        return loss, (statistics, logprobs if objective else None)
 
-    def compute(trained: Arrays, batch: Arrays) -> tuple[Array, Arrays, ByKind]:
-        (loss, statistics), gradients = jax.value_and_grad(mean_loss, has_aux=True)(trained, batch)
-        return loss, gradients, statistics
+    def compute(trained: Arrays, batch: Arrays) -> Gradients:
+        (loss, others), gradients = jax.value_and_grad(mean_loss, has_aux=True)(trained, batch)
+        return Gradients(loss, gradients, *others)
 
-    def accumulate(totals: Any, batch: Arrays) -> tuple[Any, None]:
+    def accumulate(totals: Any, batch: Arrays) -> tuple[Any, Array | None]:
         # Or XLA tries to move the gradients' scatters out of the loop, which would hold them whole.
-        *sums, statistics = jax.lax.optimization_barrier(compute(replicas, batch))
+        *sums, statistics, logprobs = jax.lax.optimization_barrier(compute(replicas, batch))
         sums = jax.tree.map(jnp.add, list(totals[:2]), sums)
-        return (*sums, merge_statistics(totals[2], statistics)), None
+        return (*sums, merge_statistics(totals[2], statistics)), logprobs
 
     if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
-        return compute(trained, {name: x[0] for name, x in batches.items()})
+        only = compute(trained, {name: x[0] for name, x in batches.items()})
+        return only._replace(logprobs=jax.tree.map(lambda x: x[None], only.logprobs))
     replicas = side_by_side(trained)
     zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, replicas), empty_statistics(model.config))
     with repeated("batch", len(batches["tokens"])):
-        loss, gradients, statistics = jax.lax.scan(accumulate, zeros, batches)[0]
-    return loss, summed_over_replicas(gradients), statistics
+        (loss, gradients, statistics), logprobs = jax.lax.scan(accumulate, zeros, batches)
+    return Gradients(loss, summed_over_replicas(gradients), statistics, logprobs)
 
 
-@jax.jit(static_argnames=("config", "steps"), donate_argnames="state")
+@jax.jit(static_argnames=("config", "steps", "objective"), donate_argnames="state")
 def train_step(
-    state: TrainState, batches: Arrays, step: Array, config: OptimizerConfig, steps: int
+    state: TrainState,
+    batches: Arrays,
+    step: Array,
+    config: OptimizerConfig,
+    steps: int,
+    objective: Objective | None = None,
 ) -> tuple[TrainState, Arrays]:
-    """Takes update number `step` of `steps`, unless its loss or a gradient is not finite."""
-    loss, gradients, statistics = loss_and_gradients(state.model, batches)
+    """Takes update number `step` of `steps`, unless its loss or a gradient is not finite.
+
+    An `objective` replaces the next-token loss. The metrics then hold the targets' `logprobs`.
+    """
+    loss, gradients, statistics, logprobs = loss_and_gradients(state.model, batches, objective)
     norm = optax.tree.norm(gradients)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     if config.clip_norm:
@@ -82,6 +111,8 @@ def train_step(
         config, state.model, gradients, state.optimizer, rate, finite
     )
     metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
+    if logprobs is not None:
+        metrics["logprobs"] = logprobs
 
     is_frozen = bool(model.config.lora_rank)  # Clipping and balancing would change the base.
     if "mla" in statistics:

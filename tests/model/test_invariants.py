@@ -42,7 +42,7 @@ def test_packed_and_padded_documents_give_the_logits_that_they_have_alone(name):
     assert np.isfinite(logits).all()
 
 
-gradient = jax.jit(jax.value_and_grad(lambda model, batch: summed_loss(model, batch)[0]))
+gradient = jax.jit(jax.value_and_grad(summed_loss))
 
 
 def test_the_scanned_gradient_equals_autodiff_of_a_plain_loop():

@@ -154,13 +154,13 @@ def test_loras_gradients_are_those_of_the_merged_matrices(sizes):
         model = with_leaves(
             model, {k: jax.device_put(drawn[k], x.sharding) for k, x in ups.items()}
         )
-        loss, gradients, _ = jax.device_get(jax.jit(loss_and_gradients)(model, batches))
+        loss, gradients, *_ = jax.device_get(jax.jit(loss_and_gradients)(model, batches))
 
     factors, weights = jax.device_get((named_leaves(model), named_leaves(plain)))
     bodies = {k.removesuffix(".up"): k.removesuffix(".up").replace("lora", "body") for k in ups}
     changes = {body: 2 * factors[f"{k}.down"] @ factors[f"{k}.up"] for k, body in bodies.items()}
     merged = with_leaves(plain, {name: weights[name] + x for name, x in changes.items()})
-    want_loss, full, _ = jax.device_get(jax.jit(loss_and_gradients)(merged, batches))
+    want_loss, full, *_ = jax.device_get(jax.jit(loss_and_gradients)(merged, batches))
     want = {f"{k}.down": 2 * full[body] @ factors[f"{k}.up"].mT for k, body in bodies.items()}
     want |= {f"{k}.up": 2 * factors[f"{k}.down"].mT @ full[body] for k, body in bodies.items()}
     assert loss == pytest.approx(want_loss, abs=1e-5)

@@ -1,0 +1,109 @@
+"""One attempt at a task, from a new sandbox to the hidden verifier's score."""
+
+import contextlib
+import dataclasses
+from typing import Any
+
+from k3jax.agents.agent import Agent, Episode, OutOfBudget
+from k3jax.agents.harness import Harness
+from k3jax.agents.mcp_servers import McpServers
+from k3jax.agents.policy import ContextFull, Conversation, Policy, Sampling
+from k3jax.agents.sandboxes.protocol import Backend, FileError, Sandbox
+from k3jax.agents.tasks import Task
+from k3jax.agents.tools import ToolError
+from k3jax.errors import UserError
+
+
+@dataclasses.dataclass(kw_only=True)
+class Trajectory:
+    task: Task
+    harness: Harness
+    sampling: Sampling
+    conversations: list[Conversation]  # More than one, with subagents or a rewritten history.
+    ending: str = "answer"  # Or the budget that ran out: turns, tokens or context.
+    answer: str = ""  # The last reply, and the task's deliverables.
+    turns: int = 0
+    tokens: int = 0
+    thinking_tokens: int = 0
+    failed_submissions: int = 0
+    score: float | None = None  # The hidden verifier's or a judge's. None if there is neither.
+    error: str | None = None  # What failed that was not the agent. There is then no score.
+
+    @property
+    def is_success(self) -> bool:
+        return self.score == 1
+
+    @property
+    def reward(self) -> float:
+        assert self.score is not None
+        return self.score - self.failed_submissions * self.task.budgets.submission_penalty
+
+    def records(self) -> list[dict[str, Any]]:
+        """Its conversations, as lines of a file for fine-tuning."""
+        about = {"task": self.task.name, "harness": self.harness.name, "score": self.score}
+        effort = {"reasoning_effort": self.sampling.effort} if self.sampling.effort else {}
+        return [
+            {"messages": each.messages, "tools": each.tools, **effort, **about}
+            for each in self.conversations
+        ]
+
+
+def run_episode(
+    task: Task,
+    harness: Harness,
+    policy: Policy,
+    backend: Backend,
+    sampling: Sampling = Sampling(),  # noqa: B008
+    mcp: McpServers | None = None,
+) -> Trajectory:
+    """The state is scored however the agent ends, even out of budget."""
+    episode = Episode(task, policy, sampling, mcp)
+    trajectory = Trajectory(
+        task=task, harness=harness, sampling=sampling, conversations=episode.conversations
+    )
+    try:
+        with contextlib.closing(backend.create(task.files, task.limits)) as sandbox:
+            episode.sandboxes.append(sandbox)
+            agent = Agent(episode, sandbox, harness.modules)
+            _allow_submissions(agent, trajectory)
+            try:
+                trajectory.answer = agent.run(task.prompt)
+            except OutOfBudget as budget:
+                trajectory.ending = str(budget)
+            except ContextFull:
+                trajectory.ending = "context"
+            trajectory.answer += "".join(_deliverable(sandbox, x) for x in task.deliverables)
+            if task.hidden:
+                trajectory.score = task.hidden(sandbox).score
+    except UserError as error:
+        trajectory.error = str(error)
+    trajectory.turns = len(episode.replies)
+    trajectory.tokens = sum(reply.tokens for reply in episode.replies)
+    trajectory.thinking_tokens = sum(reply.thinking_tokens for reply in episode.replies)
+    return trajectory
+
+
+def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
+    public, left = trajectory.task.public, trajectory.task.budgets.submissions
+    if not (public and left):
+        return
+
+    def submit() -> str:
+        """Check the workspace against the public cases. Submissions are few; a failure costs."""
+        nonlocal left
+        if not left:
+            raise ToolError("there are no submissions left.")
+        left -= 1
+        score, feedback = public(agent.sandbox)
+        trajectory.failed_submissions += score < 1
+        said = f"{'Passed' if score == 1 else 'Failed'}, with {left} submission(s) left."
+        return f"{said}\n{feedback[: trajectory.task.limits.output_bytes]}".strip()
+
+    agent.add_tool(submit)
+
+
+def _deliverable(sandbox: Sandbox, path: str) -> str:
+    try:
+        return f"\n\nThe file {path}:\n{sandbox.read(path).decode(errors='replace')}"
+    except FileError:
+        return f"\n\nThe file {path} is missing."

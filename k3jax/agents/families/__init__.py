@@ -1,0 +1,1 @@
+"""Seeded generators of tasks. Each has `generate(draws, held_out)`."""

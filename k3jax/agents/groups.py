@@ -1,0 +1,91 @@
+"""Groups of attempts at one task, each attempt on a thread of its own."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import NamedTuple
+
+from k3jax.agents.episodes import Trajectory, run_episode
+from k3jax.agents.harness import Harness
+from k3jax.agents.judge import Judge
+from k3jax.agents.mcp_servers import McpServers
+from k3jax.agents.policy import Policy, Sampling
+from k3jax.agents.sandboxes.protocol import Backend
+from k3jax.agents.tasks import Task
+
+
+class Attempt(NamedTuple):
+    harness: Harness
+    sampling: Sampling
+
+
+class Group(NamedTuple):
+    task: Task
+    attempts: list[Future[Trajectory]]
+    scored: Future[list[Trajectory]]  # Done once they all are, and any judge has compared them.
+
+
+def in_thread[T](function: Callable[[], T]) -> Future[T]:
+    """The thread does not keep the program from ending, as one of a pool's would."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@dataclasses.dataclass
+class Arena:
+    """What episodes run on."""
+
+    policy: Policy
+    backend: Backend
+    judge: Judge | None = None
+    mcp: McpServers | None = None
+
+    def start(self, task: Task, attempts: Sequence[Attempt], longest: int | None = None) -> Group:
+        """`longest` is the judge's verbosity budget."""
+
+        def begin(harness: Harness, sampling: Sampling) -> Future[Trajectory]:
+            parts = (task, harness, self.policy, self.backend, sampling, self.mcp)
+            return in_thread(lambda: run_episode(*parts))
+
+        def score() -> list[Trajectory]:
+            trajectories = [future.result() for future in running]
+            if self.judge and not task.hidden:
+                self.judge.score(trajectories, longest)
+            return trajectories
+
+        running = [begin(*attempt) for attempt in attempts]
+        return Group(task, running, in_thread(score))
+
+    def run(
+        self,
+        work: Sequence[tuple[Task, Sequence[Attempt]]],
+        parallel: int,
+        on_group: Callable[[list[Trajectory]], None] = lambda _: None,
+    ) -> list[Trajectory]:
+        """Keeps about `parallel` attempts going. The results come in the order of `work`."""
+        groups: list[Group] = []
+        open_groups: list[Group] = []
+
+        def finish_some() -> None:
+            wait([x.scored for x in open_groups], return_when=FIRST_COMPLETED)
+            for group in [x for x in open_groups if x.scored.done()]:
+                open_groups.remove(group)
+                on_group(group.scored.result())
+
+        for task, attempts in work:
+            while sum(len(group.attempts) for group in open_groups) >= parallel:
+                finish_some()
+            groups.append(self.start(task, attempts))
+            open_groups.append(groups[-1])
+        while open_groups:
+            finish_some()
+        return [trajectory for group in groups for trajectory in group.scored.result()]

@@ -1,0 +1,58 @@
+"""What `k3jax agent` leaves behind: trajectories as they come, and a table by harness."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from k3jax.agents.episodes import Trajectory
+
+FORMAT_VERSION = 1
+
+
+def _is_worth_learning(trajectory: Trajectory) -> bool:
+    """A judged one must have won most of its games. One that was cut short teaches no ending."""
+    if trajectory.error or trajectory.ending != "answer":
+        return False
+    return trajectory.is_success if trajectory.task.hidden else (trajectory.score or 0) > 0.5
+
+
+def append_trajectories(folder: Path, trajectories: Sequence[Trajectory]) -> None:
+    for each in trajectories:
+        name = "successes.jsonl" if _is_worth_learning(each) else "failures.jsonl"
+        outcome = {"ending": each.ending} | ({"error": each.error} if each.error else {})
+        with (folder / name).open("a", encoding="utf-8", errors="replace") as file:
+            lines = (json.dumps(x | outcome, ensure_ascii=False) + "\n" for x in each.records())
+            file.writelines(lines)
+
+
+def summarise(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    """An episode with an error counts in no mean. A mean of nothing is None."""
+    sound = [each for each in trajectories if not each.error]
+    values: dict[str, Sequence[float]] = {
+        "success": [each.is_success for each in sound if each.task.hidden],
+        "win_rate": [each.score or 0 for each in sound if not each.task.hidden],
+        "turns": [each.turns for each in sound],
+        "tokens": [each.tokens for each in sound],
+    }
+    return {
+        "episodes": len(trajectories),
+        **{name: statistics.fmean(x) if x else None for name, x in values.items()},
+        "cut_short": sum(each.ending != "answer" for each in sound),
+        "errors": len(trajectories) - len(sound),
+    }
+
+
+def table(summaries: Mapping[str, dict[str, Any]]) -> str:
+    forms = {"success": "{:.1%}", "win_rate": "{:.1%}", "turns": "{:.1f}", "tokens": "{:,.0f}"}
+    names = next(iter(summaries.values()))
+    columns = [x for x in names if any(row[x] is not None for row in summaries.values())]
+    rows = [["harness", *(name.replace("_", " ") for name in columns)]]
+    for harness, row in summaries.items():
+        cells = ("-" if row[x] is None else forms.get(x, "{}").format(row[x]) for x in columns)
+        rows.append([harness, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )

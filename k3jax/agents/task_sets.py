@@ -1,0 +1,74 @@
+"""Finds the tasks that a name, a folder or a glob stands for."""
+
+import dataclasses
+import functools
+import glob
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+from k3jax.agents.families import edit, repair, table
+from k3jax.agents.tasks import MANIFEST, Task, read_task
+from k3jax.errors import require
+
+FAMILIES = {"edit": edit.generate, "table": table.generate, "repair": repair.generate}
+SAMPLES = tuple(f"sample:{name}{end}" for name in FAMILIES for end in ("", "_held_out"))
+
+
+def generate_task(sample: str, seed: object) -> Task:
+    """`sample` is one of `SAMPLES`. No held-out task is ever drawn from the plain family."""
+    require(sample in SAMPLES, f"There is no {sample}, only {', '.join(SAMPLES)}.")
+    name = sample.removeprefix("sample:")
+    family, draws = name.removesuffix("_held_out"), random.Random(f"{name} {seed}")
+    return dataclasses.replace(FAMILIES[family](draws, name != family), name=f"{name}-{seed}")
+
+
+def find_tasks(pattern: str) -> list[Task]:
+    """Takes a task's folder, a folder with tasks at any depth, or a glob of either."""
+    path = Path(pattern).expanduser()
+    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))
+    found = (x.parent if x.name == MANIFEST else x for x in matches)
+    folders = dict.fromkeys(folder for each in found for folder in _task_folders(each))
+    require(
+        folders,
+        f"There is no task in {pattern}; name a folder with a {MANIFEST}, a folder of such "
+        f"folders, or one of {', '.join(SAMPLES)}.",
+    )
+    return [read_task(folder) for folder in folders]
+
+
+def _task_folders(path: Path) -> list[Path]:
+    if (path / MANIFEST).is_file():
+        return [path]
+    children = sorted(path.iterdir()) if path.is_dir() else []
+    visible = (x for x in children if x.is_dir() and not x.name.startswith("."))
+    return [folder for child in visible for folder in _task_folders(child)]
+
+
+class TaskSet:
+    """Its sources take turns. A family is endless, and folders are shuffled anew on each pass."""
+
+    def __init__(self, patterns: Sequence[str]):
+        require(patterns, "No tasks are named.")
+        self._sources = [x if x.startswith("sample:") else find_tasks(x) for x in patterns]
+        self.examples = self.first(1)  # Every folder, and one of each family.
+
+    def draw(self, seed: int, number: int) -> Task:
+        turn, place = divmod(number, len(self._sources))
+        if isinstance(source := self._sources[place], str):
+            return generate_task(source, f"{seed}-{number}")
+        passes, index = divmod(turn, len(source))
+        return source[_order(f"{seed} {place} {passes}", len(source))[index]]
+
+    def first(self, count: int) -> list[Task]:
+        """Every folder, and the same `count` tasks of each family on every call."""
+        return [
+            task
+            for x in self._sources
+            for task in ([generate_task(x, n) for n in range(count)] if isinstance(x, str) else x)
+        ]
+
+
+@functools.lru_cache(64)
+def _order(seed: str, count: int) -> list[int]:
+    return random.Random(seed).sample(range(count), count)

@@ -1,0 +1,1 @@
+"""Reinforcement learning for agents: rollouts, rewards, the loss and the loop."""

@@ -1,0 +1,164 @@
+"""The loop of reinforcement learning. Sampling and training take turns on the same devices."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import logging
+import os
+import time
+from typing import Any
+
+import jax
+import numpy as np
+
+from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.run_folder import RunFolder, split_frozen
+from k3jax.files import json_bytes, read_json, write_atomically
+from k3jax.inference.config import tokens_for_all
+from k3jax.inference.engine import Engine
+from k3jax.model.model import Model
+from k3jax.model.trees import on_devices
+from k3jax.parallel.hosts import failing_together, is_first_host, to_host
+from k3jax.parallel.sharding import BATCH, shards
+from k3jax.rl.environment import Environment, Harvest
+from k3jax.rl.learner import Learner
+from k3jax.rl.rewards import Typical
+from k3jax.rl.rollouts import Position
+from k3jax.rl.sampler import Sampler
+from k3jax.rl.warm_up import warm_up
+from k3jax.training.config import TrainConfig
+from k3jax.training.job import Job, with_absolute_paths
+from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics, run_log
+from k3jax.training.setup import TrainResult, check_not_diverged, initial_state, opened
+from k3jax.training.signals import deferred_stop
+from k3jax.training.step import TrainState
+
+log = logging.getLogger(__name__)
+
+
+def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
+    with contextlib.ExitStack() as held:
+        environment: Any = None  # Only the first process has one, and only that one uses it.
+        with failing_together():
+            config = with_absolute_paths(config)
+            is_new = not (run.exists() and run.latest_step())
+            if is_first_host():
+                environment = Environment(config, held)
+        if not config.init_from:
+            if is_new:
+                _warm_up(config, run, environment)
+            config = dataclasses.replace(config, init_from=str(run.warm_up))
+        job = held.enter_context(opened(config, run))
+        state = initial_state(job, run)
+        if job.start < config.last_step:
+            state = _run_steps(job, run, state, environment)
+        rates = [x["eval_success"] for x in read_metrics(run.metrics) if "eval_success" in x]
+    model = state.model.with_origin(run.read_origin())
+    return TrainResult(model, job.tokenizer, None, True, rates[-1] if rates else None)
+
+
+def _warm_up(config: TrainConfig, run: RunFolder, environment: Environment | None) -> None:
+    with contextlib.ExitStack() as held:
+        with failing_together():
+            if environment:
+                held.enter_context(run.locked())
+                with run_log(run):
+                    log.info("With no init_from, a new model first learns from scripted episodes.")
+        warm_up(config, run, environment.backend if environment else None)
+
+
+def _make_engine(job: Job, model: Model) -> Engine:
+    """Its pool is by default just large enough for every rollout at its longest."""
+    rl, context = job.config.rl, job.config.data.sequence_length
+    slots = -(-rl.groups * rl.group_size // shards(BATCH))
+    pool = rl.cache_tokens or tokens_for_all(job.model, slots, context)
+    return Engine(model, slots=slots, context=context, host_cache_gib=0.0, cache_tokens=pool)
+
+
+def _position_arrays(job: Job, position: Position) -> dict[str, Any]:
+    """A checkpoint holds them, so that they and the weights are never out of step."""
+    unfinished = [*position.unfinished, *[-1] * (job.config.rl.groups - len(position.unfinished))]
+    arrays = {"begun": np.int32(position.begun), "unfinished": np.array(unfinished, np.int32)}
+    return jax.device_put(arrays, jax.P())
+
+
+def _stored_position(job: Job, run: RunFolder) -> Position:
+    if not job.start:
+        return Position()
+    target = on_devices(jax.eval_shape(lambda: _position_arrays(job, Position())))
+    arrays = orbax_io.restore(run.checkpoints, job.start, {"rollouts": target})["rollouts"]
+    unfinished = to_host(arrays["unfinished"]).tolist()
+    return Position(int(to_host(arrays["begun"])), tuple(x for x in unfinished if x >= 0))
+
+
+def _prepare(
+    job: Job, run: RunFolder, environment: Environment, sampler: Sampler, at: Position
+) -> None:
+    environment.begin(sampler, at)
+    if not environment.needs_typical:
+        return
+    if not job.start:
+        log.info("Measuring the model's typical effort and answers.")
+        typical = {name: x._asdict() for name, x in environment.measure_typical().items()}
+        write_atomically(run.typical, json_bytes(typical))
+    environment.typical = {name: Typical(**x) for name, x in read_json(run.typical).items()}
+
+
+def _summary(record: dict[str, Any]) -> str:
+    forms = {
+        "reward": "reward {:.3f}",
+        "teacher_kl": "KL to the teachers {:.4f}",
+        "episodes": "{} episodes",
+        "seconds": "{:.1f} s",
+        "eval_success": "held-out success {:.1%}",
+    }
+    return ", ".join(form.format(record[name]) for name, form in forms.items() if name in record)
+
+
+def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) -> TrainState:
+    config, skipped_in_a_row = job.config, 0
+    with failing_together():  # A barrier: a first collective does not wait long for a slow host.
+        log.info("Compiling the training step and the engine.")
+        learner, position = Learner(job), _stored_position(job, run)
+    with (
+        Sampler(_make_engine(job, state.model), job.tokenizer, job.start) as sampler,
+        orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
+        Recorder(run, job.start, config.steps) if is_first_host() else Silent() as recorder,
+        continue_records(run.groups, job.start)
+        if is_first_host()
+        else open(os.devnull, "w") as groups,
+    ):
+        sampler.serving(lambda: _prepare(job, run, environment, sampler, position))
+        if not job.start and (first := sampler.serving(lambda: environment.evaluate())):
+            recorder.write({"step": 0, **first}, _summary(first))
+        with deferred_stop() as stop_requested:
+            for step in range(job.start + 1, config.last_step + 1):
+                started = time.perf_counter()
+                harvest: Harvest = sampler.serving(lambda: environment.harvest())
+                state, metrics = learner.learn(state, harvest.samples, step)
+                sampler.set_weights(state.model, step)
+                record = {"step": step, **harvest.metrics, **metrics}
+                record["seconds"] = time.perf_counter() - started
+                groups.writelines(json.dumps({"step": step, **x}) + "\n" for x in harvest.groups)
+                groups.flush()
+                recorder.advance(record.get("reward", 0), "reward")
+
+                skipped = record.pop("skipped")
+                skipped_in_a_row = skipped_in_a_row + 1 if skipped == 1 else 0
+                if skipped and is_first_host():
+                    log.warning("Step %d skipped an update that was not finite.", step)
+                due = functools.partial(config.is_due, step)
+                if due(config.eval.every):
+                    record |= sampler.serving(lambda: environment.evaluate())
+                if due(config.log_every) or "eval_success" in record or skipped:
+                    recorder.write(record, _summary(record))
+                check_not_diverged(skipped_in_a_row, config)
+                if (stopping := stop_requested()) or due(config.checkpoint.every):
+                    recorder.sync()
+                    trees = state._asdict() | {"model": split_frozen(state.model)[0]}
+                    saver.save(step, trees | {"rollouts": _position_arrays(job, harvest.position)})
+                if stopping:
+                    log.info("Stopping at step %d; the same command resumes from there.", step)
+                    break
+    return state
