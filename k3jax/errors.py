@@ -33,12 +33,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from error
 
 
+def where_in(path: object, error: BaseException) -> str:
+    """The file, with the last of its lines that the error passed through."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
+    return f"{path}, line {frames[-1].lineno}" if frames else str(path)
+
+
 @contextlib.contextmanager
 def users_code(path: object) -> Iterator[None]:
-    """Around code from the user's file, which can fail in any way. The error names the line."""
+    """Around code from the user's file, which can fail in any way."""
     try:
         yield
     except Exception as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)]
-        where = f"{path}, line {frames[-1].lineno}" if frames else str(path)
-        raise UserError(f"{where}: {' '.join(str(error).split())}") from error
+        raise UserError(f"{where_in(path, error)}: {' '.join(str(error).split())}") from error

@@ -1,13 +1,17 @@
 """The tests run on eight simulated CPU devices, and compile for TPUs that are not there."""
 
 import atexit
+import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
+from k3jax.agents.mcp_servers import McpServers
+from k3jax.agents.sandboxes.local import LocalBackend
 from tests.training.bucket import clients_of
 
 # Before JAX loads. Without TPU_SKIP_MDS_QUERY, libtpu asks a cloud metadata server who it is.
@@ -38,3 +42,21 @@ def outside_data():
     if not os.environ.get("K3JAX_TEST_DATA"):
         pytest.skip("K3JAX_TEST_DATA is not set; see docs/development.md")
     return Path(os.environ["K3JAX_TEST_DATA"])
+
+
+@pytest.fixture(scope="module")
+def backend():
+    """Real sandboxes."""
+    if sys.platform != "linux":
+        pytest.skip("bubblewrap needs Linux")
+    backend = LocalBackend()
+    yield backend
+    backend.close()
+
+
+@pytest.fixture
+def mcp(tmp_path):
+    entry = {"command": sys.executable, "args": [f"{Path(__file__).parent}/agents/mcp_server.py"]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"sums": entry}}))
+    with McpServers(tmp_path / "mcp.json") as servers:
+        yield servers

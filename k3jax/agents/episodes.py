@@ -77,6 +77,10 @@ def run_episode(
                 trajectory.score = task.hidden(sandbox).score
     except UserError as error:
         trajectory.error = str(error)
+    except Exception as error:
+        if not (place := harness.place_of(error)):
+            raise
+        trajectory.error = f"A harness's module crashed at {place} with {error!r:.200}."
     trajectory.turns = len(episode.replies)
     trajectory.tokens = sum(reply.tokens for reply in episode.replies)
     trajectory.thinking_tokens = sum(reply.thinking_tokens for reply in episode.replies)

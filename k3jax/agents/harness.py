@@ -9,7 +9,7 @@ from pathlib import Path
 
 from k3jax.agents.agent import Agent, Module
 from k3jax.agents.modules import context, discovery, interfaces, memory, prompts, skills, subagents
-from k3jax.errors import UserError, require, users_code
+from k3jax.errors import UserError, require, users_code, where_in
 
 
 def _nothing(agent: Agent) -> None:
@@ -65,6 +65,11 @@ class Harness:
         own = [f"{k}={x}" for k, x in vars(self).items() if x != getattr(Harness, k)]
         return "+".join(own) or "tools=shell"
 
+    def place_of(self, error: BaseException) -> str | None:
+        """Where it passed through a user's module, if it did."""
+        paths = (_path_of(choice) for choice in vars(self).values() if ":" in choice)
+        return next((at for path in paths if (at := where_in(path, error)) != str(path)), None)
+
 
 def draw_harness(mixture: Sequence[str], seed: object) -> Harness:
     """Draws one of the descriptions, and then one of the choices that it leaves for each kind."""
@@ -100,12 +105,16 @@ def _module(kind: str, choice: str) -> Module:
         file,
         f"{kind} must be {' or '.join(MODULES[kind])}, or like mine.py:function, not {choice!r}.",
     )
-    path = Path(file).expanduser().absolute()
+    path = _path_of(choice)
     require(path.is_file(), f"There is no file {file}, for the harness's {kind}.")
     module = _names_in(path).get(name)
     if not callable(module):
         raise UserError(f"{file} has no function {name}.")
     return module
+
+
+def _path_of(choice: str) -> Path:
+    return Path(choice.rpartition(":")[0]).expanduser().absolute()
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any, Self
 
@@ -65,7 +66,10 @@ class McpServers:
         require(not entry.get("headers"), f"{path}: headers cannot be sent to {name}; use a proxy.")
         try:
             options = {key: entry[key] for key in ("command", "args", "env", "cwd") if key in entry}
-            server = entry.get("url") or self._mcp.StdioServerParameters(**options)
+            # The SDK's default for its log is sys.stderr, which in a notebook is no real file.
+            server = entry.get("url") or self._mcp.stdio_client(
+                self._mcp.StdioServerParameters(**options), errlog=sys.__stderr__
+            )
             client = self._mcp.Client(server, read_timeout_seconds=CALL_SECONDS, cache=None)
             connection = self._portal.wrap_async_context_manager(client)
             self._clients[name] = self._held.enter_context(connection)

@@ -11,7 +11,6 @@ from k3jax.errors import require
 from k3jax.text.messages import Message
 
 _JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
-_ACCEPTED = {"string": [str], "integer": [int], "number": [int, float], "boolean": [bool]}
 
 
 class ToolError(Exception):
@@ -60,7 +59,8 @@ def tool(function: Callable[..., str], name: str | None = None) -> Tool:
         if not set(required) <= given.keys() <= kinds.keys():
             raise ToolError(f"{name} takes {', '.join(kinds) or 'no arguments'}.")
         for key, value in given.items():
-            if type(value) not in _ACCEPTED[kinds[key]]:
+            kind = _JSON_TYPES.get(type(value))
+            if kind != kinds[key] and (kind, kinds[key]) != ("integer", "number"):
                 raise ToolError(f"{key} must be of type {kinds[key]}.")
         return str(function(**given))
 

@@ -3,11 +3,10 @@
 import contextlib
 import dataclasses
 import numbers
-import traceback
 from typing import Any, NamedTuple
 
 from k3jax.agents.sandboxes.protocol import FileError, Sandbox, SandboxError
-from k3jax.errors import UserError
+from k3jax.errors import UserError, where_in
 
 
 class VerifierError(UserError):
@@ -37,16 +36,14 @@ class Verifier:
             names: dict[str, Any] = {"__name__": __name__, "__file__": self.path}
             try:
                 exec(compile(self.source, self.path, "exec"), names)
-                returned = names["verify"](fork) if "verify" in names else None
+                returned: Any = names["verify"](fork) if "verify" in names else None
             except FileError as error:  # The agent's doing: a file that should be there is not.
                 return Verdict(0.0, str(error))
             except SandboxError:
                 raise
             except (Exception, SystemExit) as error:  # The user's own code.
-                frames = traceback.extract_tb(error.__traceback__)
-                line = [frame.lineno for frame in frames if frame.filename == self.path][-1]
                 raise VerifierError(
-                    f"The verifier {self.path} crashed at line {line} with {error!r:.200}; mend it."
+                    f"A verifier crashed at {where_in(self.path, error)} with {error!r:.200}."
                 ) from error
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         score, feedback = returned if is_pair else (returned, "")

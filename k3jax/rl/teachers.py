@@ -15,7 +15,7 @@ from k3jax.rl.sampler import chat_options
 from k3jax.rl.samples import Sample, pack_samples
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.compiling import micro_batch_layout
-from k3jax.training.config import TrainConfig, split_teacher
+from k3jax.training.config import split_teacher
 from k3jax.training.job import Job
 from k3jax.training.step import token_logprobs
 
@@ -52,8 +52,8 @@ class Teachers:
     """They wait in the hosts' memory, and come to the devices one at a time."""
 
     def __init__(self, job: Job):
-        self._config: TrainConfig = job.config
-        self._tokenizer, self._models = job.tokenizer, {}
+        self._config, self._tokenizer = job.config, job.tokenizer
+        self._models: dict[str, Model] = {}
         for source in dict(map(split_teacher, job.config.rl.teachers)).values():
             size = Checkpoint(source).config.vocab_size or 0
             own = load_tokenizer(source) if find_tokenizer(source) else job.tokenizer
@@ -87,7 +87,7 @@ class Teachers:
             for x, at in zip(samples, kept, strict=True)
         ]
         results = [np.zeros(len(sample.ids), np.float32) for sample in samples]
-        for batch, _, places in pack_samples(shown, *layout.shape, seed=0):
+        for batch, _, places in pack_samples(shown, layout.shape[0], layout.shape[1], seed=0):
             inputs = {name: batch[name] for name in ("tokens", "targets", "segment_ids")}
             logprobs = to_host(_logprobs(model, batch_from_host(inputs, layout)))
             for index, place in places.items():

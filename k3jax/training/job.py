@@ -148,11 +148,12 @@ def _read_job(config: TrainConfig, run: RunFolder) -> Job:
             stores[split].manifest["sha256"] == manifest["data"].get(split),
             f"{pattern} holds other tokens here than on the first process; give all the same data.",
         )
+    rows: tuple[Rows | None, Rows | None] = rows_of(stores, config.data) if stores else (None, None)
     return Job(
         config,
         from_dict(ModelConfig, manifest["model"], "model."),
         tokenizer,
-        *(rows_of(stores, config.data) if stores else (None, None)),
+        *rows,
         run.latest_step() or 0,
         present_stage(manifest),
     )

@@ -24,7 +24,8 @@ def _read(agent: Agent, path: str, first_line: int = 1, numbered: bool = False) 
 
 
 def _write(agent: Agent, path: str, text: str, append: bool = False) -> str:
-    before = agent.sandbox.read(path) if append else b""
+    exists = append and not agent.sandbox.run(f"test -e {shlex.quote(path)}").exit_code
+    before = agent.sandbox.read(path) if exists else b""
     agent.sandbox.write(path, before + text.encode(errors="replace"))
     return "Saved."
 

@@ -101,10 +101,11 @@ class LocalBackend:
 
     def copy(self, source: Path) -> Path:
         target = self._new_folder()
-        mounts = ["--ro-bind", str(source), "/from", "--bind", str(target), "/to"]
+        mounts = ["--proc", "/proc", "--ro-bind", str(source), "/from", "--bind", str(target), "/to"]
         # The capability reaches only the sandbox's own files, some of which it may have locked.
         mounts += ["--cap-add", "CAP_DAC_OVERRIDE"]
-        done = self.confined(mounts, "exec cp -a /from/. /to", b"", b"", COPY_SECONDS, 1000)
+        script = "exec cp -RP --preserve=mode,timestamps,links /from/. /to"
+        done = self.confined(mounts, script, b"", b"", COPY_SECONDS, 1000)
         if done.exit_code:
             _delete(target)
             cause = "it took too long" if done.timed_out else done.head.decode(errors="replace")
