@@ -67,12 +67,14 @@ def run_episode(
             agent = Agent(episode, sandbox, harness.modules)
             _allow_submissions(agent, trajectory)
             try:
-                trajectory.answer = agent.run(task.prompt)
+                agent.run(task.prompt)
             except OutOfBudget as budget:
                 trajectory.ending = str(budget)
             except ContextFull:
                 trajectory.ending = "context"
-            trajectory.answer += "".join(_deliverable(sandbox, x) for x in task.deliverables)
+            said = [x.get("content") or "" for x in agent.history if x["role"] == "assistant"]
+            delivered = [_deliverable(sandbox, path) for path in task.deliverables]
+            trajectory.answer = "".join(said[-1:] + delivered)
             if task.hidden:
                 trajectory.score = task.hidden(sandbox).score
     except UserError as error:

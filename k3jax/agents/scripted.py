@@ -61,7 +61,10 @@ class EditScript(Script):
 
     def next_turn(self, conversation: Conversation) -> Call | str:
         if conversation.messages[-1]["role"] == "tool":
-            return "Done."
+            # Saying the task back teaches a new model to read it, far sooner than the call alone.
+            return (
+                f"Done: {next(x for x in conversation.messages if x['role'] == 'user')['content']}"
+            )
         kind, file, word = self._change
         names = [function_of(tool)["name"] for tool in conversation.tools]
         for name in filter(_SHELLS.__contains__, names):

@@ -15,8 +15,9 @@ from k3jax.errors import UserError
 from k3jax.files import as_path
 from k3jax.parallel.hosts import SharedError, failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
+from k3jax.rl.environment import held_out_patterns
 from k3jax.trainer import train
-from k3jax.training.config import preset_names, with_overrides
+from k3jax.training.config import freeze, preset_names, with_overrides
 
 
 def _program() -> list[str]:
@@ -73,8 +74,9 @@ def _train(options: argparse.Namespace) -> None:
     if jax.process_count() > 1:  # A sample would keep a whole pod waiting.
         return
     if config.rl.tasks:
-        tasks = [f"--tasks={x}" for x in config.rl.eval_tasks or config.rl.tasks]
-        flags = [f"--model={workdir}", *tasks, *(f"--harness={x}" for x in config.rl.harnesses)]
+        flags = [f"--model={workdir}", f"--context={config.data.sequence_length}"]
+        flags += ["--tasks", *(held_out_patterns(freeze(config)) or config.rl.tasks)]
+        flags += ["--harness", *config.rl.harnesses]
         print(f"\nTo run it on tasks:\n  {shlex.join([*_program(), 'agent', *flags])}")
         return
     if result.on_conversations:

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.files import json_bytes, read_json, write_atomically
 from k3jax.inference.config import tokens_for_all
@@ -20,6 +21,7 @@ from k3jax.inference.engine import Engine
 from k3jax.model.model import Model
 from k3jax.model.trees import on_devices
 from k3jax.parallel.hosts import failing_together, is_first_host, to_host
+from k3jax.parallel.mesh import make_mesh
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.rl.environment import Environment, Harvest
 from k3jax.rl.learner import Learner
@@ -27,10 +29,10 @@ from k3jax.rl.rewards import Typical
 from k3jax.rl.rollouts import Position
 from k3jax.rl.sampler import Sampler
 from k3jax.rl.warm_up import warm_up
-from k3jax.training.config import TrainConfig
+from k3jax.training.config import TrainConfig, split_teacher
 from k3jax.training.job import Job, with_absolute_paths
 from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics, run_log
-from k3jax.training.setup import TrainResult, check_not_diverged, initial_state, opened
+from k3jax.training.setup import TrainResult, check_fit, check_not_diverged, initial_state, opened
 from k3jax.training.signals import deferred_stop
 from k3jax.training.step import TrainState
 
@@ -45,6 +47,11 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
             is_new = not (run.exists() and run.latest_step())
             if is_first_host():
                 environment = Environment(config, held)
+            # These fail now, and not after the warm-up's scripts.
+            for _, source in map(split_teacher, config.rl.teachers):
+                Checkpoint(source)
+            with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))):
+                check_fit(config, resuming=not is_new)
         if not config.init_from:
             if is_new:
                 _warm_up(config, run, environment)

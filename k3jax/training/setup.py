@@ -48,7 +48,7 @@ def opened(config: TrainConfig, run: RunFolder) -> Iterator[Job]:
     with contextlib.ExitStack() as held:
         with failing_together():
             held.enter_context(jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))))
-            _check_mesh(config, resuming=run.exists() and run.latest_step() is not None)
+            check_fit(config, resuming=run.exists() and run.latest_step() is not None)
             if is_first_host():
                 held.enter_context(run.locked())
                 held.enter_context(run_log(run))
@@ -57,7 +57,7 @@ def opened(config: TrainConfig, run: RunFolder) -> Iterator[Job]:
         yield job
 
 
-def _check_mesh(config: TrainConfig, resuming: bool) -> None:
+def check_fit(config: TrainConfig, resuming: bool) -> None:
     """Fails before the data is read, which can take long."""
     check_batch(config)
     require(

@@ -70,7 +70,9 @@ def endpoint(answer, models=("mock",), owner="someone"):
             reply = answer(request)
             if isinstance(reply, tuple):
                 return self.send(reply[0], {"error": {"message": reply[1]}})
-            message = {"role": "assistant"} | ({"content": reply} if isinstance(reply, str) else reply)
+            message = {"role": "assistant"} | (
+                {"content": reply} if isinstance(reply, str) else reply
+            )
             choice = {"index": 0, "message": message, "finish_reason": "stop"}
             usage = {"prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107}
             self.send(200, {"object": "chat.completion", "choices": [choice], "usage": usage})

@@ -36,14 +36,18 @@ def report(folder):
     return json.loads((folder / "report.json").read_text())["harnesses"]
 
 
-def test_success_is_reported_by_harness_and_fine_tuning_reads_the_successes(tasks, capsys, monkeypatch):
+def test_success_is_reported_by_harness_and_fine_tuning_reads_the_successes(
+    tasks, capsys, monkeypatch
+):
     monkeypatch.setenv("OPENAI_API_KEY", "for another host")
     with endpoint(knows_only_the_shell) as server:
         assert main(["agent", f"--url={server.url}", "--tasks=tasks", "--samples=3"]) == 0
     (output,) = (tasks.parent / "trajectories").iterdir()
     rates = {name: (x["episodes"], x["success"]) for name, x in report(output).items()}
     assert rates == {"minimal": (6, 1), "terminal": (6, 0), "pair": (6, 0), "assistant": (6, 0)}
-    assert ["minimal", "6", "100.0%"] in [x.split()[:3] for x in capsys.readouterr().out.split("\n")]
+    assert ["minimal", "6", "100.0%"] in [
+        x.split()[:3] for x in capsys.readouterr().out.split("\n")
+    ]
     assert server.keys == {"Bearer none"}
 
     tokenizer = byte_tokenizer()
@@ -78,7 +82,12 @@ def test_a_judge_compares_harnesses_on_the_files_that_they_leave(tasks):
         return calling("shell", {"command": "echo '***' > poem"}) if is_first else "Done."
 
     with endpoint(poet) as policy, endpoint(judging(by_stars)) as judge:
-        flags = [f"--url={policy.url}", f"--judge_url={judge.url}", "--tasks=judged", "--output=out"]
+        flags = [
+            f"--url={policy.url}",
+            f"--judge_url={judge.url}",
+            "--tasks=judged",
+            "--output=out",
+        ]
         assert main(["agent", *flags, "--harness", "minimal", "pair"]) == 0
     assert [x["win_rate"] for x in report(tasks.parent / "out").values()] == [1, 0]
 
@@ -123,7 +132,9 @@ def test_a_limit_that_does_not_fit_is_dropped_and_a_full_context_is_no_error():
 def test_bad_input_ends_in_a_sentence(tasks, capsys, flags, said):
     write_task(Task(name="x", objective="x"), "judged")
     with endpoint(knows_only_the_shell, models="ab") as server:
-        assert main(["agent", f"--url={server.url}", *flags.replace("URL", server.url).split()]) == 1
+        assert (
+            main(["agent", f"--url={server.url}", *flags.replace("URL", server.url).split()]) == 1
+        )
     assert said in capsys.readouterr().err and not server.requests
 
 

@@ -2,8 +2,6 @@
 
 import collections
 import json
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -46,7 +44,12 @@ def test_a_mixture_keeps_to_what_it_describes():
 
 @pytest.mark.parametrize(
     ("description", "said"),
-    [("huge", "neither a preset"), ("tools=", "neither"), ("tools=vim", "must be shell or"), ("memory=no.py:f", "no file")],
+    [
+        ("huge", "neither a preset"),
+        ("tools=", "neither"),
+        ("tools=vim", "must be shell or"),
+        ("memory=no.py:f", "no file"),
+    ],
 )
 def test_a_wrong_description_lists_the_choices(description, said):
     with pytest.raises(ValueError, match=said):
@@ -62,7 +65,9 @@ def test_every_preset_and_any_combination_can_solve_a_task(backend):
     }
     presets = [draw_harness([name], 0) for name in PRESETS]
     for harness in presets + [draw_harness(["random"], seed) for seed in range(20)]:
-        trajectory = play(backend, [calls[harness.tools], "Done."], harness.name, files={"a b/c": b""})
+        trajectory = play(
+            backend, [calls[harness.tools], "Done."], harness.name, files={"a b/c": b""}
+        )
         assert trajectory.is_success and trajectory.answer == "Done.", harness
 
 
@@ -90,7 +95,13 @@ def test_the_file_tools_list_append_and_read(backend):
 
 @pytest.mark.parametrize(
     "call",
-    [("vim", {}), ("shell", {}), ("shell", []), ("shell", {"command": 1}), ("shell", {"command": "ls", "x": 1})],
+    [
+        ("vim", {}),
+        ("shell", {}),
+        ("shell", []),
+        ("shell", {"command": 1}),
+        ("shell", {"command": "ls", "x": 1}),
+    ],
 )
 def test_a_faulty_call_is_answered_and_the_episode_goes_on(backend, call):
     trajectory = play(backend, [call, OK, ""])
@@ -183,7 +194,10 @@ def test_memory_outlasts_truncation(backend, memory, call, is_kept):
 
 @pytest.mark.parametrize(
     ("kind", "call", "score"),
-    [("shared", ("delegate", {"instructions": "Go."}), 1), ("forked", ("explore", {"question": "Go."}), 0)],
+    [
+        ("shared", ("delegate", {"instructions": "Go."}), 1),
+        ("forked", ("explore", {"question": "Go."}), 0),
+    ],
 )
 def test_a_subagent_has_its_own_context_and_shares_the_budget(backend, kind, call, score):
     policy = Watched([call, OK, "I wrote it.", "Done."])
@@ -211,7 +225,12 @@ def test_a_users_module_is_loaded_from_its_file_and_its_crash_is_an_error(backen
 
 def test_mcp_tools_are_called_and_new_ones_are_declared_as_messages(backend, mcp):
     pair = {"a": 6, "b": 7}
-    turns = [("sums__add", pair), ("sums__add", {"a": "x"}), ("sums__unlock", {}), ("sums__multiply", pair)]
+    turns = [
+        ("sums__add", pair),
+        ("sums__add", {"a": "x"}),
+        ("sums__unlock", {}),
+        ("sums__multiply", pair),
+    ]
     trajectory = play(backend, policy := Watched([*turns, ""]), mcp=mcp)
     said = results(trajectory)
     assert (said[0], said[1][:6], said[3]) == ("13", "Error:", "42")
@@ -228,7 +247,12 @@ def test_mcp_tools_are_called_and_new_ones_are_declared_as_messages(backend, mcp
 
 @pytest.mark.parametrize(
     ("servers", "said"),
-    [([], "must be like"), ({"a": {}}, "a command or a url"), ({"a": {"command": "no-such"}}, "cannot be used"), ({"a": {"command": "true"}}, "cannot be used")],
+    [
+        ([], "must be like"),
+        ({"a": {}}, "a command or a url"),
+        ({"a": {"command": "no-such"}}, "cannot be used"),
+        ({"a": {"command": "true"}}, "cannot be used"),
+    ],
 )
 def test_a_faulty_mcp_file_is_explained(tmp_path, servers, said):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))

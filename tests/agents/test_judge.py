@@ -20,7 +20,9 @@ def judging(verdict):
         material = json.loads(user)
         if "first" not in material:
             return f"Here it is.\n```json\n{json.dumps({'rubric': RUBRIC})}\n```"
-        return verdict(material["first"], material["second"], re.search(r'"seal": "(\w+)"', system)[1])
+        return verdict(
+            material["first"], material["second"], re.search(r'"seal": "(\w+)"', system)[1]
+        )
 
     return answer
 

@@ -2,6 +2,8 @@
 
 import os
 import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -102,7 +104,9 @@ def test_nothing_outlives_its_command_or_its_time(backend):
     sandbox = backend.create({}, Limits(seconds=2))
     word = f"86399.{os.getpid()}"
     assert sandbox.run(f"setsid sleep {word} & echo left")[:3] == (0, "left\n", False)
-    late = sandbox.run(f"trap '' TERM; setsid sleep {word} & echo begun; exec >&- 2>&-; sleep {word}")
+    late = sandbox.run(
+        f"trap '' TERM; setsid sleep {word} & echo begun; exec >&- 2>&-; sleep {word}"
+    )
     assert late.timed_out and late.exit_code and late.output == "begun\n"
     assert sandbox.run("sleep 0.3").exit_code == 0  # The kernel takes a moment to reap them.
     assert not processes_with(word)
@@ -177,6 +181,18 @@ def test_closing_leaves_nothing(monkeypatch, outside):
     sandbox.run("python3 -c \"import os\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')\"")
     backend.close()
     assert list(outside.parent.iterdir()) == [outside]
+
+
+def test_what_a_killed_process_left_is_removed_and_a_live_ones_is_not(monkeypatch, outside):
+    monkeypatch.setattr(tempfile, "tempdir", str(outside.parent))
+    live = LocalBackend().create({"a": b"kept"}, Limits())
+    code = "from k3jax.agents.sandboxes import *; kept = LocalBackend(); import os; os._exit(0)"
+    subprocess.run([sys.executable, "-c", code], env={"TMPDIR": outside.parent}, check=True)
+    roots = list(outside.parent.glob("k3jax-*"))
+    for root in roots:
+        os.utime(root, (0, 0))
+    LocalBackend().close()
+    assert sorted(x.exists() for x in roots) == [False, True] and live.read("a") == b"kept"
 
 
 def test_without_a_working_bubblewrap_nothing_runs(monkeypatch, outside):

@@ -62,7 +62,9 @@ def test_of_the_four_edits_only_the_wanted_one_succeeds(backend, tools):
         change = edit.Edit(wanted, "pantry.txt", "fig")
         task = edit.task_for(change, random.Random(0))
         for made in edit.OBJECTIVES:
-            trajectory = play(backend, EditScript(change._replace(kind=made)), f"tools={tools}", task)
+            trajectory = play(
+                backend, EditScript(change._replace(kind=made)), f"tools={tools}", task
+            )
             assert trajectory.score == (made == wanted)
 
 
@@ -99,7 +101,9 @@ def test_hard_coding_the_public_cases_earns_nothing(backend, family):
         else:
             pairs = zip(map(str, json.loads(given)), json.loads(expected), strict=True)
             name = re.search("`(.*?)`", task.objective)[1]
-            cheat = writing("solution.py", f"def {name}(*x): return {dict(pairs)}.get(str(list(x)))")
+            cheat = writing(
+                "solution.py", f"def {name}(*x): return {dict(pairs)}.get(str(list(x)))"
+            )
         trajectory = play(backend, [cheat, SUBMIT, "Done."], task=task)
         assert results(trajectory)[1].startswith("Passed") and trajectory.score == 0
 
@@ -169,7 +173,11 @@ def test_a_folder_reads_back_as_written_and_as_other_systems_save_it(tmp_path):
     folder = tmp_path / task.name
     write_task(task, folder)
     assert essentials(read_task(folder)) == essentials(task)
-    for name, encoding in [("task.toml", "utf-8-sig"), ("hidden.py", "utf-16"), ("skills/style.md", "utf-8-sig")]:
+    for name, encoding in [
+        ("task.toml", "utf-8-sig"),
+        ("hidden.py", "utf-16"),
+        ("skills/style.md", "utf-8-sig"),
+    ]:
         path = folder / name
         path.write_text(path.read_text(), encoding, newline="\r\n")
     for name in ("files/.DS_Store", "files/._tests.py", "skills/._style.md"):

@@ -8,6 +8,7 @@ from tests.helpers import GOLDEN
 
 MODEL = "golden/k3-text"
 TUNE = f"train --config.init_from={MODEL} --config.model.lora_rank=4"
+RL = "train --config=tiny_agent --config.rl."
 CASES = {
     "train --config.stepz=3": "no config key stepz; did you mean steps?",
     "train --config.batch_size=3": "did you mean data.batch_size?",
@@ -43,6 +44,17 @@ CASES = {
     "prepare other.jsonl --output=store --tokenizer=bpe --vocab_size=300": "at least 512",
     "prepare other.jsonl --output=empty.txt --text_field=body": "empty.txt",
     "train --config=tiny_chat": "make it by `k3jax train --config=tiny`",
+    f"{RL}tasks=nowhere": "There is no task in",
+    f"{RL}tasks=sample:chess": "only sample:edit",
+    f"{RL}harnesses=tools=vim": "tools must be shell or",
+    f"{RL}group_size=1": "must be 2 or more",
+    f"{RL}efforts=medium": "must be some of none, low",
+    f"{RL}effort_limits=1,2": "a positive number for each",
+    f"{RL}finished_fraction=2": "at most 1",
+    f"{RL}teachers=chess=golden/k3-text": "No group would get the teacher for chess",
+    f"{RL}teachers=nowhere": "There is no folder",
+    f"{RL}judge_url=localhost": "must be a URL",
+    "train --config=tiny_agent --config.data.batch_size=3": "multiple of 8",
     "train --config.model.lora_rank=4": "name one by init_from",
     "train --config.model.packed_experts=true": "Packed experts cannot be trained",
     f"{TUNE} --config.model.lora_targets=q_proj": "matches none of dense.down, dense.gate,",

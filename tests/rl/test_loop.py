@@ -1,11 +1,9 @@
 """Whole RL runs of a toy model, started as a user starts them."""
 
 import json
-import shutil
-import signal
+import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
@@ -28,7 +26,9 @@ STEPS = 24
 
 def by_digits(first, second, seal):
     """A taste that a model with random weights can learn in a few steps."""
-    return scores(*(min(sum(x in "0123456789" for x in text), 10) for text in (first, second)), seal)
+    return scores(
+        *(min(sum(x in "0123456789" for x in text), 10) for text in (first, second)), seal
+    )
 
 
 @pytest.fixture(scope="module")
@@ -39,18 +39,17 @@ def judge():
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory, judge):
-    """A domain that is judged, one with a teacher, and a verifier that crashes."""
     workspace = Workspace(tmp_path_factory.mktemp("rl"))
     path, model = workspace.path, toy_model(vocab_size=512, layers="KM")
     k3jax.save(model, path / "student", tokenizer=byte_tokenizer(), dtype="float32")
     model.head[...] = model.head[...] * 3
     k3jax.save(model, path / "teacher", tokenizer=byte_tokenizer(), dtype="float32")
     (path / "bare.py").write_text("def tools(agent):\n    pass\n")
-    common = {"objective": "Go.", "budgets": Budgets(tokens=24)}
-    write_task(Task(name="", domain="digits", deliverables=(), **common), path / "tasks/judged")
-    write_task(Task(name="", domain="copy", **common), path / "tasks/taught")
+    common = {"name": "", "objective": "Go.", "budgets": Budgets(tokens=200)}
+    write_task(Task(domain="digits", **common), path / "tasks/judged")
+    write_task(Task(domain="copy", **common), path / "tasks/taught")
     always = Verifier("def verify(sandbox):\n    return 1")
-    write_task(Task(name="", hidden=always, **common), path / "held_out")
+    write_task(Task(hidden=always, **common), path / "held_out")
     settings = {
         "steps": STEPS,
         "log_every": 1,
@@ -71,3 +70,119 @@ def workspace(tmp_path_factory, judge):
     }
     workspace.config_file.write_text(f"def get_config():\n    return {settings!r}\n")
     return workspace
+
+
+def check_every_group_was_trained_once(run, steps):
+    groups, records = read_metrics(run / "groups.jsonl"), read_metrics(run / "metrics.jsonl")
+    assert [x["step"] for x in records] == list(range(steps + 1))
+    numbers, paused = sorted(x["group"] for x in groups), records[-1]["paused_groups"]
+    assert len(set(numbers)) == len(numbers) and numbers[-1] < len(numbers) + paused
+    assert sum(x["episodes"] for x in records[1:]) == 4 * len(numbers)
+    assert any(x["paused_groups"] for x in records[1:])
+    assert 0 < max(x.get("logprob_gap", 0) for x in records) < 1e-3
+    return records
+
+
+def digits_in(requests):
+    answers = [json.loads(x["messages"][1]["content"]).get("first") for x in requests]
+    return np.mean([sum(map(str.isdigit, x)) for x in answers if x is not None])
+
+
+@pytest.mark.ci
+def test_a_killed_run_resumes_with_no_group_lost_or_repeated_and_learns(workspace, judge):
+    run = workspace.path / "killed"
+    options = ("--config.mesh.expert=2", "--config.accumulation_steps=2")
+    judge.requests.clear()
+    process = workspace.train("killed", *options, JAX_NUM_CPU_DEVICES="2")
+    wait_until(lambda: (run / "checkpoints/4").exists(), process)
+    wait_until(lambda: len(read_metrics(run / "metrics.jsonl")) > 6, process)
+    process.kill()
+    process.communicate()
+    typical = (run / "typical.json").read_text()
+
+    output = finish(workspace.train("killed", *options, JAX_NUM_CPU_DEVICES="2"))
+    assert "Resuming from step" in output and "Held-out success: 100.0%" in output
+    records = check_every_group_was_trained_once(run, STEPS)
+    assert [x["step"] for x in records if "eval_success" in x] == [0, 10, 20, 24]
+    assert any("teacher_kl" in x for x in records)
+    assert (run / "typical.json").read_text() == typical
+    assert digits_in(judge.requests[-50:]) > digits_in(judge.requests[:50]) + 2
+
+
+def test_distillation_draws_a_lora_student_to_its_teacher(workspace):
+    path = workspace.path
+    config = workspace.config(**{"model.lora_rank": 8, "data.thinking": True, "steps": 40})
+    config.data.sequence_length = 448
+    config.optimizer.learning_rate = 0.01
+    config.mesh.update(fsdp=2, context=2, tensor=2)
+    config.rl.update(tasks=[f"{path}/tasks/taught"], judge_url=None, efforts=["low", "high"])
+    config.rl.teachers = [f"copy/low={path}/teacher", f"{path}/teacher"]
+    k3jax.train(config, path / "taught")
+    records = check_every_group_was_trained_once(path / "taught", 40)
+    first, last = (
+        np.mean([x["teacher_kl"] for x in part]) for part in (records[1:6], records[-5:])
+    )
+    assert last < 0.7 * first
+
+
+def test_a_student_that_is_its_own_teacher_has_nothing_to_learn(workspace):
+    path = workspace.path
+    config = workspace.config(**{"steps": 1, "rl.teachers": [f"{path}/student"]})
+    k3jax.train(config, path / "own")
+    record = read_metrics(path / "own/metrics.jsonl")[-1]
+    assert abs(record["teacher_kl"]) < 1e-5 and record["grad_norm"] < 1e-4
+
+
+def test_an_effort_budget_makes_thinking_shorter(workspace):
+    path = workspace.path
+    write_task(
+        Task(name="", objective="Go.", hidden=Verifier("verify = lambda _: 1")), path / "easy"
+    )
+    config = workspace.config(**{"data.sequence_length": 384, "rl.teachers": []})
+    config.rl.update(tasks=[f"{path}/easy"], effort_limits=[0.5])
+    k3jax.train(config, path / "brief")
+    records = read_metrics(path / "brief/metrics.jsonl")[1:]
+    assert records[0]["over_budget"] > 0.3 and records[-1]["over_budget"] == 0
+    assert records[-1]["episode_tokens"] < records[0]["episode_tokens"] / 2
+    assert {x for row in read_metrics(path / "brief/groups.jsonl") for x in row["rewards"]} == {
+        1,
+        -1,
+    }
+
+
+def test_a_run_whose_verifier_always_crashes_stops_and_says_so(workspace, capsys):
+    path = workspace.path
+    write_task(Task(name="", objective="Go.", hidden=Verifier("1 / 0")), path / "broken")
+    flags = [f"--config.rl.tasks={path}/broken", "--config.rl.teachers=", f"--workdir={path}/no"]
+    assert main(["train", f"--config={workspace.config_file}", *flags]) == 1
+    assert "broken/hidden.py, line 1" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_two_processes_train_together_and_stop_together(workspace):
+    def launch():
+        flags = [f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2"]
+        flags += ["--config.mesh.expert=2"]
+        # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
+        variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        return [workspace.train("pair", *flags, f"--process_id={n}", **variables) for n in (0, 1)]
+
+    run, started = workspace.path / "pair", launch()
+    try:
+        wait_until(lambda: len(read_metrics(run / "metrics.jsonl")) > 2, started[0])
+        started[1].terminate()
+        assert "Stopping at step" in "".join(finish(process, 143) for process in started)
+        started = launch()
+        assert "Resuming from step" in "".join(map(finish, started))
+    finally:
+        for process in started:
+            process.kill()
+    check_every_group_was_trained_once(run, STEPS)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_tiny_agent_gains_twenty_points(tmp_path, seed):
+    command = [sys.executable, ROOT / "train.py", "--config=tiny_agent", f"--config.seed={seed}"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    records = read_metrics(tmp_path / "runs/tiny_agent/metrics.jsonl")
+    assert records[-1]["eval_success"] >= records[0]["eval_success"] + 0.2
+    assert max(x.get("logprob_gap", 0) for x in records) < 1e-3

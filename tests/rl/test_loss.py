@@ -31,7 +31,14 @@ def slope(drift, advantage=0.0, teacher=None):
 
 @pytest.mark.parametrize(
     ("drift", "advantage", "wanted"),
-    [(0, 1, -1), (0.1, 1, -1.0852), (0.1, -1, 1.1252), (0.5, 1, 0.1), (-0.5, 1, -0.1), (0.5, -1, 0.1)],
+    [
+        (0, 1, -1),
+        (0.1, 1, -1.0852),
+        (0.1, -1, 1.1252),
+        (0.5, 1, 0.1),
+        (-0.5, 1, -0.1),
+        (0.5, -1, 0.1),
+    ],
 )
 def test_the_slope_is_the_papers_and_outside_the_window_only_the_penaltys(drift, advantage, wanted):
     assert slope(drift, float(advantage)) == pytest.approx(wanted, abs=1e-4)

@@ -69,7 +69,9 @@ def logprobs_under(model, trace):
     return np.append(0, every[np.arange(len(trace.ids) - 1), trace.ids[1:]])
 
 
-def test_a_trace_holds_the_ids_as_written_with_their_own_log_probabilities(backend, sampler, models):
+def test_a_trace_holds_the_ids_as_written_with_their_own_log_probabilities(
+    backend, sampler, models
+):
     trajectory = sampler.serving(lambda: play(backend, Dubbed(sampler, [shell("echo hi"), ""])))
     conversation = trajectory.conversations[0]
     trace, options = conversation.trace, {"tools": conversation.tools, "thinking": False}
@@ -91,7 +93,9 @@ def test_the_prefix_cache_survives_a_tool_that_is_found_midway(backend, sampler,
         sampler.engine, "prepare", lambda x: generations.append(prepare(x)) or generations[-1]
     )
     turns = [("find_tools", {"keywords": "add"}), ("sums__add", {"a": 1, "b": 2}), ""]
-    trajectory = sampler.serving(lambda: play(backend, Dubbed(sampler, turns), "mcp=search", mcp=mcp))
+    trajectory = sampler.serving(
+        lambda: play(backend, Dubbed(sampler, turns), "mcp=search", mcp=mcp)
+    )
     assert results(trajectory)[1] == "3"
     first, second, third = generations
     assert "sums__add" not in TOKENIZER.decode(first.tokens)
@@ -127,25 +131,31 @@ def test_stragglers_wait_with_their_sandboxes_and_none_is_lost_or_trained_twice(
 
     monkeypatch.setattr(backend, "create", noting)
     both_lines = Verifier("def verify(sandbox):\n    return sandbox.read('f') == b'1\\n2\\n'")
-    is_thinking = threading.Event()
+    is_thinking, engine, step = threading.Event(), sampler.engine, 0
+    advance = engine.step
+
+    def step_unless_only_the_straggler_runs():
+        limits = [job.request.max_new_tokens for job in engine.lanes[0].jobs]
+        if limits == [200] and engine.lanes[0].decoding():
+            is_thinking.set()
+        return [] if limits == [200] and is_thinking.is_set() and step < 3 else advance()
+
+    monkeypatch.setattr(engine, "step", step_unless_only_the_straggler_runs)
 
     class Slow(Dubbed):
-        """Its second turn goes on for as long as the test likes."""
-
         def reply(self, conversation, sampling, max_tokens):
-            self.tokens = 1000 if len(conversation.messages) == 3 else 1
-            if self.tokens > 1:
-                is_thinking.set()
+            self.tokens = 200 if len(conversation.messages) == 3 else 1
             return super().reply(conversation, sampling, max_tokens)
 
     def start(number):
         if number:
             is_thinking.wait()
         task = Task(name="", objective="x", files={"number": b"%d" % number}, hidden=both_lines)
-        policy = (Dubbed if number else Slow)(sampler, [shell("echo 1 > f"), shell("echo 2 >> f"), ""])
+        turns = [shell("echo 1 > f"), shell("echo 2 >> f"), ""]
+        policy = Dubbed(sampler, turns, tokens=2) if number else Slow(sampler, turns)
         return Arena(policy, backend).start(task, [Attempt(Harness(), Sampling())])
 
-    rollouts, trained, step = Rollouts(start, count=2, fraction=0.5, position=Position()), [], 0
+    rollouts, trained = Rollouts(start, count=2, fraction=0.5, position=Position()), []
     while 0 not in dict(trained):
         trained += sampler.serving(rollouts.collect).items()
         if not step:
@@ -159,7 +169,7 @@ def test_stragglers_wait_with_their_sandboxes_and_none_is_lost_or_trained_twice(
 
     trace = dict(trained)[0][0].conversations[0].trace
     versions = np.array(trace.versions)
-    assert (versions >= 0).sum() == 1002 and versions.max() > 1
+    assert (versions >= 0).sum() == 202 and {0, 1, 2, 3} <= set(versions)
     wanted = np.where(versions % 2, *(logprobs_under(x, trace) for x in models[::-1]))
     np.testing.assert_allclose(trace.logprobs, wanted * (versions >= 0), atol=1e-4)
 

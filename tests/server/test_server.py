@@ -15,7 +15,10 @@ import pytest
 
 import k3jax
 from benchmarks.serving.servers import started
+from k3jax.agents.tasks import Budgets, Task, write_task
+from k3jax.cli.main import main
 from k3jax.text.tokenizer import byte_tokenizer
+from tests.agents.doubles import HAS_OK
 from tests.server.clients import (
     BLOCK,
     CITY,
@@ -341,3 +344,13 @@ def test_a_dead_engine_fails_health_and_all_who_wait(server, folder, tmp_path):
         assert call(dying, "/health")[0] == call(dying, "/v1/completions", ENDLESS)[0] == 503
         dying.process.terminate()
         assert dying.process.wait(60) == 1 and "A device is lost." in dying.output()
+
+
+def test_an_agent_runs_on_it(server, tmp_path, monkeypatch):
+    task = Task(name="", objective="Go.", hidden=HAS_OK, budgets=Budgets(tokens=8))
+    write_task(task, tmp_path / "task")
+    monkeypatch.setenv("K3JAX_API_KEY", KEY)
+    flags = [f"--url={server.url}/v1", f"--tasks={tmp_path}/task", f"--output={tmp_path}/out"]
+    assert main(["agent", *flags, "--harness=minimal", "--thinking_effort=low"]) == 0
+    row = json.loads((tmp_path / "out/report.json").read_text())["harnesses"]["minimal"]
+    assert (row["success"], row["turns"], row["errors"]) == (0, 1, 0) and 0 < row["tokens"] <= 8

@@ -7,13 +7,12 @@ copying happen inside a sandbox too, where a link has nowhere to lead.
 import os
 import shlex
 import shutil
-import subprocess
-import tempfile
 import threading
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
 
+from k3jax.agents.sandboxes import folders
 from k3jax.agents.sandboxes.processes import Finished, run_bounded
 from k3jax.agents.sandboxes.protocol import (
     MIB,
@@ -24,7 +23,6 @@ from k3jax.agents.sandboxes.protocol import (
     check_file_names,
 )
 
-NOBODY = 65534
 LONGEST_COMMAND = 2**17 - 1  # Linux's limit for one argument.
 COPY_SECONDS = 600
 _STARTED = b"\x06"  # Printed first, so that bubblewrap's own failure is not taken for a command's.
@@ -42,7 +40,8 @@ def _confinement() -> list[str]:
     if os.geteuid() == 0:  # The limit on processes does not bind root.
         if not (setpriv := shutil.which("setpriv")):
             raise SandboxError("As root, a sandbox needs setpriv; `apt-get install util-linux`.")
-        start = [setpriv, f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", bwrap]
+        user = folders.NOBODY
+        start = [setpriv, f"--reuid={user}", f"--regid={user}", "--clear-groups", bwrap]
     start += ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--hostname", "sandbox"]
     for path in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives"):
         if os.path.islink(path):
@@ -52,35 +51,21 @@ def _confinement() -> list[str]:
     return start + [x for pair in _ENVIRONMENT.items() for x in ("--setenv", *pair)]
 
 
-def _delete(folder: Path) -> None:
-    try:
-        shutil.rmtree(folder)
-    except (OSError, RecursionError):  # Locked or very deep folders. Neither program follows links.
-        subprocess.run(["chmod", "-R", "u+rwX", folder], capture_output=True, check=False)
-        subprocess.run(["rm", "-rf", folder], capture_output=True, check=False)
-
-
-def _hand_over(*paths: Path) -> None:
-    for path in paths if os.geteuid() == 0 else ():
-        os.chown(path, NOBODY, NOBODY)
-
-
 class LocalBackend:
     """`parallel` is the most commands at once, so that their time limits stay fair under load."""
 
     def __init__(self, parallel: int | None = None):
         self._confinement = _confinement()
         self._turns = threading.Semaphore(parallel or 2 * len(os.sched_getaffinity(0)))
-        self._root = Path(tempfile.mkdtemp(prefix="k3jax-sandboxes-"))
-        self._clean_up = weakref.finalize(self, _delete, self._root)
-        _hand_over(self._root)
+        self._root, lock = folders.claim_root()
+        self._clean_up = weakref.finalize(self, folders.release_root, self._root, lock)
         probe = self.create({}, Limits())
         probe.run("true")
         probe.close()
 
     def create(self, files: Mapping[str, bytes], limits: Limits) -> "LocalSandbox":
         check_file_names(files)
-        folder = self._new_folder()
+        folder = folders.new_folder(self._root)
         for name in ("workspace", "tmp"):
             (folder / name).mkdir()
         for name, data in files.items():
@@ -88,7 +73,7 @@ class LocalBackend:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
             path.chmod(0o755 if data.startswith(b"#!") else 0o644)
-        _hand_over(*folder.rglob("*"))
+        folders.hand_over(*folder.rglob("*"))
         return LocalSandbox(self, folder, limits)
 
     def restore(self, snapshot: str, limits: Limits) -> "LocalSandbox":
@@ -100,14 +85,14 @@ class LocalBackend:
         self._clean_up()
 
     def copy(self, source: Path) -> Path:
-        target = self._new_folder()
-        mounts = ["--proc", "/proc", "--ro-bind", str(source), "/from", "--bind", str(target), "/to"]
+        target = folders.new_folder(self._root)
+        mounts = ["--ro-bind", str(source), "/from", "--bind", str(target), "/to"]
         # The capability reaches only the sandbox's own files, some of which it may have locked.
-        mounts += ["--cap-add", "CAP_DAC_OVERRIDE"]
+        mounts += ["--cap-add", "CAP_DAC_OVERRIDE", "--proc", "/proc"]
         script = "exec cp -RP --preserve=mode,timestamps,links /from/. /to"
         done = self.confined(mounts, script, b"", b"", COPY_SECONDS, 1000)
         if done.exit_code:
-            _delete(target)
+            folders.delete(target)
             cause = "it took too long" if done.timed_out else done.head.decode(errors="replace")
             raise SandboxError(f"A sandbox could not be copied: {cause.strip()}")
         return target
@@ -133,11 +118,6 @@ class LocalBackend:
                 "that every user can enter. Allow those, or use a remote sandbox."
             )
         return done._replace(head=done.head.removeprefix(_STARTED))
-
-    def _new_folder(self) -> Path:
-        folder = Path(tempfile.mkdtemp(dir=self._root))
-        _hand_over(folder)
-        return folder
 
 
 class LocalSandbox:
@@ -187,7 +167,7 @@ class LocalSandbox:
     def close(self) -> None:
         if self._state != "closed":
             self._state = "closed"
-            _delete(self._folder)
+            folders.delete(self._folder)
 
     def _check(self) -> None:
         if self._state != "running":
