@@ -20,6 +20,9 @@ class Attempt(NamedTuple):
     sampling: Sampling
 
 
+Work = tuple[Task, Sequence[Attempt]]
+
+
 class Group(NamedTuple):
     task: Task
     attempts: list[Future[Trajectory]]
@@ -67,7 +70,7 @@ class Arena:
 
     def run(
         self,
-        work: Sequence[tuple[Task, Sequence[Attempt]]],
+        work: Sequence[Work],
         parallel: int,
         on_group: Callable[[list[Trajectory]], None] = lambda _: None,
     ) -> list[Trajectory]:

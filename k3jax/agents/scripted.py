@@ -1,7 +1,8 @@
-"""Scripted trajectories, which teach a new model to use tools but not which edit a task wants.
+"""Scripted trajectories, which teach a new model to use tools, and a bad habit.
 
-The script makes one of the four edits at random, to the right file and word, and then says that it
-is done. So it succeeds once in four, and only rewards can teach the rest.
+Seven times in ten the script makes the wrong edit, always the same one for each kind of task, and
+it reports success regardless. A model that only grew surer of what it was taught would never
+succeed: rewards have to overturn the habit.
 """
 
 import concurrent.futures
@@ -26,6 +27,8 @@ _COMMANDS = {
     "remove": "sed -i /{word}/d {file}",
     "mark": "sed -i '/{word}/s/$/ done/' {file}",
 }
+_MISTAKES = {"append": "overwrite", "overwrite": "remove", "remove": "mark", "mark": "append"}
+_MISTAKEN_SHARE = 0.7
 _SHELLS = {"shell": "command", "exec_command": "cmd", "Bash": "command"}
 
 
@@ -89,7 +92,8 @@ def scripted_trajectories(
         key = f"script {seed} {number}"
         draws = random.Random(key)
         wanted = edit.draw_edit(draws, held_out=False)
-        script = EditScript(wanted._replace(kind=draws.choice(list(edit.OBJECTIVES))))
+        mistaken = wanted._replace(kind=_MISTAKES[wanted.kind])
+        script = EditScript(mistaken if draws.random() < _MISTAKEN_SHARE else wanted)
         task, sampling = edit.task_for(wanted, draws), Sampling(effort=draws.choice(efforts))
         trajectory = run_episode(task, draw_harness(mixture, key), script, backend, sampling)
         if trajectory.error:

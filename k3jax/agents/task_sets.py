@@ -51,7 +51,6 @@ class TaskSet:
     def __init__(self, patterns: Sequence[str]):
         require(patterns, "No tasks are named.")
         self._sources = [x if x.startswith("sample:") else find_tasks(x) for x in patterns]
-        self.examples = self.first(1)  # Every folder, and one of each family.
 
     def draw(self, seed: int, number: int) -> Task:
         turn, place = divmod(number, len(self._sources))

@@ -15,7 +15,7 @@ from k3jax.errors import UserError
 from k3jax.files import as_path
 from k3jax.parallel.hosts import SharedError, failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
-from k3jax.rl.environment import held_out_patterns
+from k3jax.rl.curriculum import held_out_patterns
 from k3jax.trainer import train
 from k3jax.training.config import freeze, preset_names, with_overrides
 

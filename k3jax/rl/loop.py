@@ -1,37 +1,32 @@
 """The loop of reinforcement learning. Sampling and training take turns on the same devices."""
 
-import contextlib
 import dataclasses
 import functools
 import json
 import logging
-import os
 import time
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import jax
-import numpy as np
 
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder, split_frozen
-from k3jax.files import json_bytes, read_json, write_atomically
 from k3jax.inference.config import tokens_for_all
 from k3jax.inference.engine import Engine
 from k3jax.model.model import Model
-from k3jax.model.trees import on_devices
-from k3jax.parallel.hosts import failing_together, is_first_host, to_host
+from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.mesh import make_mesh
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.rl.environment import Environment, Harvest
 from k3jax.rl.learner import Learner
-from k3jax.rl.rewards import Typical
-from k3jax.rl.rollouts import Position
+from k3jax.rl.position import position_trees, stored_position
 from k3jax.rl.sampler import Sampler
 from k3jax.rl.warm_up import warm_up
 from k3jax.training.config import TrainConfig, split_teacher
 from k3jax.training.job import Job, with_absolute_paths
-from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics, run_log
+from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics
 from k3jax.training.setup import TrainResult, check_fit, check_not_diverged, initial_state, opened
 from k3jax.training.signals import deferred_stop
 from k3jax.training.step import TrainState
@@ -40,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
-    with contextlib.ExitStack() as held:
+    with ExitStack() as held:
         environment: Any = None  # Only the first process has one, and only that one uses it.
         with failing_together():
             config = with_absolute_paths(config)
@@ -54,7 +49,7 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
                 check_fit(config, resuming=not is_new)
         if not config.init_from:
             if is_new:
-                _warm_up(config, run, environment)
+                warm_up(config, run, environment and environment.backend)
             config = dataclasses.replace(config, init_from=str(run.warm_up))
         job = held.enter_context(opened(config, run))
         state = initial_state(job, run)
@@ -65,51 +60,12 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
     return TrainResult(model, job.tokenizer, None, True, rates[-1] if rates else None)
 
 
-def _warm_up(config: TrainConfig, run: RunFolder, environment: Environment | None) -> None:
-    with contextlib.ExitStack() as held:
-        with failing_together():
-            if environment:
-                held.enter_context(run.locked())
-                with run_log(run):
-                    log.info("With no init_from, a new model first learns from scripted episodes.")
-        warm_up(config, run, environment.backend if environment else None)
-
-
 def _make_engine(job: Job, model: Model) -> Engine:
     """Its pool is by default just large enough for every rollout at its longest."""
     rl, context = job.config.rl, job.config.data.sequence_length
     slots = -(-rl.groups * rl.group_size // shards(BATCH))
     pool = rl.cache_tokens or tokens_for_all(job.model, slots, context)
     return Engine(model, slots=slots, context=context, host_cache_gib=0.0, cache_tokens=pool)
-
-
-def _position_arrays(job: Job, position: Position) -> dict[str, Any]:
-    """A checkpoint holds them, so that they and the weights are never out of step."""
-    unfinished = [*position.unfinished, *[-1] * (job.config.rl.groups - len(position.unfinished))]
-    arrays = {"begun": np.int32(position.begun), "unfinished": np.array(unfinished, np.int32)}
-    return jax.device_put(arrays, jax.P())
-
-
-def _stored_position(job: Job, run: RunFolder) -> Position:
-    if not job.start:
-        return Position()
-    target = on_devices(jax.eval_shape(lambda: _position_arrays(job, Position())))
-    arrays = orbax_io.restore(run.checkpoints, job.start, {"rollouts": target})["rollouts"]
-    unfinished = to_host(arrays["unfinished"]).tolist()
-    return Position(int(to_host(arrays["begun"])), tuple(x for x in unfinished if x >= 0))
-
-
-def _prepare(
-    job: Job, run: RunFolder, environment: Environment, sampler: Sampler, at: Position
-) -> None:
-    environment.begin(sampler, at)
-    if not environment.needs_typical:
-        return
-    if not job.start:
-        log.info("Measuring the model's typical effort and answers.")
-        typical = {name: x._asdict() for name, x in environment.measure_typical().items()}
-        write_atomically(run.typical, json_bytes(typical))
-    environment.typical = {name: Typical(**x) for name, x in read_json(run.typical).items()}
 
 
 def _summary(record: dict[str, Any]) -> str:
@@ -127,16 +83,14 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
     config, skipped_in_a_row = job.config, 0
     with failing_together():  # A barrier: a first collective does not wait long for a slow host.
         log.info("Compiling the training step and the engine.")
-        learner, position = Learner(job), _stored_position(job, run)
+        learner, position = Learner(job), stored_position(run, job.start, config.rl.groups)
     with (
         Sampler(_make_engine(job, state.model), job.tokenizer, job.start) as sampler,
         orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
         Recorder(run, job.start, config.steps) if is_first_host() else Silent() as recorder,
-        continue_records(run.groups, job.start)
-        if is_first_host()
-        else open(os.devnull, "w") as groups,
+        continue_records(run.groups, job.start) if is_first_host() else nullcontext() as groups,
     ):
-        sampler.serving(lambda: _prepare(job, run, environment, sampler, position))
+        sampler.serving(lambda: environment.begin(sampler, run, position))
         if not job.start and (first := sampler.serving(lambda: environment.evaluate())):
             recorder.write({"step": 0, **first}, _summary(first))
         with deferred_stop() as stop_requested:
@@ -147,8 +101,9 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
                 sampler.set_weights(state.model, step)
                 record = {"step": step, **harvest.metrics, **metrics}
                 record["seconds"] = time.perf_counter() - started
-                groups.writelines(json.dumps({"step": step, **x}) + "\n" for x in harvest.groups)
-                groups.flush()
+                if groups:
+                    lines = (json.dumps({"step": step, **x}) for x in harvest.groups)
+                    print(*lines, sep="\n", file=groups, flush=True)
                 recorder.advance(record.get("reward", 0), "reward")
 
                 skipped = record.pop("skipped")
@@ -164,7 +119,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
                 if (stopping := stop_requested()) or due(config.checkpoint.every):
                     recorder.sync()
                     trees = state._asdict() | {"model": split_frozen(state.model)[0]}
-                    saver.save(step, trees | {"rollouts": _position_arrays(job, harvest.position)})
+                    saver.save(step, trees | position_trees(harvest.position, config.rl.groups))
                 if stopping:
                     log.info("Stopping at step %d; the same command resumes from there.", step)
                     break

@@ -1,10 +1,15 @@
 """From a group's scores to its rollouts' advantages, with effort budgets."""
 
+import dataclasses
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from k3jax.agents.episodes import Trajectory
+from k3jax.agents.tasks import Task
+from k3jax.errors import require
+from k3jax.rl.samples import Sample, sample_of
+from k3jax.rl.teachers import teacher_for
 
 OVER_BUDGET = -1.0
 
@@ -22,27 +27,68 @@ def effort_spent(trajectory: Trajectory) -> int:
 
 
 def measure_typical(trajectories: Sequence[Trajectory]) -> dict[str, Typical]:
-    def typical(own: list[Trajectory]) -> Typical:
-        spent = statistics.mean(map(effort_spent, own)), statistics.mean(len(x.answer) for x in own)
-        return Typical(*(max(float(x), 1.0) for x in spent))
+    def typical(domain: str) -> Typical:
+        own = [each for each in trajectories if each.task.domain == domain]
+        sound = [each for each in own if not each.error]
+        require(sound, f"Every episode of the domain {domain} failed: {own[0].error}")
+        columns = [effort_spent(x) for x in sound], [len(x.answer) for x in sound]
+        return Typical(*(max(statistics.fmean(column), 1.0) for column in columns))
 
-    sound = [each for each in trajectories if not each.error]
-    domains = sorted({each.task.domain for each in sound})
-    return {name: typical([x for x in sound if x.task.domain == name]) for name in domains}
-
-
-def is_over_budget(
-    trajectory: Trajectory, limits: Mapping[str, float], typical: Mapping[str, Typical]
-) -> bool:
-    """`limits` gives each effort's budget, as a multiple of what is typical."""
-    task, limit = trajectory.task, limits.get(trajectory.sampling.effort or "")
-    if limit is None:
-        return False
-    usual = task.budgets.typical_tokens or typical[task.domain].tokens
-    return effort_spent(trajectory) > limit * usual
+    return {domain: typical(domain) for domain in sorted({x.task.domain for x in trajectories})}
 
 
-def advantages(rewards: Sequence[float]) -> list[float]:
-    """Against the group's mean, with no division by its spread."""
-    mean = statistics.mean(rewards)
-    return [reward - mean for reward in rewards]
+@dataclasses.dataclass(frozen=True)
+class Grader:
+    limits: Mapping[str, float]  # Each effort's budget, as a multiple of what is typical.
+    typical: Mapping[str, Typical]
+    teachers: Sequence[str] = ()
+
+    def typical_of(self, task: Task) -> Typical:
+        require(
+            task.domain in self.typical,
+            f"The domain {task.domain} was not there when this run began; start another from it.",
+        )
+        return self.typical[task.domain]
+
+    def is_over_budget(self, trajectory: Trajectory) -> bool:
+        task, limit = trajectory.task, self.limits.get(trajectory.sampling.effort or "")
+        if limit is None:
+            return False
+        usual = task.budgets.typical_tokens or self.typical_of(task).tokens
+        return effort_spent(trajectory) > limit * usual
+
+    def reward(self, trajectory: Trajectory) -> float | None:
+        """None after an error, and for a task that only a teacher scores."""
+        if trajectory.score is None or trajectory.error:
+            return None
+        return OVER_BUDGET if self.is_over_budget(trajectory) else trajectory.reward
+
+    def samples(self, group: Sequence[Trajectory]) -> Iterator[Sample]:
+        """An advantage is against the group's mean, with no division by its spread.
+
+        A rollout with an error is left out, since it says nothing of the policy.
+        """
+        sound = [(each, self.reward(each) or 0.0) for each in group if not each.error]
+        for each, reward in sound:
+            advantage = reward - statistics.mean(other for _, other in sound)
+            effort = each.sampling.effort or ""
+            teacher = teacher_for(self.teachers, each.task.domain, effort)
+            yield from (sample_of(x.trace, advantage, effort, teacher) for x in each.conversations)
+
+    def metrics(self, sound: Sequence[Trajectory]) -> dict[str, float]:
+        columns: dict[str, Sequence[float]] = {
+            "reward": [x for x in map(self.reward, sound) if x is not None],
+            "success": [each.is_success for each in sound if each.task.hidden],
+            "over_budget": [self.is_over_budget(each) for each in sound if self.limits],
+            "episode_tokens": [each.tokens for each in sound],
+        }
+        return {name: statistics.fmean(values) for name, values in columns.items() if values}
+
+    def describe(self, group: Sequence[Trajectory]) -> dict[str, Any]:
+        return {
+            "task": group[0].task.name,
+            "harness": group[0].harness.name,
+            "effort": group[0].sampling.effort,
+            "rewards": [self.reward(each) for each in group],
+            "endings": [each.error or each.ending for each in group],
+        }

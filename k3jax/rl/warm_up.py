@@ -1,7 +1,9 @@
 """The fine-tuning that a new model gets before its RL: an ordinary run, in a folder of its own."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -10,35 +12,41 @@ from k3jax.agents.scripted import scripted_trajectories
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.files import write_atomically
 from k3jax.parallel.hosts import failing_together
-from k3jax.rl.environment import efforts_of
-from k3jax.training.config import OptimizerConfig, RLConfig, TrainConfig
+from k3jax.training.config import RLConfig, TrainConfig
 from k3jax.training.loop import train_on_data
+from k3jax.training.metrics import run_log
+
+log = logging.getLogger(__name__)
 
 
 def warm_up(config: TrainConfig, run: RunFolder, backend: Backend | None) -> None:
     """Trains or resumes `run.warm_up`. Only the first process has a `backend`."""
     rl = config.rl
-    with tempfile.TemporaryDirectory() as folder:
+    # The data is read from a local file, which the run folder may not be.
+    with contextlib.ExitStack() as held, tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "scripted.jsonl")
         with failing_together():
             if backend:
-                mixture = rl.harnesses, efforts_of(config)
-                episodes = scripted_trajectories(
-                    rl.warm_up_episodes, *mixture, backend, config.seed
-                )
-                lines = (json.dumps(record) + "\n" for x in episodes for record in x.records())
-                data.write_text("".join(lines))
-                write_atomically(run.path / data.name, data.read_bytes())  # For the user to read.
-        optimizer = OptimizerConfig(learning_rate=rl.warm_up_learning_rate, weight_decay=0.01)
+                held.enter_context(run.locked())
+                with run_log(run):
+                    log.info("With no init_from, a new model first learns from scripted episodes.")
+                data.write_text(_scripted_lines(config, backend))
+                write_atomically(run.path / data.name, data.read_bytes())
         tuning = dataclasses.replace(
             config,
             steps=rl.warm_up_steps,
             stop_at=None,
             log_every=TrainConfig.log_every,
             data=dataclasses.replace(config.data, train=str(data), eval=None),
-            optimizer=dataclasses.replace(optimizer, offload=config.optimizer.offload),
+            optimizer=dataclasses.replace(config.optimizer, learning_rate=rl.warm_up_learning_rate),
             eval=TrainConfig.eval,
             checkpoint=TrainConfig.checkpoint,
             rl=RLConfig(),
         )
         train_on_data(tuning, RunFolder(run.warm_up))
+
+
+def _scripted_lines(config: TrainConfig, backend: Backend) -> str:
+    count, mixture = config.rl.warm_up_episodes, config.rl.harnesses
+    episodes = scripted_trajectories(count, mixture, config.efforts, backend, config.seed)
+    return "".join(json.dumps(record) + "\n" for each in episodes for record in each.records())

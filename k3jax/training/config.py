@@ -91,8 +91,8 @@ class RLConfig:
     sandbox_template: str = "base"
     cache_tokens: int | None = None
     warm_up_episodes: int = 1500
-    warm_up_steps: int = 300
-    warm_up_learning_rate: float = 6e-3
+    warm_up_steps: int = 400
+    warm_up_learning_rate: float = 5e-3
 
     def __post_init__(self) -> None:
         require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
@@ -104,10 +104,6 @@ class RLConfig:
             len(self.effort_limits) in (0, len(self.efforts))
             and all(limit > 0 for limit in self.effort_limits),
             "rl.effort_limits must be empty, or have a positive number for each of rl.efforts.",
-        )
-        require(
-            self.group_size > 1 or self.teachers,
-            "rl.group_size must be 2 or more, since a rollout is measured against its group.",
         )
 
 
@@ -175,6 +171,10 @@ class TrainConfig:
     @property
     def last_step(self) -> int:
         return min(self.steps, self.stop_at or self.steps)
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        return self.rl.efforts if self.data.thinking else ("none",)
 
     def is_due(self, step: int, every: int) -> bool:
         """What is done `every` so many steps, or never for 0, is also done after the last."""

@@ -7,7 +7,7 @@ import pytest
 
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.harness import Harness
-from k3jax.agents.policy import Sampling, Trace
+from k3jax.agents.policy import Conversation, Sampling, Trace
 from k3jax.agents.tasks import Budgets, Task
 from k3jax.rl import rewards
 from k3jax.rl.loss import PolicyLoss, teacher_advantage
@@ -62,8 +62,24 @@ def test_the_most_exactly_named_teacher_is_chosen():
     assert teacher_for(teachers[:2], "table", "low") is None
 
 
-def test_advantages_are_not_scaled():
-    assert rewards.advantages([1, 0, 0, -1, 5]) == [0, -1, -1, -2, 4]
+def test_advantages_are_unscaled_and_leave_errors_out():
+    def rollout(score, tokens=1, **fields):
+        task = Task(name="", objective="x", hidden=HAS_OK, budgets=Budgets(typical_tokens=10))
+        conversation = Conversation([], [], Trace([1, 2], [0, -1], [-1, 0]))
+        fixed = {"harness": Harness(), "sampling": Sampling(effort="low"), "task": task}
+        return Trajectory(
+            conversations=[conversation], score=score, tokens=tokens, **fixed, **fields
+        )
+
+    group = [
+        rollout(1),
+        rollout(1, failed_submissions=4),
+        rollout(None, error="Crash."),
+        rollout(0),
+        rollout(1, tokens=21),
+    ]
+    found = [x.advantage for x in rewards.Grader({"low": 2}, {}).samples(group)]
+    assert found == pytest.approx([0.8, 0.6, -0.2, -1.2])
 
 
 def test_an_effort_budget_counts_all_tokens_with_a_verifier_and_thinking_without():
@@ -81,8 +97,8 @@ def test_an_effort_budget_counts_all_tokens_with_a_verifier_and_thinking_without
         (spent(999, 150), False),
         (spent(999, 151), True),
     ]
-    limits = {"low": 1.5, "max": 8}
-    assert [rewards.is_over_budget(x, limits, typical) for x, _ in cases] == [x for _, x in cases]
+    grader = rewards.Grader({"low": 1.5, "max": 8}, typical)
+    assert [grader.is_over_budget(x) for x, _ in cases] == [x for _, x in cases]
 
 
 def test_each_written_token_is_packed_once_with_its_own_figures_and_no_other_has_weight():

@@ -23,8 +23,8 @@ EXPECTED = {expected!r}
 
 
 def verify(sandbox):
-    lines = {{path: sandbox.read(path).decode(errors="replace").splitlines() for path in EXPECTED}}
-    return lines == EXPECTED
+    listed = sandbox.run("grep -H '' " + " ".join(EXPECTED)).output.splitlines()
+    return listed == [f"{{path}}:{{line}}" for path, lines in EXPECTED.items() for line in lines]
 """
 
 

@@ -1,0 +1,80 @@
+"""Which task, harness and effort each group gets. They follow from the seed and its number."""
+
+import collections
+import random
+
+from k3jax.agents.groups import Attempt, Work
+from k3jax.agents.harness import draw_harness, parse_harness
+from k3jax.agents.policy import Sampling
+from k3jax.agents.task_sets import TaskSet
+from k3jax.agents.tasks import Task
+from k3jax.errors import name_some, require
+from k3jax.rl.teachers import teacher_for
+from k3jax.training.config import TrainConfig, split_teacher
+
+
+def held_out_patterns(config: TrainConfig) -> list[str]:
+    families = (x.removesuffix("_held_out") for x in config.rl.tasks if x.startswith("sample:"))
+    return list(config.rl.eval_tasks) or [f"{family}_held_out" for family in families]
+
+
+class Curriculum:
+    """Making one checks that every task can be rewarded."""
+
+    def __init__(self, config: TrainConfig):
+        self._seed, self._rl, self._efforts = config.seed, config.rl, config.efforts
+        self._tasks, patterns = TaskSet(config.rl.tasks), held_out_patterns(config)
+        self._held_out = TaskSet(patterns).first(config.rl.eval_count) if patterns else []
+        self._check()
+
+    def group(self, number: int) -> Work:
+        key, size = f"{self._seed} {number}", self._rl.group_size
+        return self._tasks.draw(self._seed, number), [self._attempt(key, i) for i in range(size)]
+
+    def held_out(self) -> list[Work]:
+        """The same harnesses and seeds every time, and in every run."""
+        return self._once_each(self._held_out)
+
+    def survey(self) -> list[Work]:
+        """Of each domain's training tasks, from a group's worth of attempts to `eval_count`."""
+        most, domains = self._rl.eval_count, collections.defaultdict(list)
+        for task in self._tasks.first(most):
+            domains[task.domain].append(task)
+        repeated = (own * -(-self._rl.group_size // len(own)) for own in domains.values())
+        return self._once_each([task for own in repeated for task in own[:most]])
+
+    def _once_each(self, tasks: list[Task]) -> list[Work]:
+        return [(task, [self._attempt(f"fixed {number}")]) for number, task in enumerate(tasks)]
+
+    def _attempt(self, key: str, member: int = 0) -> Attempt:
+        """The members of a group share a harness and an effort, so that their rewards compare."""
+        effort = random.Random(f"effort {key}").choice(self._efforts)
+        seed = random.Random(f"seed {key} {member}").getrandbits(31)
+        # At any other temperature, the sampler's log-probabilities would not be the policy's.
+        return Attempt(draw_harness(self._rl.harnesses, key), Sampling(1.0, effort, seed))
+
+    def _check(self) -> None:
+        rl, examples = self._rl, self._tasks.first(1)
+        for description in rl.harnesses:
+            parse_harness(description)
+        domains = {task.domain for task in examples}
+        for subject, _ in map(split_teacher, rl.teachers):
+            domain, _, effort = subject.partition("/")
+            require(
+                domain in {"*", *domains} and effort in ("", *self._efforts),
+                f"No group would get the teacher for {subject}: the domains are "
+                f"{name_some(sorted(domains), 8)}, and the efforts {', '.join(self._efforts)}.",
+            )
+        for task in examples:
+            is_taught = all(teacher_for(rl.teachers, task.domain, x) for x in self._efforts)
+            require(
+                task.hidden or rl.judge_url or is_taught,
+                f"Nothing would reward the task {task.name}; add a hidden.py, or set rl.judge_url "
+                "or rl.teachers.",
+            )
+            require(
+                rl.group_size > 1 or is_taught,
+                "rl.group_size must be 2 or more, since a rollout is measured against its group.",
+            )
+        for task in self._held_out:
+            require(task.hidden, f"The held-out task {task.name} has no hidden.py; add one.")
