@@ -7,7 +7,7 @@ import k3jax
 
 def get_config() -> ConfigDict:
     config = k3jax.get_config()
-    config.steps = 60
+    config.steps = 50
     config.log_every = 1
     config.eval.every = config.checkpoint.every = 10
     config.model.update(width=96, layers="KM", kda_heads=2, dense_hidden=192, remat="none")
@@ -15,8 +15,9 @@ def get_config() -> ConfigDict:
     config.data.update(
         tokenizer="bpe", vocab_size=1024, thinking=False, batch_size=8, sequence_length=448
     )
-    config.optimizer.update(learning_rate=1e-3, momentum=0.9, weight_decay=0.01)
+    config.optimizer.update(learning_rate=3e-4, momentum=0.9, weight_decay=0.01)
     config.rl.update(
         tasks=("sample:edit",), harnesses=("tools=shell|terminal+prompt=none|brief|terse",)
     )
+    config.rl.update(groups=16, group_size=4)
     return config
