@@ -49,7 +49,8 @@ class Episode:
             self.conversations.append(conversation)
         conversation.messages.append(reply.message)
         self.replies.append(reply)
-        if reply.is_cut_off and (max_tokens or left) >= left:  # Half a call must not be run.
+        may_be_cut = max_tokens is not None and max_tokens < left  # As a summary may.
+        if reply.is_cut_off and not may_be_cut:  # Half a call must not be run.
             raise OutOfBudget("tokens" if reply.tokens >= left else "context")
         return reply.message
 

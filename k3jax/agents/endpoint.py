@@ -2,14 +2,18 @@
 
 import json
 import math
+import re
 from typing import Any
 
 from k3jax.agents.policy import ContextFull, Conversation, Reply, Sampling
 from k3jax.errors import UserError, import_extra, name_some, require
-from k3jax.text.messages import Message
+from k3jax.text.messages import Message, text_of
 
 DEFAULT_CONTEXT = 131_072
 BYTES_PER_TOKEN = 3  # Until the server has counted some.
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size)|token limit|too long|max_(completion_)?tokens"
+)
 _TAKE_TOOL_MESSAGES = ("k3jax", "moonshot")
 
 
@@ -59,14 +63,16 @@ class Endpoint:
         except ContextFull:  # Only the server knows how much room is left.
             answer = self._complete(request)
         choices = getattr(answer, "choices", None)
-        if not choices:
+        if not (choices and getattr(choices[0], "message", None)):
             raise UserError(f"{self._url} gave no chat completion, but {answer!r:.100}.")
         message, usage = _own_form(choices[0].message, len(conversation.messages)), answer.usage
-        if usage and usage.prompt_tokens:
-            conversation.density = usage.prompt_tokens / _size(conversation)
-        tokens = usage.completion_tokens if usage else len(json.dumps(message)) // BYTES_PER_TOKEN
-        thinking = getattr(usage and usage.completion_tokens_details, "reasoning_tokens", 0)
-        return Reply(message, tokens, thinking or 0, choices[0].finish_reason == "length")
+        if read := getattr(usage, "prompt_tokens", None):
+            conversation.density = read / _size(conversation)
+        estimate = len(json.dumps(message)) // BYTES_PER_TOKEN
+        counted = getattr(usage, "completion_tokens", None)
+        thinking = getattr(getattr(usage, "completion_tokens_details", None), "reasoning_tokens", 0)
+        is_cut_off = choices[0].finish_reason == "length" or (counted or 0) > max_tokens
+        return Reply(message, counted or estimate, thinking or 0, is_cut_off)
 
     def _request(self, conversation: Conversation) -> dict[str, Any]:
         """Most servers know no message that declares tools, so they get those with the others."""
@@ -75,7 +81,9 @@ class Endpoint:
         if not self._takes_tool_messages:
             tools += [tool for message in messages for tool in message.get("tools", ())]
             messages = [message for message in messages if "tools" not in message]
-        return {"messages": messages} | ({"tools": tools} if tools else {})
+        request = {"messages": messages} | ({"tools": tools} if tools else {})
+        # A model can write half a surrogate pair, which cannot be sent.
+        return json.loads(json.dumps(request, ensure_ascii=False).encode(errors="replace"))
 
     def _cards(self, is_needed: bool) -> dict[str, dict[str, Any]]:
         try:
@@ -93,7 +101,7 @@ class Endpoint:
         except (self._openai.APIError, ValueError) as error:
             said = str(error).lower()
             is_refused = isinstance(error, self._openai.BadRequestError)
-            if is_refused and any(x in said for x in ("context", "max_tokens", "max_completion")):
+            if is_refused and _TOO_LONG.search(said):
                 raise ContextFull from error
             raise self._failure(error) from error
 
@@ -105,7 +113,7 @@ class Endpoint:
 
 
 def _own_form(given: Any, place: int) -> Message:
-    message: Message = {"role": "assistant", "content": given.content or ""}
+    message: Message = {"role": "assistant", "content": text_of(given.content)}
     if thought := getattr(given, "reasoning_content", None) or getattr(given, "reasoning", None):
         message["reasoning_content"] = thought
     calls = [call for call in given.tool_calls or () if getattr(call, "function", None)]

@@ -24,7 +24,7 @@ class Trajectory:
     answer: str = ""  # The last reply, and the task's deliverables.
     turns: int = 0
     tokens: int = 0
-    thinking_tokens: int = 0
+    answer_tokens: int = 0  # Those of the last reply, if it is an answer, without its thinking.
     failed_submissions: int = 0
     score: float | None = None  # The hidden verifier's or a judge's. None if there is neither.
     error: str | None = None  # What failed that was not the agent. There is then no score.
@@ -40,10 +40,9 @@ class Trajectory:
 
     def records(self) -> list[dict[str, Any]]:
         """Its conversations, as lines of a file for fine-tuning."""
-        about = {"task": self.task.name, "harness": self.harness.name, "score": self.score}
         effort = {"reasoning_effort": self.sampling.effort} if self.sampling.effort else {}
         return [
-            {"messages": each.messages, "tools": each.tools, **effort, **about}
+            {"messages": each.messages, "tools": each.tools, **effort}
             for each in self.conversations
         ]
 
@@ -76,7 +75,7 @@ def run_episode(
             delivered = [_deliverable(sandbox, path) for path in task.deliverables]
             trajectory.answer = "".join(said[-1:] + delivered)
             if task.hidden:
-                trajectory.score = task.hidden(sandbox).score
+                trajectory.score = task.hidden(sandbox, task.budgets.verifier_seconds).score
     except UserError as error:
         trajectory.error = str(error)
     except Exception as error:
@@ -85,7 +84,8 @@ def run_episode(
         trajectory.error = f"A harness's module crashed at {place} with {error!r:.200}."
     trajectory.turns = len(episode.replies)
     trajectory.tokens = sum(reply.tokens for reply in episode.replies)
-    trajectory.thinking_tokens = sum(reply.thinking_tokens for reply in episode.replies)
+    if episode.replies and not (last := episode.replies[-1]).message.get("tool_calls"):
+        trajectory.answer_tokens = last.tokens - last.thinking_tokens
     return trajectory
 
 
@@ -100,7 +100,7 @@ def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
         if not left:
             raise ToolError("there are no submissions left.")
         left -= 1
-        score, feedback = public(agent.sandbox)
+        score, feedback = public(agent.sandbox, trajectory.task.budgets.verifier_seconds)
         trajectory.failed_submissions += score < 1
         said = f"{'Passed' if score == 1 else 'Failed'}, with {left} submission(s) left."
         return f"{said}\n{feedback[: trajectory.task.limits.output_bytes]}".strip()

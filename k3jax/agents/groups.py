@@ -13,6 +13,7 @@ from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.policy import Policy, Sampling
 from k3jax.agents.sandboxes.protocol import Backend
 from k3jax.agents.tasks import Task
+from k3jax.agents.threads import in_thread
 
 
 class Attempt(NamedTuple):
@@ -29,20 +30,6 @@ class Group(NamedTuple):
     scored: Future[list[Trajectory]]  # Done once they all are, and any judge has compared them.
 
 
-def in_thread[T](function: Callable[[], T]) -> Future[T]:
-    """The thread does not keep the program from ending, as one of a pool's would."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
-
-
 @dataclasses.dataclass
 class Arena:
     """What episodes run on."""
@@ -52,12 +39,18 @@ class Arena:
     judge: Judge | None = None
     mcp: McpServers | None = None
 
-    def start(self, task: Task, attempts: Sequence[Attempt], longest: int | None = None) -> Group:
-        """`longest` is the judge's verbosity budget."""
+    def start(
+        self,
+        task: Task,
+        attempts: Sequence[Attempt],
+        longest: int | None = None,
+        turns: threading.Semaphore | None = None,
+    ) -> Group:
+        """`longest` is the judge's verbosity budget. `turns` bounds the episodes at once."""
 
         def begin(harness: Harness, sampling: Sampling) -> Future[Trajectory]:
             parts = (task, harness, self.policy, self.backend, sampling, self.mcp)
-            return in_thread(lambda: run_episode(*parts))
+            return in_thread(lambda: run_episode(*parts), turns)
 
         def score() -> list[Trajectory]:
             trajectories = [future.result() for future in running]
@@ -74,9 +67,10 @@ class Arena:
         parallel: int,
         on_group: Callable[[list[Trajectory]], None] = lambda _: None,
     ) -> list[Trajectory]:
-        """Keeps about `parallel` attempts going. The results come in the order of `work`."""
+        """Keeps `parallel` attempts going. The results come in the order of `work`."""
         groups: list[Group] = []
         open_groups: list[Group] = []
+        turns = threading.Semaphore(parallel)
 
         def finish_some() -> None:
             wait([x.scored for x in open_groups], return_when=FIRST_COMPLETED)
@@ -87,7 +81,7 @@ class Arena:
         for task, attempts in work:
             while sum(len(group.attempts) for group in open_groups) >= parallel:
                 finish_some()
-            groups.append(self.start(task, attempts))
+            groups.append(self.start(task, attempts, turns=turns))
             open_groups.append(groups[-1])
         while open_groups:
             finish_some()

@@ -1,16 +1,18 @@
 """Rewards for a task with no verifier: win rates in a tournament that a model judges."""
 
-import concurrent.futures
+import functools
 import itertools
 import json
 import os
 import re
 import secrets
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.policy import ContextFull, Conversation, Policy, Sampling
+from k3jax.agents.threads import in_thread
 from k3jax.errors import UserError
 
 RUBRIC_ATTEMPTS = 3
@@ -103,9 +105,11 @@ class Judge:
                 return fits[first], fits[second]
             return self._compare(task, rubric, answers[first], answers[second])
 
-        with concurrent.futures.ThreadPoolExecutor(PARALLEL) as pool:
-            results = list(pool.map(play, games))
-        if not any(results):
+        turns = threading.Semaphore(PARALLEL)
+        playing = [in_thread(functools.partial(play, game), turns) for game in games]
+        results = [future.result() for future in playing]
+        judged = [x for (a, b), x in zip(games, results, strict=True) if fits[a] and fits[b]]
+        if judged and not any(judged):
             raise UserError("None of the judge's verdicts could be read; use a stronger judge.")
         wins = [0.0] * len(answers)
         for (first, second), totals in zip(games, results, strict=True):
@@ -118,7 +122,11 @@ class Judge:
     def _write_rubric(self, task: str) -> list[str]:
         """From the task alone, so that no answer has a say in how it is measured."""
         for attempt in range(RUBRIC_ATTEMPTS):
-            for found in _objects(self._ask(_WRITE_RUBRIC, {"task": task}, attempt)):
+            try:
+                reply = self._ask(_WRITE_RUBRIC, {"task": task}, attempt)
+            except ContextFull:
+                raise UserError("The task does not fit the judge's context; use another.") from None
+            for found in _objects(reply):
                 rubric = found.get("rubric")
                 if rubric and isinstance(rubric, list) and all(isinstance(x, str) for x in rubric):
                     return rubric
@@ -132,7 +140,10 @@ class Judge:
         # Drawn after the answers were written, so none can hold it, even if the judge quotes one.
         seal = secrets.token_hex(8)
         material = {"task": task, "rubric": rubric, "first": first, "second": second}
-        verdicts = _objects(self._ask(_SCORE % seal, material))
+        try:
+            verdicts = _objects(self._ask(_SCORE % seal, material))
+        except ContextFull:  # The longer loses, or one answer could void its whole group.
+            return -len(first), -len(second)
         verdict = next((x for x in verdicts if x.get("seal") == seal), {})
         a, b = (_total(verdict.get(key), len(rubric)) for key in ("first", "second"))
         return None if a is None or b is None else (a, b)
@@ -140,10 +151,6 @@ class Judge:
     def _ask(self, instructions: str, material: dict[str, Any], seed: int = 0) -> str:
         system = {"role": "system", "content": _ROLE + instructions}
         conversation = Conversation([], [system, {"role": "user", "content": _quoted(material)}])
-        try:
-            reply = self._policy.reply(conversation, Sampling(seed=seed), REPLY_TOKENS)
-        except ContextFull:
-            raise UserError(
-                "Two answers do not fit the judge's context; set budgets.answer_characters."
-            ) from None
-        return reply.message["content"]
+        return self._policy.reply(conversation, Sampling(seed=seed), REPLY_TOKENS).message[
+            "content"
+        ]

@@ -18,12 +18,18 @@ def _is_worth_learning(trajectory: Trajectory) -> bool:
     return trajectory.is_success if trajectory.task.hidden else (trajectory.score or 0) > 0.5
 
 
+def outcome(trajectory: Trajectory) -> dict[str, Any]:
+    names = {"task": trajectory.task.name, "harness": trajectory.harness.name}
+    return names | {key: getattr(trajectory, key) for key in ("score", "ending", "error")}
+
+
 def append_trajectories(folder: Path, trajectories: Sequence[Trajectory]) -> None:
     for each in trajectories:
         name = "successes.jsonl" if _is_worth_learning(each) else "failures.jsonl"
-        outcome = {"ending": each.ending} | ({"error": each.error} if each.error else {})
         with (folder / name).open("a", encoding="utf-8", errors="replace") as file:
-            lines = (json.dumps(x | outcome, ensure_ascii=False) + "\n" for x in each.records())
+            lines = (
+                json.dumps(x | outcome(each), ensure_ascii=False) + "\n" for x in each.records()
+            )
             file.writelines(lines)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from k3jax.agents.sandboxes.protocol import Limits, check_file_names
+from k3jax.agents.sandboxes.protocol import MOST_SECONDS, Limits, check_file_names
 from k3jax.agents.skills import Skill, read_skills
 from k3jax.agents.verifiers import Verifier
 from k3jax.data.decoding import read_text
@@ -28,6 +28,7 @@ class Budgets:
     tokens: int = 32_768  # That the model writes.
     submissions: int = 3
     submission_penalty: float = 0.05  # For each that fails.
+    verifier_seconds: float = 1800.0
     typical_tokens: int | None = None  # What effort budgets are multiples of.
     answer_characters: int | None = None  # A judged answer that is longer loses.
 
@@ -39,6 +40,7 @@ class Budgets:
                 value is None or value >= least,
                 f"budgets.{name} must be {least} or more, not {value}.",
             )
+        require(self.verifier_seconds <= MOST_SECONDS, "budgets.verifier_seconds is over a week.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

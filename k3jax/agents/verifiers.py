@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import numbers
 from typing import Any, NamedTuple
 
 from k3jax.agents.sandboxes.protocol import FileError, Sandbox, SandboxError
+from k3jax.agents.threads import in_thread
 from k3jax.errors import UserError, where_in
 
 
@@ -31,25 +31,38 @@ class Verifier:
         except SyntaxError as error:
             raise UserError(f"{self.path}, line {error.lineno}: {error.msg}.") from None
 
-    def __call__(self, sandbox: Sandbox) -> Verdict:
-        with contextlib.closing(sandbox.fork()) as fork:
-            names: dict[str, Any] = {"__name__": __name__, "__file__": self.path}
-            try:
-                exec(compile(self.source, self.path, "exec"), names)
-                returned: Any = names["verify"](fork) if "verify" in names else None
-            except FileError as error:  # The agent's doing: a file that should be there is not.
-                return Verdict(0.0, str(error))
-            except SandboxError:
-                raise
-            except (Exception, SystemExit) as error:  # The user's own code.
-                raise VerifierError(
-                    f"A verifier crashed at {where_in(self.path, error)} with {error!r:.200}."
-                ) from error
+    def __call__(self, sandbox: Sandbox, seconds: float) -> Verdict:
+        try:
+            with contextlib.closing(sandbox.fork()) as fork:
+                returned = in_thread(lambda: self._run(fork)).result(seconds)
+        except (
+            FileError
+        ) as error:  # The agent's doing, like a file that should be there and is not.
+            return Verdict(0.0, str(error))
+        except TimeoutError:
+            raise VerifierError(
+                f"{self.path} gave no verdict in {seconds:g} s; mend it, or raise "
+                "budgets.verifier_seconds."
+            ) from None
         is_pair = isinstance(returned, tuple) and len(returned) == 2
         score, feedback = returned if is_pair else (returned, "")
-        if not (isinstance(score, numbers.Real) and 0 <= float(score) <= 1):
+        with contextlib.suppress(TypeError, ValueError):
+            if not isinstance(score, str | bytes) and 0 <= float(score) <= 1:
+                return Verdict(float(score), str(feedback))
+        raise VerifierError(
+            f"{self.path} must define verify(sandbox), which returns a score from 0 to 1, or that "
+            f"and feedback; it gave {returned!r:.60}."
+        )
+
+    def _run(self, fork: Sandbox) -> Any:
+        names: dict[str, Any] = {"__name__": __name__, "__file__": self.path}
+        try:
+            exec(compile(self.source, self.path, "exec"), names)
+            return names["verify"](fork) if "verify" in names else None
+        except (FileError, SandboxError):
+            raise
+        except (Exception, SystemExit) as error:  # The user's own code.
             raise VerifierError(
-                f"{self.path} must define verify(sandbox), which returns a score from 0 to 1, or "
-                f"that and feedback; it gave {returned!r:.60}."
-            )
-        return Verdict(float(score), str(feedback))
+                f"A verifier crashed at {where_in(self.path, error)} with {error!r:.200}; to fail "
+                "the agent, it must return 0."
+            ) from error

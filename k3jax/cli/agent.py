@@ -52,9 +52,14 @@ def run(options: argparse.Namespace) -> None:
         results = serving(functools.partial(arena.run, work, options.parallel, keep))
 
     summaries = {x: report.summarise(results[n :: len(harnesses)]) for n, x in enumerate(harnesses)}
-    summary = {"format_version": report.FORMAT_VERSION, "harnesses": summaries}
+    summary: dict[str, Any] = {"format_version": report.FORMAT_VERSION, "harnesses": summaries}
+    summary["episodes"] = list(map(report.outcome, results))
     (output / "report.json").write_bytes(json_bytes(summary))
     print(f"{report.table(summaries)}\n\nTrajectories: {output}", flush=True)
+    if unheard := sum(not (each.turns or each.error) for each in results):
+        print(
+            f"In {unheard} episode(s), the prompt alone filled the context of {policy.context:,}."
+        )
     errors = [each.error for each in results if each.error]
     require(
         not errors,

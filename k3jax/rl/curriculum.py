@@ -9,6 +9,7 @@ from k3jax.agents.policy import Sampling
 from k3jax.agents.task_sets import TaskSet
 from k3jax.agents.tasks import Task
 from k3jax.errors import name_some, require
+from k3jax.rl.rewards import kind_of
 from k3jax.rl.teachers import teacher_for
 from k3jax.training.config import TrainConfig, split_teacher
 
@@ -36,11 +37,11 @@ class Curriculum:
         return self._once_each(self._held_out)
 
     def survey(self) -> list[Work]:
-        """Of each domain's training tasks, from a group's worth of attempts to `eval_count`."""
-        most, domains = self._rl.eval_count, collections.defaultdict(list)
+        """Of each kind of training task, from a group's worth of attempts to `eval_count`."""
+        most, kinds = self._rl.eval_count, collections.defaultdict(list)
         for task in self._tasks.first(most):
-            domains[task.domain].append(task)
-        repeated = (own * -(-self._rl.group_size // len(own)) for own in domains.values())
+            kinds[kind_of(task)].append(task)
+        repeated = (own * -(-self._rl.group_size // len(own)) for own in kinds.values())
         return self._once_each([task for own in repeated for task in own[:most]])
 
     def _once_each(self, tasks: list[Task]) -> list[Work]:

@@ -40,6 +40,12 @@ class Harvest(NamedTuple):
 class Environment:
     """Only the first process has one. Making it checks all that can be checked without a model."""
 
+    # `begin` makes these, once there is a model.
+    _judged: Arena
+    _unjudged: Arena
+    _rollouts: Rollouts
+    _grader: Grader
+
     def __init__(self, config: TrainConfig, held: contextlib.ExitStack):
         self._config, self._curriculum, rl = config, Curriculum(config), config.rl
         self._parallel = rl.groups * rl.group_size
@@ -95,7 +101,7 @@ class Environment:
             log.info("Measuring the model's typical effort and answers.")
             found = measure_typical(self._unjudged.run(self._curriculum.survey(), self._parallel))
             write_atomically(run.typical, json_bytes({k: x._asdict() for k, x in found.items()}))
-        return {domain: Typical(**x) for domain, x in read_json(run.typical).items()}
+        return {kind: Typical(**x) for kind, x in read_json(run.typical).items()}
 
     def _sound(self, trajectories: list[Trajectory]) -> list[Trajectory]:
         """Those with no error. If they are no use, the run cannot go on."""

@@ -15,26 +15,31 @@ OVER_BUDGET = -1.0
 
 
 class Typical(NamedTuple):
-    """What the model that a run starts from spends on a domain's tasks."""
+    """What the model that a run starts from spends on one kind of task."""
 
     tokens: float
     answer_characters: float
 
 
 def effort_spent(trajectory: Trajectory) -> int:
-    """With a verifier, all that the model wrote. Else its thinking: the judge limits the rest."""
-    return trajectory.tokens if trajectory.task.hidden else trajectory.thinking_tokens
+    """All that the model wrote, but for an answer whose length a judge limits."""
+    return trajectory.tokens - (0 if trajectory.task.hidden else trajectory.answer_tokens)
+
+
+def kind_of(task: Task) -> str:
+    """Tasks of one kind share what is typical. With a verifier and without, effort differs."""
+    return f"{task.domain}, {'verified' if task.hidden else 'unverified'}"
 
 
 def measure_typical(trajectories: Sequence[Trajectory]) -> dict[str, Typical]:
-    def typical(domain: str) -> Typical:
-        own = [each for each in trajectories if each.task.domain == domain]
+    def typical(kind: str) -> Typical:
+        own = [each for each in trajectories if kind_of(each.task) == kind]
         sound = [each for each in own if not each.error]
-        require(sound, f"Every episode of the domain {domain} failed: {own[0].error}")
+        require(sound, f"Every episode of its kind ({kind}) failed: {own[0].error}")
         columns = [effort_spent(x) for x in sound], [len(x.answer) for x in sound]
         return Typical(*(max(statistics.fmean(column), 1.0) for column in columns))
 
-    return {domain: typical(domain) for domain in sorted({x.task.domain for x in trajectories})}
+    return {kind: typical(kind) for kind in sorted({kind_of(x.task) for x in trajectories})}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +50,10 @@ class Grader:
 
     def typical_of(self, task: Task) -> Typical:
         require(
-            task.domain in self.typical,
-            f"The domain {task.domain} was not there when this run began; start another from it.",
+            kind_of(task) in self.typical,
+            f"The run began with no task like {task.name} ({kind_of(task)}); start a new one.",
         )
-        return self.typical[task.domain]
+        return self.typical[kind_of(task)]
 
     def is_over_budget(self, trajectory: Trajectory) -> bool:
         task, limit = trajectory.task, self.limits.get(trajectory.sampling.effort or "")

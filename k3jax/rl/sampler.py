@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
-from k3jax.agents.groups import in_thread
 from k3jax.agents.policy import ContextFull, Conversation, Reply, Sampling
+from k3jax.agents.threads import in_thread
 from k3jax.errors import UserError, require
 from k3jax.inference.engine import Engine
 from k3jax.inference.generation import Generation

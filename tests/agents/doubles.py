@@ -55,7 +55,7 @@ def calling(name, arguments):
 
 
 @contextlib.contextmanager
-def endpoint(answer, models=("mock",), owner="someone"):
+def endpoint(answer, models=("mock",), owner="someone", usage=None):
     """`answer` maps a request to a text, a message, or a status with an error's text."""
     seen = types.SimpleNamespace(requests=[], keys=set())
 
@@ -74,8 +74,8 @@ def endpoint(answer, models=("mock",), owner="someone"):
                 {"content": reply} if isinstance(reply, str) else reply
             )
             choice = {"index": 0, "message": message, "finish_reason": "stop"}
-            usage = {"prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107}
-            self.send(200, {"object": "chat.completion", "choices": [choice], "usage": usage})
+            counts = usage or {"prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107}
+            self.send(200, {"object": "chat.completion", "choices": [choice], "usage": counts})
 
         def send(self, status, body):
             seen.keys.add(self.headers["authorization"])

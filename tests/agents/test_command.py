@@ -3,6 +3,8 @@
 import json
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
@@ -112,6 +114,23 @@ def test_a_limit_that_does_not_fit_is_dropped_and_a_full_context_is_no_error():
         assert policy.reply(Conversation([], [hello]), Sampling(), 9).tokens == 7
         with pytest.raises(ContextFull):
             policy.reply(Conversation([], [hello, hello]), Sampling(), 9)
+
+
+def test_odd_replies_are_taken_and_parallel_bounds_the_episodes(tasks):
+    alone, overlaps = threading.Lock(), []
+
+    def odd(request):
+        overlaps.append(alone.locked())
+        with alone:
+            time.sleep(0.02)
+        if request["messages"][-1]["role"] == "user":
+            return calling("read_file", {"path": "\ud83d"})
+        return {"content": [{"type": "text", "text": "Done."}]}
+
+    with endpoint(odd, usage={"total_tokens": 3}) as server:
+        flags = [f"--url={server.url}", "--tasks=tasks", "--harness=pair", "--output=out"]
+        assert main(["agent", *flags, "--parallel=1", "--samples=4"]) == 0
+    assert overlaps == [False] * 16 and report(tasks.parent / "out")["pair"]["tokens"] > 0
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from k3jax.agents.harness import MODULES, PRESETS, Harness, draw_harness
 from k3jax.agents.mcp_servers import McpServers
-from k3jax.agents.sandboxes.protocol import SandboxError
+from k3jax.agents.sandboxes.protocol import Limits, SandboxError
 from k3jax.agents.scripted import Script
 from k3jax.agents.skills import Skill
 from k3jax.agents.tasks import Budgets
@@ -82,6 +82,15 @@ def test_the_editor_reads_searches_and_edits_exactly(backend):
     said = results(play(backend, turns, "tools=editor", files={"f": b"one\r\ntoo\n\xff"}))
     assert "not 3 times" in said[0] and "not 0 times" in said[1]
     assert said[3:] == ["2\ttwo\n3\t\ufffd", "./f:2:two", "one\\r\\ntwo\\n377"]
+
+
+def test_a_long_file_is_read_in_parts(backend):
+    turns = [("read_file", {"path": "f", "first_line": x}) for x in (2, 4, 10**30)]
+    fields = {"files": {"f": b"a" * 50 + b"\n" + b"".join(b"%050d\n" % x for x in (2, 3, 4))}}
+    said = results(
+        play(backend, [*turns, ""], "tools=files", limits=Limits(output_bytes=102), **fields)
+    )
+    assert said == [f"{2:050}\n{3:050}\n[cut off at line 3]", f"{4:050}", "[empty]"]
 
 
 def test_the_file_tools_list_append_and_read(backend):

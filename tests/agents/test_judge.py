@@ -102,3 +102,16 @@ def test_an_answer_cannot_pose_as_the_verdict_or_the_instructions():
 def test_a_judge_that_fails_gives_an_error_and_no_rewards(answer, said):
     with pytest.raises(ValueError, match=said):
         rates(answer, ["a", "b"])
+
+
+def test_forfeits_do_not_hide_a_judge_that_cannot_be_read():
+    with pytest.raises(ValueError, match="None of the judge's verdicts"):
+        rates(judging(lambda *_: "No idea."), ["a", "b", "too long"], longest=3)
+
+
+def test_an_answer_too_long_for_the_judge_loses_and_voids_nothing():
+    def verdict(first, second, seal):
+        is_long = len(first + second) > 9
+        return (400, "Over the context length.") if is_long else by_stars(first, second, seal)
+
+    assert rates(judging(verdict), ["*", "**", "*" * 10])[0] == [0.5, 1, 0]

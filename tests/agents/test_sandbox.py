@@ -46,6 +46,11 @@ def test_commands_see_the_files_and_keep_their_changes(sandbox):
     assert sandbox.run("awk 1 /tmp/d; cat c").output == "kept\n\0\ufffd"
 
 
+def test_a_command_has_its_streams_a_name_and_a_localhost(sandbox):
+    command = "cat /dev/stdin >/dev/stderr; whoami; getent hosts localhost | cut -d' ' -f1"
+    assert sandbox.run(command, b"in\n").output == "in\nagent\n127.0.0.1\n"
+
+
 @pytest.mark.parametrize("path", ["new/deep/file", "-", "-n", "a b'c\"$(x)\n", "日本語", "a/../c"])
 def test_any_name_is_written_and_read_back(sandbox, path):
     data = bytes(range(256)) * 1000
@@ -143,7 +148,9 @@ def test_output_is_limited_to_its_start_and_its_end(backend):
     assert sandbox.run("printf %0100d 0") == (0, "0" * 100, False, False)
 
 
-@pytest.mark.parametrize("command", ["echo \0", "#" * 200_000, "if", "kill -9 0"], ids=range(4))
+@pytest.mark.parametrize(
+    "command", ["echo \0", "#" * 200_000, "if", "kill -9 0", "--help"], ids=range(5)
+)
 def test_a_bad_command_only_fails(sandbox, command):
     assert sandbox.run(command).exit_code
     assert sandbox.run("true").exit_code == 0

@@ -8,6 +8,7 @@ import re
 import pytest
 
 from k3jax.agents.families import edit, repair
+from k3jax.agents.sandboxes.protocol import Limits
 from k3jax.agents.scripted import EditScript
 from k3jax.agents.skills import Skill
 from k3jax.agents.task_sets import FAMILIES, TaskSet, find_tasks, generate_task
@@ -16,6 +17,7 @@ from k3jax.agents.verifiers import Verifier
 from tests.agents.doubles import HAS_OK, play, results, shell
 
 SUBMIT = ("submit", {})
+DEEP = "python3 -c \"import os\nfor _ in range(25): os.mkdir('d' * 200); os.chdir('d' * 200)\""
 FOLDS = {
     "the sum of the even": "sum(x for x in v if x % 2 == 0)",
     "less the smallest": "max(v) - min(v)",
@@ -143,7 +145,26 @@ def test_a_verifiers_crash_is_an_error_and_no_score(backend, kind, source, said)
     assert trajectory.score is None and said in trajectory.error
 
 
-@pytest.mark.parametrize("command", ["true", "mkdir ok", "mkfifo ok", "chmod 0 .", "ln -s / ok"])
+def test_a_verifier_that_hangs_and_limits_that_nothing_meets_are_errors(backend):
+    hanging = {
+        "hidden": Verifier("import time; time.sleep(60)"),
+        "budgets": Budgets(verifier_seconds=1),
+    }
+    assert "no verdict in 1 s" in play(backend, [""], **hanging).error
+    assert "No command can run" in play(backend, [""], limits=Limits(memory_mib=1)).error
+
+
+def test_a_verifier_may_use_numpy_paths_and_text(backend):
+    source = (
+        "import numpy, pathlib\ndef verify(sandbox):\n    sandbox.run('cat > f', 'é')\n"
+        "    return numpy.bool(sandbox.read(pathlib.Path('f')) == 'é'.encode())"
+    )
+    assert play(backend, [""], hidden=Verifier(source)).score == 1
+
+
+@pytest.mark.parametrize(
+    "command", ["true", "mkdir ok", "mkfifo ok", "chmod 0 .", "ln -s / ok", DEEP]
+)
 def test_a_broken_workspace_is_the_agents_failure_and_no_error(backend, command):
     trajectory = play(backend, [shell(command), ""])
     assert (trajectory.score, trajectory.error) == (0, None)

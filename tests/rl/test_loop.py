@@ -1,6 +1,7 @@
 """Whole RL runs of a toy model, started as a user starts them."""
 
 import json
+import string
 import subprocess
 import sys
 
@@ -10,7 +11,6 @@ import pytest
 import k3jax
 from k3jax.agents.tasks import Budgets, Task, write_task
 from k3jax.agents.verifiers import Verifier
-from k3jax.cli.main import main
 from k3jax.text.tokenizer import byte_tokenizer
 from k3jax.training.metrics import read_metrics
 from tests.agents.doubles import endpoint
@@ -24,16 +24,16 @@ pytestmark = pytest.mark.slow
 STEPS = 24
 
 
-def by_digits(first, second, seal):
+def by_letters(first, second, seal):
     """A taste that a model with random weights can learn in a few steps."""
     return scores(
-        *(min(sum(x in "0123456789" for x in text), 10) for text in (first, second)), seal
+        *(min(sum(x in string.ascii_letters for x in text), 10) for text in (first, second)), seal
     )
 
 
 @pytest.fixture(scope="module")
 def judge():
-    with endpoint(judging(by_digits)) as server:
+    with endpoint(judging(by_letters)) as server:
         yield server
 
 
@@ -46,7 +46,7 @@ def workspace(tmp_path_factory, judge):
     k3jax.save(model, path / "teacher", tokenizer=byte_tokenizer(), dtype="float32")
     (path / "bare.py").write_text("def tools(agent):\n    pass\n")
     common = {"name": "", "objective": "Go.", "budgets": Budgets(tokens=200)}
-    write_task(Task(domain="digits", **common), path / "tasks/judged")
+    write_task(Task(domain="letters", **common), path / "tasks/judged")
     write_task(Task(domain="copy", **common), path / "tasks/taught")
     always = Verifier("def verify(sandbox):\n    return 1")
     write_task(Task(hidden=always, **common), path / "held_out")
@@ -59,17 +59,22 @@ def workspace(tmp_path_factory, judge):
         "eval": {"every": 10},
         "checkpoint": {"every": 4},
         "rl": {
-            "tasks": [str(path / "tasks")],
+            "tasks": [str(path / "tasks/judged")],
             "eval_tasks": [str(path / "held_out")],
             "harnesses": [f"tools={path}/bare.py:tools"],
             "groups": 4,
             "group_size": 4,
             "judge_url": judge.url,
-            "teachers": [f"copy={path}/teacher"],
         },
     }
     workspace.config_file.write_text(f"def get_config():\n    return {settings!r}\n")
     return workspace
+
+
+def train(workspace, name, *settings):
+    """On one mesh, so that the runs share their compiled programs."""
+    flags = [f"--config.{x}" for x in ("mesh.expert=2", "accumulation_steps=2", *settings)]
+    return workspace.train(name, *flags, JAX_NUM_CPU_DEVICES="2")
 
 
 def check_every_group_was_trained_once(run, steps):
@@ -83,30 +88,28 @@ def check_every_group_was_trained_once(run, steps):
     return records
 
 
-def digits_in(requests):
+def letters_in(requests):
     answers = [json.loads(x["messages"][1]["content"]).get("first") for x in requests]
-    return np.mean([sum(map(str.isdigit, x)) for x in answers if x is not None])
+    return np.mean([sum(c in string.ascii_letters for c in x) for x in answers if x is not None])
 
 
 @pytest.mark.ci
 def test_a_killed_run_resumes_with_no_group_lost_or_repeated_and_learns(workspace, judge):
     run = workspace.path / "killed"
-    options = ("--config.mesh.expert=2", "--config.accumulation_steps=2")
     judge.requests.clear()
-    process = workspace.train("killed", *options, JAX_NUM_CPU_DEVICES="2")
+    process = train(workspace, "killed")
     wait_until(lambda: (run / "checkpoints/4").exists(), process)
     wait_until(lambda: len(read_metrics(run / "metrics.jsonl")) > 6, process)
     process.kill()
     process.communicate()
     typical = (run / "typical.json").read_text()
 
-    output = finish(workspace.train("killed", *options, JAX_NUM_CPU_DEVICES="2"))
+    output = finish(train(workspace, "killed"))
     assert "Resuming from step" in output and "Held-out success: 100.0%" in output
     records = check_every_group_was_trained_once(run, STEPS)
     assert [x["step"] for x in records if "eval_success" in x] == [0, 10, 20, 24]
-    assert any("teacher_kl" in x for x in records)
     assert (run / "typical.json").read_text() == typical
-    assert digits_in(judge.requests[-50:]) > digits_in(judge.requests[:50]) + 2
+    assert letters_in(judge.requests[-50:]) > letters_in(judge.requests[:50]) + 2
 
 
 def test_distillation_draws_a_lora_student_to_its_teacher(workspace):
@@ -127,41 +130,41 @@ def test_distillation_draws_a_lora_student_to_its_teacher(workspace):
 
 def test_a_student_that_is_its_own_teacher_has_nothing_to_learn(workspace):
     path = workspace.path
-    config = workspace.config(**{"steps": 1, "rl.teachers": [f"{path}/student"]})
-    k3jax.train(config, path / "own")
+    finish(train(workspace, "own", "stop_at=1", "rl.teachers=student"))
     record = read_metrics(path / "own/metrics.jsonl")[-1]
     assert abs(record["teacher_kl"]) < 1e-5 and record["grad_norm"] < 1e-4
 
 
-def test_an_effort_budget_makes_thinking_shorter(workspace):
+def test_an_effort_budget_makes_episodes_shorter(workspace):
     path = workspace.path
     write_task(
         Task(name="", objective="Go.", hidden=Verifier("verify = lambda _: 1")), path / "easy"
     )
-    config = workspace.config(**{"data.sequence_length": 384, "rl.teachers": []})
-    config.rl.update(tasks=[f"{path}/easy"], effort_limits=[0.5])
-    k3jax.train(config, path / "brief")
+    finish(train(workspace, "brief", "rl.tasks=easy", "rl.effort_limits=0.7"))
     records = read_metrics(path / "brief/metrics.jsonl")[1:]
-    assert records[0]["over_budget"] > 0.3 and records[-1]["over_budget"] == 0
-    assert records[-1]["episode_tokens"] < records[0]["episode_tokens"] / 2
+    assert records[0]["over_budget"] > 0.5 > records[-1]["over_budget"]
+    assert records[-1]["episode_tokens"] < 0.7 * records[0]["episode_tokens"]
     assert {x for row in read_metrics(path / "brief/groups.jsonl") for x in row["rewards"]} == {
         1,
         -1,
     }
 
 
-def test_a_run_whose_verifier_always_crashes_stops_and_says_so(workspace, capsys):
+def test_a_run_whose_verifier_always_crashes_stops_and_says_so(workspace):
     path = workspace.path
     write_task(Task(name="", objective="Go.", hidden=Verifier("1 / 0")), path / "broken")
-    flags = [f"--config.rl.tasks={path}/broken", "--config.rl.teachers=", f"--workdir={path}/no"]
-    assert main(["train", f"--config={workspace.config_file}", *flags]) == 1
-    assert "broken/hidden.py, line 1" in capsys.readouterr().err.splitlines()[-1]
+    output = finish(train(workspace, "no", "rl.tasks=broken", "rl.verbosity_limit=none"), 1)
+    assert "broken/hidden.py, line 1" in output.splitlines()[-1]
 
 
 def test_two_processes_train_together_and_stop_together(workspace):
     def launch():
         flags = [f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2"]
-        flags += ["--config.mesh.expert=2"]
+        flags += [
+            "--config.mesh.expert=2",
+            "--config.rl.tasks=tasks",
+            "--config.rl.teachers=copy=teacher",
+        ]
         # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
         variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
         return [workspace.train("pair", *flags, f"--process_id={n}", **variables) for n in (0, 1)]

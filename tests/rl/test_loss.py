@@ -82,20 +82,21 @@ def test_advantages_are_unscaled_and_leave_errors_out():
     assert found == pytest.approx([0.8, 0.6, -0.2, -1.2])
 
 
-def test_an_effort_budget_counts_all_tokens_with_a_verifier_and_thinking_without():
+def test_an_effort_budget_counts_all_tokens_with_a_verifier_and_all_but_the_answer_without():
     def spent(tokens, thinking, effort="low", **fields):
         task, sampling = Task(name="", objective="x", **fields), Sampling(effort=effort)
-        counts = {"tokens": tokens, "thinking_tokens": thinking, "conversations": []}
+        counts = {"tokens": tokens, "answer_tokens": tokens - thinking, "conversations": []}
         return Trajectory(task=task, harness=Harness(), sampling=sampling, **counts)
 
-    typical = rewards.measure_typical([spent(50, 0, hidden=HAS_OK), spent(150, 0, hidden=HAS_OK)])
+    verified = [spent(50, 0, hidden=HAS_OK), spent(150, 0, hidden=HAS_OK)]
+    typical = rewards.measure_typical([*verified, spent(500, 10)])
     cases = [
         (spent(150, 0, hidden=HAS_OK), False),
         (spent(151, 0, hidden=HAS_OK), True),
         (spent(151, 0, "max", hidden=HAS_OK), False),
         (spent(151, 0, hidden=HAS_OK, budgets=Budgets(typical_tokens=101)), False),
-        (spent(999, 150), False),
-        (spent(999, 151), True),
+        (spent(999, 15), False),
+        (spent(999, 16), True),
     ]
     grader = rewards.Grader({"low": 1.5, "max": 8}, typical)
     assert [grader.is_over_budget(x) for x, _ in cases] == [x for _, x in cases]

@@ -1,5 +1,6 @@
 """Tool interfaces: different ways to reach the same sandbox."""
 
+import io
 import shlex
 
 from k3jax.agents.agent import Agent
@@ -14,13 +15,15 @@ def _run(agent: Agent, command: str, always_status: bool = False) -> str:
 
 
 def _read(agent: Agent, path: str, first_line: int = 1, numbered: bool = False) -> str:
-    lines = agent.sandbox.read(path).decode(errors="replace").split("\n")
-    lines = lines[:-1] if lines[-1] == "" else lines
-    shown = [f"{number}\t{x}" if numbered else x for number, x in enumerate(lines, 1)]
-    text, most = "\n".join(shown[max(first_line, 1) - 1 :]), agent.episode.task.limits.output_bytes
-    if len(text) > most:
-        return f"{text[:most]}\n[cut off in line {max(first_line, 1) + text.count('\n', 0, most)}]"
-    return text or "[empty]"
+    data, first = agent.sandbox.read(path), max(first_line, 1)
+    most, stream = agent.episode.task.limits.output_bytes, io.BytesIO(data)
+    for _ in zip(range(first - 1), stream, strict=False):
+        pass  # Never split whole: millions of short lines would take gigabytes.
+    lines = [x.decode(errors="replace").removesuffix("\n") for x in io.BytesIO(stream.read(most))]
+    shown = [f"{number}\t{x}" if numbered else x for number, x in enumerate(lines, first)]
+    if stream.read(1):
+        shown.append(f"[cut off at line {first + len(lines) - 1}]")
+    return "\n".join(shown) or "[empty]"
 
 
 def _write(agent: Agent, path: str, text: str, append: bool = False) -> str:

@@ -14,7 +14,8 @@ _PREFIX = "k3jax-sandboxes-"
 _LOCKED_WITHIN_SECONDS = 60
 
 
-def hand_over(*paths: Path) -> None:
+def hand_over(*paths: Path | int) -> None:
+    """Gives files to the user that sandboxes run as."""
     for path in paths if os.geteuid() == 0 else ():
         os.chown(path, NOBODY, NOBODY)
 

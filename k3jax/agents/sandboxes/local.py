@@ -20,6 +20,7 @@ from k3jax.agents.sandboxes.protocol import (
     Limits,
     Result,
     SandboxError,
+    as_bytes,
     check_file_names,
 )
 
@@ -51,6 +52,15 @@ def _confinement() -> list[str]:
     return start + [x for pair in _ENVIRONMENT.items() for x in ("--setenv", *pair)]
 
 
+def _identity() -> dict[str, str]:
+    """Files of /etc without which `whoami`, and a server on localhost, would fail."""
+    user, group = (os.geteuid(), os.getegid()) if os.geteuid() else (folders.NOBODY,) * 2
+    return {
+        "hosts": "127.0.0.1 localhost sandbox\n",
+        "passwd": f"agent:x:{user}:{group}::/tmp:/bin/bash\n",
+    }
+
+
 class LocalBackend:
     """`parallel` is the most commands at once, so that their time limits stay fair under load."""
 
@@ -59,9 +69,12 @@ class LocalBackend:
         self._turns = threading.Semaphore(parallel or 2 * len(os.sched_getaffinity(0)))
         self._root, lock = folders.claim_root()
         self._clean_up = weakref.finalize(self, folders.release_root, self._root, lock)
-        probe = self.create({}, Limits())
-        probe.run("true")
-        probe.close()
+        self._workable: set[Limits] = set()
+        for name, text in _identity().items():
+            (self._root / name).write_text(text)
+            folders.hand_over(self._root / name)
+            self._confinement += ["--ro-bind", str(self._root / name), f"/etc/{name}"]
+        self.create({}, Limits()).close()
 
     def create(self, files: Mapping[str, bytes], limits: Limits) -> "LocalSandbox":
         check_file_names(files)
@@ -74,10 +87,16 @@ class LocalBackend:
             path.write_bytes(data)
             path.chmod(0o755 if data.startswith(b"#!") else 0o644)
         folders.hand_over(*folder.rglob("*"))
-        return LocalSandbox(self, folder, limits)
+        sandbox = LocalSandbox(self, folder, limits)
+        if limits not in self._workable:  # Or every attempt would fail, as if by its own fault.
+            if (probe := sandbox.run("true")).exit_code:
+                sandbox.close()
+                raise SandboxError(f"No command can run under {limits}; raise them. {probe.output}")
+            self._workable.add(limits)
+        return sandbox
 
     def restore(self, snapshot: str, limits: Limits) -> "LocalSandbox":
-        if snapshot not in os.listdir(self._root):
+        if not (snapshot in os.listdir(self._root) and (self._root / snapshot).is_dir()):
             raise SandboxError(f"This backend has no snapshot {snapshot!r}.")
         return LocalSandbox(self, self.copy(self._root / snapshot), limits)
 
@@ -93,8 +112,14 @@ class LocalBackend:
         done = self.confined(mounts, script, b"", b"", COPY_SECONDS, 1000)
         if done.exit_code:
             folders.delete(target)
-            cause = "it took too long" if done.timed_out else done.head.decode(errors="replace")
-            raise SandboxError(f"A sandbox could not be copied: {cause.strip()}")
+            cause = (
+                "it took too long"
+                if done.timed_out
+                else (done.head + done.tail).decode(errors="replace")
+            )
+            # Anything but a full disk is the agent's doing, and must not spare it a score.
+            kind = SandboxError if "No space left" in cause or "quota" in cause else FileError
+            raise kind(f"The workspace cannot be copied: {cause.strip()[-200:]}")
         return target
 
     def confined(
@@ -125,8 +150,8 @@ class LocalSandbox:
         self._backend, self._folder, self._limits = backend, folder, limits
         self._state = "running"
 
-    def run(self, command: str, stdin: bytes = b"") -> Result:
-        done = self._execute(command, stdin, self._limits.output_bytes)
+    def run(self, command: str, stdin: bytes | str = b"") -> Result:
+        done = self._execute(command, as_bytes(stdin), self._limits.output_bytes)
         gap = f"\n[{done.left_out:,} bytes left out]\n".encode() if done.left_out else b""
         output = (done.head + gap + done.tail).decode(errors="replace")
         exit_code = 124 if done.timed_out else done.exit_code  # As with coreutils' `timeout`.
@@ -174,7 +199,7 @@ class LocalSandbox:
             raise SandboxError(f"The sandbox is {self._state}.")
 
     def _on_file(self, path: str, script: str, stdin: bytes, most_bytes: int) -> Finished:
-        done = self._execute(f"f={shlex.quote(path)}; {script}", stdin, most_bytes)
+        done = self._execute(f"f={shlex.quote(str(path))}; {script}", stdin, most_bytes)
         if done.exit_code:
             cause = done.head[-200:].decode(errors="replace").strip().rpartition(": ")[2]
             raise FileError(f"{path}: {cause or 'it took too long'}")
@@ -195,6 +220,6 @@ class LocalSandbox:
             # If memory runs out, the kernel then picks a sandbox and not the trainer.
             "echo 1000 2>/dev/null >/proc/self/oom_score_adj; "
             f"ulimit -c 0 -v {limits.memory_mib * 1024} -u {limits.processes + 1} "
-            f'-f {limits.file_mib * 1024} && cd /workspace && exec bash -c "$1"'
+            f'-f {limits.file_mib * 1024} && cd /workspace && exec bash -c -- "$1"'
         )
         return self._backend.confined(mounts, script, text, stdin, limits.seconds, most_bytes)

@@ -9,6 +9,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from k3jax.agents.sandboxes.folders import hand_over
+
 
 class Finished(NamedTuple):
     exit_code: int
@@ -24,23 +26,25 @@ def run_bounded(
     """It gets no environment and no terminal. At the deadline, its process group is killed."""
     deadline, half = time.monotonic() + seconds, most_bytes // 2
     head, tail, total = bytearray(), bytearray(), 0
-    with tempfile.TemporaryFile() as source, selectors.DefaultSelector() as selector:
+    reading, writing = os.pipe()
+    with (
+        open(reading, "rb", buffering=0) as output,
+        open(writing, "wb") as sink,
+        tempfile.TemporaryFile() as source,
+        selectors.DefaultSelector() as selector,
+    ):
         source.write(stdin)
         source.seek(0)
+        hand_over(source.fileno(), writing)  # Or it could not open /dev/stdin and /dev/stderr.
         with subprocess.Popen(
-            arguments,
-            stdin=source,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={},
-            start_new_session=True,
+            arguments, stdin=source, stdout=sink, stderr=sink, env={}, start_new_session=True
         ) as process:
-            assert process.stdout
-            selector.register(process.stdout, selectors.EVENT_READ)
             has_ended = False
             try:
+                sink.close()
+                selector.register(output, selectors.EVENT_READ)
                 while (left := deadline - time.monotonic()) > 0 and selector.select(left):
-                    if not (block := os.read(process.stdout.fileno(), 2**16)):
+                    if not (block := output.read(2**16)):
                         has_ended = True
                         break
                     room, total = most_bytes - half - len(head), total + len(block)

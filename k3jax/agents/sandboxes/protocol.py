@@ -9,6 +9,7 @@ from k3jax.errors import UserError, require
 from k3jax.settings import check_types
 
 MIB = 2**20
+MOST_SECONDS = 7 * 24 * 3600
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,6 +26,7 @@ class Limits:
         check_types(self, "limits.")
         for name, value in vars(self).items():
             require(value > 0, f"limits.{name} must be positive, not {value}.")
+        require(self.seconds <= MOST_SECONDS, f"limits.seconds must be {MOST_SECONDS} at most.")
 
 
 class Result(NamedTuple):
@@ -35,7 +37,7 @@ class Result(NamedTuple):
 
 
 class FileError(Exception):
-    """A path cannot be read or written, as the workspace stands. Nothing is wrong with the host."""
+    """The workspace as it stands cannot be read, written or copied. The host is not at fault."""
 
 
 class SandboxError(UserError):
@@ -45,7 +47,7 @@ class SandboxError(UserError):
 class Sandbox(Protocol):
     """One thread at a time may use it. While it is paused, only `resume` and `close` work."""
 
-    def run(self, command: str, stdin: bytes = b"") -> Result:
+    def run(self, command: str, stdin: bytes | str = b"") -> Result:
         """Runs a bash command. Nothing that it starts outlives it."""
 
     def read(self, path: str) -> bytes:
@@ -59,7 +61,7 @@ class Sandbox(Protocol):
     def resume(self) -> None: ...
 
     def fork(self) -> "Sandbox":
-        """A copy, which shares nothing with this one from now on."""
+        """A copy, which shares nothing with this one from now on. Raises FileError."""
 
     def snapshot(self) -> str:
         """Saves its state, for `Backend.restore`."""
@@ -78,6 +80,10 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """Frees every sandbox and snapshot that is left."""
+
+
+def as_bytes(data: bytes | str) -> bytes:
+    return data.encode(errors="replace") if isinstance(data, str) else data
 
 
 def check_file_names(files: Mapping[str, bytes]) -> None:

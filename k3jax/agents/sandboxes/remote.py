@@ -21,6 +21,7 @@ from k3jax.agents.sandboxes.protocol import (
     Limits,
     Result,
     SandboxError,
+    as_bytes,
     check_file_names,
 )
 from k3jax.errors import import_extra, require
@@ -152,9 +153,9 @@ class RemoteSandbox:
         with backend.lock:
             backend.sandboxes.add(self)
 
-    def run(self, command: str, stdin: bytes = b"") -> Result:
+    def run(self, command: str, stdin: bytes | str = b"") -> Result:
         most = self._limits.output_bytes
-        code, output, timed_out = self._execute(command, stdin, self._limits)
+        code, output, timed_out = self._execute(command, as_bytes(stdin), self._limits)
         return Result(code, output[:most].decode(errors="replace"), timed_out, len(output) > most)
 
     def read(self, path: str) -> bytes:
@@ -225,7 +226,7 @@ class RemoteSandbox:
         limits = Limits(seconds=GRACE_SECONDS, file_mib=file_mib, output_bytes=file_mib * MIB)
         guard = "[[ -f $path || ! -e $path ]] || { echo 'it is not a regular file'; exit 1; }"
         code, output, _ = self._execute(
-            f"path={shlex.quote(path)}\n{guard}\n{script}", data, limits
+            f"path={shlex.quote(str(path))}\n{guard}\n{script}", data, limits
         )
         if code or len(output) > limits.output_bytes:
             cause = output[-200:].decode(errors="replace").strip()
