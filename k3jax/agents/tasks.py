@@ -83,7 +83,9 @@ def read_task(folder: str | os.PathLike[str]) -> Task:
         values = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{manifest} is not valid TOML: {error}.") from None
-    check_version({"format_version": values.pop("format_version", 1)}, FORMAT_VERSION, manifest)
+    version = values.pop("format_version", 1)
+    require(isinstance(version, int), f"{manifest}: format_version must be a whole number.")
+    check_version({"format_version": version}, FORMAT_VERSION, manifest)
     parts: dict[str, Any] = {
         "files": _read_files(path / "files"),
         "public": _read_verifier(path / "public.py"),

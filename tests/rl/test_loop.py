@@ -1,7 +1,6 @@
 """Whole RL runs of a toy model, started as a user starts them."""
 
 import json
-import string
 import subprocess
 import sys
 
@@ -24,26 +23,40 @@ pytestmark = pytest.mark.slow
 STEPS = 24
 
 
-def by_letters(first, second, seal):
-    """A taste that a model with random weights can learn in a few steps."""
-    return scores(
-        *(min(sum(x in string.ascii_letters for x in text), 10) for text in (first, second)), seal
-    )
+def share_of_a(text):
+    return text.count("a") / max(len(text), 1)
+
+
+def by_share_of_a(first, second, seal):
+    return scores(10 * share_of_a(first), 10 * share_of_a(second), seal)
+
+
+def babbler(lead):
+    """It writes a or b, whatever came before, with a's logit ahead by `lead`, and seldom stops.
+
+    Among all 512 ids, a few hundred episodes would be too few to learn from.
+    """
+    model, wanted = toy_model(vocab_size=512, layers="KM"), np.full(512, -14.0)
+    wanted[[ord("a"), ord("b"), byte_tokenizer().turn_end_id]] = lead / 2, -lead / 2, -3
+    model.embedding[...] = 1 + 0.1 * model.embedding[...]
+    head, logits = np.asarray(model.head[...]), np.asarray(model([range(64)]))[0, 32:].mean(0)
+    hidden = np.linalg.lstsq(head.T, logits)[0]
+    model.head[...] += np.outer(hidden / (hidden @ hidden), wanted - logits).astype(np.float32)
+    return model
 
 
 @pytest.fixture(scope="module")
 def judge():
-    with endpoint(judging(by_letters)) as server:
+    with endpoint(judging(by_share_of_a)) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def workspace(tmp_path_factory, judge):
     workspace = Workspace(tmp_path_factory.mktemp("rl"))
-    path, model = workspace.path, toy_model(vocab_size=512, layers="KM")
-    k3jax.save(model, path / "student", tokenizer=byte_tokenizer(), dtype="float32")
-    model.head[...] = model.head[...] * 3
-    k3jax.save(model, path / "teacher", tokenizer=byte_tokenizer(), dtype="float32")
+    path = workspace.path
+    for name, lead in {"student": 0, "teacher": 2}.items():
+        k3jax.save(babbler(lead), path / name, tokenizer=byte_tokenizer(), dtype="float32")
     (path / "bare.py").write_text("def tools(agent):\n    pass\n")
     common = {"name": "", "objective": "Go.", "budgets": Budgets(tokens=200)}
     write_task(Task(domain="letters", **common), path / "tasks/judged")
@@ -55,7 +68,7 @@ def workspace(tmp_path_factory, judge):
         "log_every": 1,
         "init_from": str(path / "student"),
         "data": {"batch_size": 16, "sequence_length": 96, "thinking": False},
-        "optimizer": {"learning_rate": 0.02, "momentum": 0.5},
+        "optimizer": {"learning_rate": 0.005, "momentum": 0.5},
         "eval": {"every": 10},
         "checkpoint": {"every": 4},
         "rl": {
@@ -88,15 +101,14 @@ def check_every_group_was_trained_once(run, steps):
     return records
 
 
-def letters_in(requests):
-    answers = [json.loads(x["messages"][1]["content"]).get("first") for x in requests]
-    return np.mean([sum(c in string.ascii_letters for c in x) for x in answers if x is not None])
+def mean_of(name, records):
+    return np.mean([x[name] for x in records])
 
 
 @pytest.mark.ci
 def test_a_killed_run_resumes_with_no_group_lost_or_repeated_and_learns(workspace, judge):
-    run = workspace.path / "killed"
     judge.requests.clear()
+    run = workspace.path / "killed"
     process = train(workspace, "killed")
     wait_until(lambda: (run / "checkpoints/4").exists(), process)
     wait_until(lambda: len(read_metrics(run / "metrics.jsonl")) > 6, process)
@@ -109,23 +121,21 @@ def test_a_killed_run_resumes_with_no_group_lost_or_repeated_and_learns(workspac
     records = check_every_group_was_trained_once(run, STEPS)
     assert [x["step"] for x in records if "eval_success" in x] == [0, 10, 20, 24]
     assert (run / "typical.json").read_text() == typical
-    assert letters_in(judge.requests[-50:]) > letters_in(judge.requests[:50]) + 2
+    asked = [json.loads(x["messages"][1]["content"]) for x in judge.requests]
+    shares = [share_of_a(x["first"]) for x in asked if x.get("first")]
+    assert np.mean(shares[:30]) < 0.65 and np.mean(shares[-30:]) > 0.85
 
 
 def test_distillation_draws_a_lora_student_to_its_teacher(workspace):
     path = workspace.path
-    config = workspace.config(**{"model.lora_rank": 8, "data.thinking": True, "steps": 40})
+    config = workspace.config(**{"model.lora_rank": 8, "data.thinking": True, "steps": 20})
     config.data.sequence_length = 448
-    config.optimizer.learning_rate = 0.01
     config.mesh.update(fsdp=2, context=2, tensor=2)
     config.rl.update(tasks=[f"{path}/tasks/taught"], judge_url=None, efforts=["low", "high"])
     config.rl.teachers = [f"copy/low={path}/teacher", f"{path}/teacher"]
     k3jax.train(config, path / "taught")
-    records = check_every_group_was_trained_once(path / "taught", 40)
-    first, last = (
-        np.mean([x["teacher_kl"] for x in part]) for part in (records[1:6], records[-5:])
-    )
-    assert last < 0.7 * first
+    records = check_every_group_was_trained_once(path / "taught", 20)
+    assert mean_of("teacher_kl", records[-5:]) < 0.5 * records[1]["teacher_kl"]
 
 
 def test_a_student_that_is_its_own_teacher_has_nothing_to_learn(workspace):
