@@ -194,7 +194,9 @@ def test_what_a_killed_process_left_is_removed_and_a_live_ones_is_not(monkeypatc
     monkeypatch.setattr(tempfile, "tempdir", str(outside.parent))
     live = LocalBackend().create({"a": b"kept"}, Limits())
     code = "from k3jax.agents.sandboxes import *; kept = LocalBackend(); import os; os._exit(0)"
-    subprocess.run([sys.executable, "-c", code], env={"TMPDIR": outside.parent}, check=True)
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(outside.parent)}, check=True
+    )
     roots = list(outside.parent.glob("k3jax-*"))
     for root in roots:
         os.utime(root, (0, 0))
