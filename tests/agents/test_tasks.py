@@ -17,7 +17,9 @@ from k3jax.agents.verifiers import Verifier
 from tests.agents.doubles import HAS_OK, play, results, shell
 
 SUBMIT = ("submit", {})
-DEEP = "python3 -c \"import os\nfor _ in range(25): os.mkdir('d' * 200); os.chdir('d' * 200)\""
+DEEP = (
+    "python3 -c \"import os\nfor _ in range(25): os.mkdir('quota' * 40); os.chdir('quota' * 40)\""
+)
 FOLDS = {
     "the sum of the even": "sum(x for x in v if x % 2 == 0)",
     "less the smallest": "max(v) - min(v)",

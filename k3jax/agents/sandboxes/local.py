@@ -15,6 +15,7 @@ from pathlib import Path
 from k3jax.agents.sandboxes import folders
 from k3jax.agents.sandboxes.processes import Finished, run_bounded
 from k3jax.agents.sandboxes.protocol import (
+    LONGEST_COMMAND,
     MIB,
     FileError,
     Limits,
@@ -24,9 +25,9 @@ from k3jax.agents.sandboxes.protocol import (
     check_file_names,
 )
 
-LONGEST_COMMAND = 2**17 - 1  # Linux's limit for one argument.
 COPY_SECONDS = 600
 _STARTED = b"\x06"  # Printed first, so that bubblewrap's own failure is not taken for a command's.
+_DISK_FULL = (": No space left on device", ": Disk quota exceeded")
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 
 
@@ -112,14 +113,10 @@ class LocalBackend:
         done = self.confined(mounts, script, b"", b"", COPY_SECONDS, 1000)
         if done.exit_code:
             folders.delete(target)
-            cause = (
-                "it took too long"
-                if done.timed_out
-                else (done.head + done.tail).decode(errors="replace")
-            )
+            cause = (done.head + done.tail).decode(errors="replace").strip() or "it took too long"
             # Anything but a full disk is the agent's doing, and must not spare it a score.
-            kind = SandboxError if "No space left" in cause or "quota" in cause else FileError
-            raise kind(f"The workspace cannot be copied: {cause.strip()[-200:]}")
+            kind = SandboxError if cause.endswith(_DISK_FULL) else FileError
+            raise kind(f"The workspace cannot be copied: {cause[-200:]}")
         return target
 
     def confined(

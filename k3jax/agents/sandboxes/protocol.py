@@ -9,6 +9,7 @@ from k3jax.errors import UserError, require
 from k3jax.settings import check_types
 
 MIB = 2**20
+LONGEST_COMMAND = 2**17 - 1  # Linux's limit for one argument.
 MOST_SECONDS = 7 * 24 * 3600
 
 

@@ -16,6 +16,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from k3jax.agents.sandboxes.protocol import (
+    LONGEST_COMMAND,
     MIB,
     FileError,
     Limits,
@@ -27,7 +28,6 @@ from k3jax.agents.sandboxes.protocol import (
 from k3jax.errors import import_extra, require
 
 WORKSPACE = "/var/tmp/workspace"  # On disk, and open to whichever user the template has.
-LONGEST_COMMAND = 2**17 - 1  # Linux's bound on one argument.
 LEASE_SECONDS = 3600
 GRACE_SECONDS = 60
 
