@@ -11,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
-from tensorboardX import SummaryWriter
+from tensorboardX.event_file_writer import EventsWriter
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.summary import scalar
 from tqdm.auto import tqdm
 
 from k3jax.checkpoints.run_folder import RunFolder
@@ -64,7 +66,11 @@ class Recorder:
     def __init__(self, run: RunFolder, start: int, steps: int):
         self._run, self._published = run, time.monotonic()
         self._file = continue_records(run.metrics, start)
-        self._board = SummaryWriter(str(run.tensorboard), purge_step=start + 1, flush_secs=10)
+        run.tensorboard.mkdir(exist_ok=True)
+        # Not a SummaryWriter, whose flush leaves queued events behind for a kill to lose.
+        self._board = EventsWriter(str(run.tensorboard / "events"))
+        restart = SessionLog(status=SessionLog.START)  # TensorBoard drops what came from here on.
+        self._plot(start + 1 if start else 0, session_log=restart)
         self._bar = tqdm(initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
 
     def advance(self, value: float, name: str = "loss") -> None:
@@ -77,7 +83,8 @@ class Recorder:
         self._file.flush()
         for name, value in finite.items():
             if name != "step":
-                self._board.add_scalar(name, value, record["step"])
+                self._plot(record["step"], summary=scalar(name, value))
+        self._board.flush()
         if self._bar.disable or any(name.startswith("eval_") for name in record):
             log.info("Step %d: %s", record["step"], summary)
         if time.monotonic() > self._published + PUBLISH_SECONDS:
@@ -86,12 +93,14 @@ class Recorder:
     def sync(self) -> None:
         """Puts the records on disk, so that no checkpoint is ahead of them."""
         os.fsync(self._file.fileno())
-        self._board.flush()
         try:
             self._run.publish_logs()
         except OSError as error:
             log.warning("The logs could not be copied to %s for now: %s", self._run.path, error)
         self._published = time.monotonic()
+
+    def _plot(self, step: int, **contents: Any) -> None:
+        self._board.write_event(Event(wall_time=time.time(), step=step, **contents))
 
     def __enter__(self) -> Self:
         return self
