@@ -25,9 +25,8 @@ Work = tuple[Task, Sequence[Attempt]]
 
 
 class Group(NamedTuple):
-    task: Task
-    attempts: list[Future[Trajectory]]
-    scored: Future[list[Trajectory]]  # Done once they all are, and any judge has compared them.
+    size: int
+    scored: Future[list[Trajectory]]  # Done once all have ended, and any judge has compared them.
 
 
 @dataclasses.dataclass
@@ -59,7 +58,7 @@ class Arena:
             return trajectories
 
         running = [begin(*attempt) for attempt in attempts]
-        return Group(task, running, in_thread(score))
+        return Group(len(running), in_thread(score))
 
     def run(
         self,
@@ -79,7 +78,7 @@ class Arena:
                 on_group(group.scored.result())
 
         for task, attempts in work:
-            while sum(len(group.attempts) for group in open_groups) >= parallel:
+            while sum(group.size for group in open_groups) >= parallel:
                 finish_some()
             groups.append(self.start(task, attempts, turns=turns))
             open_groups.append(groups[-1])

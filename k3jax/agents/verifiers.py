@@ -35,9 +35,7 @@ class Verifier:
         try:
             with contextlib.closing(sandbox.fork()) as fork:
                 returned = in_thread(lambda: self._run(fork)).result(seconds)
-        except (
-            FileError
-        ) as error:  # The agent's doing, like a file that should be there and is not.
+        except FileError as error:  # The agent's doing, like a file that it did not make.
             return Verdict(0.0, str(error))
         except TimeoutError:
             raise VerifierError(

@@ -12,7 +12,7 @@ import jax
 
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.loading import Checkpoint
-from k3jax.checkpoints.run_folder import RunFolder, split_frozen
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.inference.config import tokens_for_all
 from k3jax.inference.engine import Engine
 from k3jax.model.model import Model
@@ -27,7 +27,14 @@ from k3jax.rl.warm_up import warm_up
 from k3jax.training.config import TrainConfig, split_teacher
 from k3jax.training.job import Job, with_absolute_paths
 from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics
-from k3jax.training.setup import TrainResult, check_fit, check_not_diverged, initial_state, opened
+from k3jax.training.setup import (
+    TrainResult,
+    check_fit,
+    check_not_diverged,
+    checkpoint_trees,
+    initial_state,
+    opened,
+)
 from k3jax.training.signals import deferred_stop
 from k3jax.training.step import TrainState
 
@@ -118,7 +125,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
                 check_not_diverged(skipped_in_a_row, config)
                 if (stopping := stop_requested()) or due(config.checkpoint.every):
                     recorder.sync()
-                    trees = state._asdict() | {"model": split_frozen(state.model)[0]}
+                    trees = checkpoint_trees(state)
                     saver.save(step, trees | position_trees(harvest.position, config.rl.groups))
                 if stopping:
                     log.info("Stopping at step %d; the same command resumes from there.", step)

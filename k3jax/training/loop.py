@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints import orbax_io
-from k3jax.checkpoints.run_folder import RunFolder, split_frozen
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Batch, evaluation_batches, training_batches
 from k3jax.data.packing import PackedConversations
 from k3jax.model import accounting
@@ -24,7 +24,13 @@ from k3jax.training.compiling import (
 from k3jax.training.config import TrainConfig
 from k3jax.training.job import Job
 from k3jax.training.metrics import PEAK_FLOPS, Recorder, Silent
-from k3jax.training.setup import TrainResult, check_not_diverged, initial_state, opened
+from k3jax.training.setup import (
+    TrainResult,
+    check_not_diverged,
+    checkpoint_trees,
+    initial_state,
+    opened,
+)
 from k3jax.training.signals import deferred_stop
 from k3jax.training.step import TrainState, eval_step
 
@@ -143,7 +149,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
             check_not_diverged(skipped_in_a_row, config)
             if stopping or due(config.checkpoint.every):
                 recorder.sync()
-                saver.save(step, state._asdict() | {"model": split_frozen(state.model)[0]})
+                saver.save(step, checkpoint_trees(state))
             if stopping:
                 log.info("Stopping at step %d; the same command resumes from there.", step)
                 break

@@ -5,11 +5,12 @@ import dataclasses
 import logging
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
 from k3jax.checkpoints.loading import Checkpoint
-from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.errors import require
 from k3jax.model import accounting
 from k3jax.model.layout import check_mesh
@@ -118,6 +119,11 @@ def initial_state(job: Job, run: RunFolder) -> TrainState:
         model = create_model(job.model, config.seed)
     shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
     return TrainState(model, jax.jit(init_optimizer, out_shardings=shardings)(model))
+
+
+def checkpoint_trees(state: TrainState) -> dict[str, Any]:
+    """What `initial_state` restores. Frozen weights are stored once, apart."""
+    return state._asdict() | {"model": split_frozen(state.model)[0]}
 
 
 def check_not_diverged(skipped_in_a_row: int, config: TrainConfig) -> None:

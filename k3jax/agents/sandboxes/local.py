@@ -63,11 +63,11 @@ def _identity() -> dict[str, str]:
 
 
 class LocalBackend:
-    """`parallel` is the most commands at once, so that their time limits stay fair under load."""
+    """It runs two commands a core at most, so that their time limits stay fair under load."""
 
-    def __init__(self, parallel: int | None = None):
+    def __init__(self) -> None:
         self._confinement = _confinement()
-        self._turns = threading.Semaphore(parallel or 2 * len(os.sched_getaffinity(0)))
+        self._turns = threading.Semaphore(2 * len(os.sched_getaffinity(0)))
         self._root, lock = folders.claim_root()
         self._clean_up = weakref.finalize(self, folders.release_root, self._root, lock)
         self._workable: set[Limits] = set()
