@@ -10,7 +10,7 @@ train:
 
 # Serves the latest run in runs/. Pass options as in: make serve ARGS="--port=8080"
 serve:
-	@sh scripts/setup.sh --no-dev
+	@sh scripts/setup.sh --no-dev --extra serve
 	exec $(BIN)/python serve.py $(ARGS)
 
 # These tests compile many programs that each run for a moment, so LLVM need not optimise them.

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from k3jax.trainer import train
     from k3jax.training.config import get_config
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Engine",
     "Model",
@@ -51,10 +53,14 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _look_up(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'k3jax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"k3jax.{_HOMES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __getattr__ = _look_up
 
 
 def __dir__() -> list[str]:

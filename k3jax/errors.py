@@ -1,10 +1,8 @@
 """The error for bad input."""
 
 import contextlib
-import importlib
 import traceback
 from collections.abc import Iterator
-from types import ModuleType
 
 
 class UserError(ValueError):
@@ -20,17 +18,6 @@ def name_some(names: list[str], most: int = 3) -> str:
     """Lists the first few names, and counts the rest."""
     rest = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Imports a library that only one of the package's extras installs."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise UserError(
-            f"This needs {error.name}, from the extra `{extra}`; in k3jax's folder, run "
-            f"`pip install '.[{extra}]'` or `uv sync --inexact --extra {extra}`."
-        ) from error
 
 
 def where_in(path: object, error: BaseException) -> str:

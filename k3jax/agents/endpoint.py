@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 from k3jax.agents.policy import ContextFull, Conversation, Reply, Sampling
-from k3jax.errors import UserError, import_extra, name_some, require
+from k3jax.errors import UserError, name_some, require
+from k3jax.extras import import_extra
 from k3jax.text.messages import Message, text_of
 
 DEFAULT_CONTEXT = 131_072

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from k3jax.agents.tools import Tool, ToolError
-from k3jax.errors import UserError, import_extra, require
+from k3jax.errors import UserError, require
+from k3jax.extras import import_extra
 from k3jax.files import read_json
 
 CALL_SECONDS = 120

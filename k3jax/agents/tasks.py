@@ -11,10 +11,10 @@ from typing import Any
 from k3jax.agents.sandboxes.protocol import MOST_SECONDS, Limits, check_file_names
 from k3jax.agents.skills import Skill, read_skills
 from k3jax.agents.verifiers import Verifier
-from k3jax.data.decoding import read_text
 from k3jax.errors import UserError, require
 from k3jax.files import check_version, is_clutter, new_folder
 from k3jax.settings import check_types, from_dict
+from k3jax.text_files import read_text
 
 FORMAT_VERSION = 1
 MANIFEST = "task.toml"

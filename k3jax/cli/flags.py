@@ -3,6 +3,8 @@
 import argparse
 from typing import Any
 
+import k3jax
+
 
 def _add_hosts(command: argparse.ArgumentParser) -> None:
     hosts = command.add_argument_group(
@@ -102,6 +104,7 @@ def _add_agent(command: argparse.ArgumentParser) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="k3jax", description="Kimi K3 in JAX.")
+    parser.add_argument("--version", action="version", version=f"k3jax {k3jax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, epilog: str | None = None) -> argparse.ArgumentParser:

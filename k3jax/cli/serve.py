@@ -77,6 +77,8 @@ def run(options: argparse.Namespace) -> None:
         start = time.monotonic()
         engine = Engine(model, tokenizer, **engine_settings)
         _say(describe_sizes(engine.sizes, model.config))
+    if tokenizer:
+        _ = engine.constraints  # Or the first request with a grammar would wait for them.
     worker = Worker(engine)
     _say(f"Compiled or found its programs in {time.monotonic() - start:.0f} s.")
     served = Served(

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from k3jax.data.decoding import check_text, open_text
 from k3jax.errors import UserError, require
+from k3jax.text_files import check_text, open_text
 
 BLOCK_CHARACTERS = 200_000
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json", ".jsonlines")

@@ -1,8 +1,9 @@
 """The engine: continuous batching over a paged, prefix-cached model. It has no threads or HTTP."""
 
 import dataclasses
+import functools
 from collections.abc import Generator, Iterable
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
@@ -14,14 +15,15 @@ from k3jax.inference.pacing import Pacer
 from k3jax.inference.prefix import extend_hashes
 from k3jax.inference.requests import Request, check_request, check_stop_ids
 from k3jax.inference.runner import Runner
+from k3jax.inference.sampling import NOT_FINITE
 from k3jax.inference.scheduler import Row, Scheduler
 from k3jax.model.accounting import attention_break_even
 from k3jax.model.model import Model
 from k3jax.parallel.sharding import mesh_of
-from k3jax.text.constraint import Constraints
 from k3jax.text.tokenizer import Tokenizer
 
-NOT_FINITE = "The model's logits are not finite; check its weights."
+if TYPE_CHECKING:
+    from k3jax.text.constrained.constraint import Constraints
 
 
 class Engine:
@@ -41,8 +43,7 @@ class Engine:
         for name in options:
             require(name in known, f"There is no engine option {name}, only {', '.join(known)}.")
         settings, self.config = EngineConfig(**options), model.config
-        assert model.config.vocab_size
-        self._constraints = tokenizer and Constraints(tokenizer, model.config.vocab_size)
+        self._tokenizer = tokenizer
         with mesh_of(model):
             model = placement.resident(model)
             room = placement.measure_room(model, host_share())
@@ -51,6 +52,16 @@ class Engine:
             self._pacer = Pacer(self.sizes, attention_break_even(model.config))
         self.lanes = [Scheduler(self.sizes) for _ in range(self.runner.lanes)]
         self._lane_of: dict[Generation, Scheduler] = {}
+
+    @functools.cached_property
+    def constraints(self) -> "Constraints":
+        """Made on first use, which for a large vocabulary takes seconds."""
+        from k3jax.text.constrained.constraint import Constraints
+
+        if not self._tokenizer:
+            raise UserError("A grammar needs the tokenizer: Engine(model, tokenizer).")
+        assert self.config.vocab_size
+        return Constraints(self._tokenizer, self.config.vocab_size)
 
     @property
     def is_busy(self) -> bool:
@@ -88,9 +99,7 @@ class Engine:
         prompt = check_request(request, self.config, self.sizes.context).tolist()
         constraint = None
         if request.grammar:
-            if not self._constraints:
-                raise UserError("A grammar needs the tokenizer: Engine(model, tokenizer).")
-            constraint = self._constraints.start(request.grammar, request.max_new_tokens)
+            constraint = self.constraints.start(request.grammar, request.max_new_tokens)
         stop_ids = check_stop_ids(request.stop_ids, self.config)
         generation = Generation(request, prompt, stop_ids, constraint)
         if self.sizes.prefix_cache:

@@ -58,7 +58,7 @@ def generate(
             if step:
                 logits, past = _extend(model, past, logits, tokens[:, None], ones)
             tokens, finite = jax.device_get(_pick(logits, settings, step))
-            require(finite[running].all(), "The model's logits are not finite; check its weights.")
+            require(finite[running].all(), sampling.NOT_FINITE)
             for row in running:
                 results[row].append(int(tokens[row]))
             if not (running := [row for row in running if tokens[row] not in stops]):

@@ -1,13 +1,15 @@
 """One request's progress, and its results."""
 
 import collections
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from k3jax.inference.programs import Picks, Scores
 from k3jax.inference.requests import Request
 from k3jax.inference.runner import Steering
 from k3jax.inference.scheduler import Job
-from k3jax.text.constraint import Constraint
+
+if TYPE_CHECKING:
+    from k3jax.text.constrained.constraint import Constraint
 
 
 class Score(NamedTuple):
@@ -34,7 +36,7 @@ class Generation(Job):
         request: Request,
         prompt: list[int],
         stop_ids: frozenset[int],
-        constraint: Constraint | None,
+        constraint: "Constraint | None",
     ):
         super().__init__(prompt, tuple(request.turn_ends), request.bulk)
         self.request, self.prompt_length = request, len(prompt)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+NOT_FINITE = "The model's logits are not finite; check its weights."
+
 
 class Settings(NamedTuple):
     """Each is [B]."""

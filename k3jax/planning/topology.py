@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from k3jax.errors import UserError, require
+from k3jax.extras import install_command
 
 GIB = 2**30
 # libtpu reads these when it loads.
@@ -71,7 +72,8 @@ def absent_devices(topology: str, slices: int = 1) -> list[Any]:
     require(slices >= 1, f"--slices must be at least 1, not {slices}.")
     require(
         importlib.util.find_spec("libtpu"),
-        "Planning needs the TPU compiler, which runs on x86-64 Linux: pip install 'jax[tpu]'.",
+        "Planning needs the TPU compiler, which runs on x86-64 Linux; run: "
+        + install_command("tpu"),
     )
     os.environ.update(OFFLINE)
     import jax

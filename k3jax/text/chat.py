@@ -9,7 +9,7 @@ from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.text import xtml
-from k3jax.text.grammar import Grammar, reply_grammar
+from k3jax.text.grammar import Grammar
 from k3jax.text.jinja import Template
 from k3jax.text.messages import (
     Message,
@@ -99,6 +99,8 @@ class Chat(abc.ABC):
         parallel_tool_calls: bool = True,
     ) -> Grammar | None:
         """What enforces these options in an engine's `Request`, or None if any reply will do."""
+        from k3jax.text.constrained.rules import reply_grammar
+
         written = text_of((partial_message(messages) or {}).get("content"))
         options = (tool_choice, response_format, parallel_tool_calls, written)
         declared = declared_tools(messages, tools)

@@ -8,7 +8,7 @@ import pytest
 
 import k3jax
 from k3jax.errors import UserError
-from k3jax.text.constraint import Constraints
+from k3jax.text.constrained.constraint import Constraints
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.text.test_jinja import TOKENIZER as TEMPLATED
 

@@ -25,7 +25,8 @@ from k3jax.agents.sandboxes.protocol import (
     as_bytes,
     check_file_names,
 )
-from k3jax.errors import import_extra, require
+from k3jax.errors import require
+from k3jax.extras import import_extra
 
 WORKSPACE = "/var/tmp/workspace"  # On disk, and open to whichever user the template has.
 LEASE_SECONDS = 3600

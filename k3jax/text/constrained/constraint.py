@@ -13,9 +13,9 @@ import llguidance.tiktoken
 import numpy as np
 
 from k3jax.errors import UserError, require
-from k3jax.text.endings import Endings, has
+from k3jax.text.constrained.endings import Endings, has
+from k3jax.text.constrained.schemas import LIMITS, cause_of
 from k3jax.text.grammar import Grammar
-from k3jax.text.schemas import LIMITS, cause_of
 from k3jax.text.tokenizer import Tokenizer
 
 _LONGEST_ENDING = 1024
