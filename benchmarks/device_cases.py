@@ -144,8 +144,8 @@ def _decode() -> Row:
 def _training_step() -> Row:
     """One micro-batch of the preset on one device, with the optimiser's update."""
     import k3jax
-    from k3jax.training.config import freeze
     from k3jax.training.optimizer import init_optimizer
+    from k3jax.training.presets import freeze
     from k3jax.training.step import TrainState, train_step
 
     config = freeze("small")

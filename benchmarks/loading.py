@@ -17,12 +17,12 @@ import jax
 import k3jax
 from benchmarks.checkpoints import write_release
 from k3jax.checkpoints.hf_config import read_config
+from k3jax.checkpoints.hf_reading import check_tensors
 from k3jax.checkpoints.hf_tensors import Tensors
-from k3jax.checkpoints.huggingface import check_tensors
 from k3jax.checkpoints.shard_files import Files
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 
 
 def five_gigabytes() -> ModelConfig:

@@ -13,10 +13,10 @@ from jax.tree_util import Partial
 
 from benchmarks import peers
 from benchmarks.kda_job import LOWER_BOUND, Job, with_gradients
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
-from k3jax.model.state import Context
 from k3jax.model.weights import cast
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 from pallas_kernels import kda_step
 from pallas_kernels.arrays import matmul
 from pallas_kernels.delta_attention.tpu import BACKWARD, FORWARD, Blocks, fused_piece
@@ -97,7 +97,7 @@ def layer(
             mock.patch(f"pallas_kernels.{op}.tpu.suits", return_value=False).start()
 
     def forward(segment_ids: Array, module: KDA, x: Array) -> Array:
-        return module(x, Context(segment_ids), {})[0]
+        return module(x, BatchInfo(segment_ids), {})[0]
 
     x = ShapeDtypeStruct((1, tokens, width), jnp.bfloat16)
     shapes = [ShapeDtypeStruct((1, tokens), jnp.int32), module, x]

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from k3jax.parallel.mesh import make_mesh
     from k3jax.text.tokenizer import load_tokenizer
     from k3jax.trainer import train
-    from k3jax.training.config import get_config
+    from k3jax.training.presets import get_config
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ _HOMES = {
     "connect_hosts": "parallel.launch",
     "create_model": "model.model",
     "generate": "inference.generate",
-    "get_config": "training.config",
+    "get_config": "training.presets",
     "load": "checkpoints.loading",
     "load_tokenizer": "text.tokenizer",
     "make_mesh": "parallel.mesh",

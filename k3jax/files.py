@@ -17,11 +17,15 @@ def is_remote(path: object) -> bool:
     return "://" in str(path)
 
 
+def check_bucket(url: object) -> None:
+    require(str(url).startswith("gs://"), f"{url} must be a local path or start with gs://.")
+
+
 def as_path(source: str | os.PathLike[str]) -> Path:
     """A local path, or one in gs:// that has the same methods."""
     if not is_remote(source):
         return Path(source).expanduser()
-    require(str(source).startswith("gs://"), f"{source} must be a local path or start with gs://.")
+    check_bucket(source)
     import fsspec  # Only now, since they are slow to import.
     from etils import epath
 

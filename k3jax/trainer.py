@@ -9,9 +9,9 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.parallel.hosts import failing_together
 from k3jax.rl.loop import train_on_tasks
-from k3jax.training.config import freeze
 from k3jax.training.loop import train_on_data
-from k3jax.training.setup import TrainResult
+from k3jax.training.presets import freeze
+from k3jax.training.result import TrainResult
 
 
 def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:

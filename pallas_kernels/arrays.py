@@ -33,6 +33,6 @@ def split_for_matmul(x: Array, dtype: jnp.dtype) -> list[Array]:
     return [x] if dtype == jnp.float32 else [x, x - x.astype(dtype)]
 
 
-def pad_tokens(x: Array, multiple: int, axis: int = 1) -> Array:
+def pad_to_multiple(x: Array, multiple: int, axis: int = 1) -> Array:
     """Appends zeros, which as segment ids mark padding, up to a multiple of `multiple`."""
     return jnp.pad(x, [(0, -size % multiple * (i == axis)) for i, size in enumerate(x.shape)])

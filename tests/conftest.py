@@ -12,17 +12,11 @@ import pytest
 
 from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.sandboxes.local import LocalBackend
+from k3jax.planning.topology import OFFLINE
 from tests.training.bucket import clients_of
 
 # Before JAX loads. Without TPU_SKIP_MDS_QUERY, libtpu asks a cloud metadata server who it is.
-os.environ.update(
-    JAX_PLATFORMS="cpu",
-    TPU_SKIP_MDS_QUERY="1",
-    TPU_ACCELERATOR_TYPE="v5litepod-4",
-    TPU_WORKER_HOSTNAMES="localhost",
-    TPU_LOG_DIR="disabled",
-    ALLOW_MULTIPLE_LIBTPU_LOAD="1",
-)
+os.environ.update(OFFLINE)
 # No test can reach a real bucket, or ask for credentials, by mistake. Nothing listens on port 0.
 os.environ.update(clients_of("127.0.0.1:0"))
 os.environ.update(HF_ENDPOINT="http://127.0.0.1:0", HF_HUB_DISABLE_IMPLICIT_TOKEN="1")

@@ -4,7 +4,7 @@ import pytest
 
 from k3jax.checkpoints.hf_config import read_config
 from k3jax.model.accounting import count_parameters
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 
 
 def model_of(preset, vocab_size=512):

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import os
 import re
 import secrets
 import threading
@@ -59,11 +58,6 @@ def _total(scores: Any, criteria: int) -> float | None:
     is_list = isinstance(scores, list) and len(scores) == criteria
     is_valid = is_list and all(type(x) in (int, float) and 0 <= x <= 10 for x in scores)
     return sum(scores) if is_valid else None
-
-
-def judge_key() -> str | None:
-    """Not a config key, since a run folder stores those."""
-    return os.environ.get("K3JAX_JUDGE_API_KEY")
 
 
 class Judge:

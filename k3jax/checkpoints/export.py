@@ -16,7 +16,7 @@ from k3jax.checkpoints import hf_config
 from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_origin import LAYOUT
 from k3jax.checkpoints.hf_tensors import INDEX, SINGLE
-from k3jax.checkpoints.hf_writing import Batch, tensor_batches
+from k3jax.checkpoints.hf_writing import TensorGroup, tensor_groups
 from k3jax.checkpoints.loading import dtype_name
 from k3jax.checkpoints.shard_files import DTYPES, create_file
 from k3jax.errors import require
@@ -72,11 +72,11 @@ def save(
         sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
         stack.enter_context(jax.set_mesh(getattr(sharding, "mesh", None)))
         model = convert(model, held, model.embedding.dtype)
-        shards = _into_files(list(tensor_batches(model, name, config.packed_experts)))
-        for file, batches in tqdm(
+        shards = _into_files(list(tensor_groups(model, name, config.packed_experts)))
+        for file, groups in tqdm(
             shards.items(), "Writing", unit="file", delay=2, disable=not place
         ):
-            _write_shard(place and place / file, batches)
+            _write_shard(place and place / file, groups)
         with failing_together():
             # In a bucket, the config marks the folder as whole.
             for file, data in (files | {INDEX: _index(shards), "config.json": described}).items():
@@ -104,37 +104,37 @@ def _small_files(model: Model, tokenizer: tokenizers.Tokenizer | None) -> dict[s
     return {k: v for k, v in files.items() if k not in tokenizers.FILES} | tokenizer.to_files()
 
 
-def _bytes(batch: Batch) -> int:
-    return len(batch.names) * math.prod(batch.shape) * DTYPES[batch.dtype].itemsize
+def _bytes(group: TensorGroup) -> int:
+    return len(group.names) * math.prod(group.shape) * DTYPES[group.dtype].itemsize
 
 
-def _into_files(layers: list[list[Batch]]) -> dict[str, list[Batch]]:
-    files: list[list[Batch]] = []
-    for batches in layers:
+def _into_files(layers: list[list[TensorGroup]]) -> dict[str, list[TensorGroup]]:
+    files: list[list[TensorGroup]] = []
+    for groups in layers:
         if not files or sum(map(_bytes, files[-1])) >= FILE_BYTES:
             files.append([])
-        files[-1] += batches
-    for batches in files:  # The widest first, so that every tensor is aligned.
-        batches.sort(key=lambda batch: -DTYPES[batch.dtype].itemsize)
+        files[-1] += groups
+    for groups in files:  # The widest first, so that every tensor is aligned.
+        groups.sort(key=lambda group: -DTYPES[group.dtype].itemsize)
     if len(files) == 1:
         return {SINGLE: files[0]}
     return {f"model-{i:05}-of-{len(files):05}.safetensors": x for i, x in enumerate(files, 1)}
 
 
-def _index(shards: dict[str, list[Batch]]) -> bytes:
-    every = [(file, batch) for file, batches in shards.items() for batch in batches]
-    places = {name: file for file, batch in every for name in batch.names}
-    total = sum(_bytes(batch) for _, batch in every)
+def _index(shards: dict[str, list[TensorGroup]]) -> bytes:
+    every = [(file, group) for file, groups in shards.items() for group in groups]
+    places = {name: file for file, group in every for name in group.names}
+    total = sum(_bytes(group) for _, group in every)
     return json_bytes({"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _write_shard(path: Any, batches: list[Batch]) -> None:
+def _write_shard(path: Any, groups: list[TensorGroup]) -> None:
     """With no path, this process only takes its part in gathering the tensors."""
-    layout = {name: (batch.dtype, batch.shape) for batch in batches for name in batch.names}
+    layout = {name: (group.dtype, group.shape) for group in groups for name in group.names}
     write, failure = None, None
     with failing_together(), contextlib.ExitStack() as stack:
-        for batch in batches:
-            tensors = batch.fetch()
+        for group in groups:
+            tensors = group.fetch()
             try:
                 for tensor in tensors if path and not failure else ():
                     write = write or stack.enter_context(create_file(path, layout))

@@ -21,7 +21,7 @@ from k3jax.model.trees import named_leaves
 from k3jax.parallel.hosts import to_host
 
 
-class Batch(NamedTuple):
+class TensorGroup(NamedTuple):
     """The tensors that one layer of one weight becomes: one, or one for each expert."""
 
     names: list[str]
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
     fetch: Callable[[], Iterable[np.ndarray]]  # Every process must call it.
 
 
-def tensor_batches(model: Model, dtype: str, packed: bool) -> Iterator[list[Batch]]:
+def tensor_groups(model: Model, dtype: str, packed: bool) -> Iterator[list[TensorGroup]]:
     """A list for each layer, and a last one for the rest. Unless `packed`, MXFP4 is decoded."""
     config, layout = model.config, layout_of(model.origin)
     leaves, places = named_leaves(model), places_of(model)
@@ -60,7 +60,7 @@ def tensor_batches(model: Model, dtype: str, packed: bool) -> Iterator[list[Batc
             names = np.ravel(place.names[index] if place.names.ndim else place.names)
             fetch = functools.partial(_fetch, stacks, place, index, shape)
             renamed = [layout.prefix + name.removesuffix(rename) for name in names]
-            by_layer[layer].append(Batch(renamed, stored, shape, fetch))
+            by_layer[layer].append(TensorGroup(renamed, stored, shape, fetch))
     return (by_layer[layer] for layer in sorted(by_layer))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from k3jax import hub
-from k3jax.checkpoints import huggingface
+from k3jax.checkpoints import hf_reading
 from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_config import read_config, says_mxfp4
 from k3jax.checkpoints.hf_origin import read_origin
@@ -71,9 +71,7 @@ class Checkpoint:
             model = self._run.read_model(on_devices(abstract_model(self.config, dtype)))
         else:
             stored = self.config.plain(config.packed_experts and self.is_packed())
-            model = huggingface.read_weights(
-                self._open(), on_devices(abstract_model(stored, dtype))
-            )
+            model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
         return convert(model, config, dtype, seed)
 
 

@@ -41,9 +41,9 @@ class RunFolder:
         self.origin = self.path / "origin"
         self.frozen = self.path / "frozen"
         self.warm_up, self.typical = self.path / "warm_up", self.path / "typical.json"
-        self._log_in(self.path)
+        self._keep_logs_in(self.path)
 
-    def _log_in(self, folder: Path) -> None:
+    def _keep_logs_in(self, folder: Path) -> None:
         self._logs = folder
         self._published: dict[Path, int] = {}
         self.metrics, self.log = folder / "metrics.jsonl", folder / "train.log"
@@ -131,12 +131,12 @@ class RunFolder:
             for file in (self.metrics, self.log, self.groups):
                 if file.exists():
                     Path(folder, file.name).write_bytes(file.read_bytes())
-            self._log_in(Path(folder))
+            self._keep_logs_in(Path(folder))
             try:
                 yield
             finally:
                 self.publish_logs()
-                self._log_in(self.path)
+                self._keep_logs_in(self.path)
 
     @contextlib.contextmanager
     def _on_disk(self) -> Iterator[None]:

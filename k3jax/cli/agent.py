@@ -17,10 +17,8 @@ from k3jax.agents.endpoint import Endpoint
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.groups import Arena, Attempt
 from k3jax.agents.harness import PRESETS, draw_harness, parse_harness
-from k3jax.agents.judge import Judge, judge_key
-from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.policy import Policy, Sampling
-from k3jax.agents.sandboxes import open_backend
+from k3jax.agents.services import open_services
 from k3jax.agents.task_sets import TaskSet
 from k3jax.agents.tasks import Task
 from k3jax.errors import name_some, require
@@ -33,12 +31,7 @@ def run(options: argparse.Namespace) -> None:
     tasks = _checked_tasks(options, harnesses)
     check_unused(output)
     with contextlib.ExitStack() as held:
-        backend = open_backend(options.sandbox_url, options.sandbox_template)
-        held.callback(backend.close)
-        mcp = held.enter_context(McpServers(options.mcp)) if options.mcp else None
-        judge = None
-        if options.judge_url:
-            judge = Judge(Endpoint(options.judge_url, options.judge_model, judge_key()))
+        services = held.enter_context(open_services(options))
         policy, effort, serving = _open_policy(options, held)
         work = [(x, _attempts(options, harnesses, effort, n)) for n, x in enumerate(tasks)]
         output.mkdir(parents=True, exist_ok=True)
@@ -48,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
             report.append_trajectories(output, trajectories)
             bar.update()
 
-        arena = Arena(policy, backend, judge, mcp)
+        arena = Arena(policy, *services)
         results = serving(functools.partial(arena.run, work, options.parallel, keep))
 
     summaries = {x: report.summarise(results[n :: len(harnesses)]) for n, x in enumerate(harnesses)}

@@ -16,7 +16,7 @@ from k3jax.files import as_path, parse_any_json
 from k3jax.inference.engine import Engine
 from k3jax.inference.requests import Request, check_sampling
 from k3jax.text.arguments import split_arguments
-from k3jax.text.messages import Message
+from k3jax.text.messages import Message, effort_options
 from k3jax.text.reply import Delta
 from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -125,7 +125,7 @@ def run(options: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(options.model)
     usual = "max" if thinks_by_default(options.model) else "none"
     effort = options.thinking_effort = options.thinking_effort or usual
-    template: dict[str, Any] = {"thinking": effort != "none", "thinking_effort": effort}
+    template = effort_options(effort)
     if options.tools:
         template["tools"] = _read_tools(options.tools)
     try:

@@ -19,7 +19,7 @@ def _training(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable
     from k3jax.inference.config import EngineConfig
     from k3jax.planning.plan import make_plan, planned_model
     from k3jax.planning.report import describe
-    from k3jax.training.config import freeze, with_overrides
+    from k3jax.training.presets import freeze, with_overrides
 
     for_engine = settings_in(options, EngineConfig) != {"prefix_cache": True} or options.mesh
     require(
@@ -37,7 +37,7 @@ def _serving(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[
     from k3jax.planning.plan import planned_model
     from k3jax.planning.report import describe_serving
     from k3jax.planning.serving import make_serving_plan
-    from k3jax.training.config import freeze, with_overrides
+    from k3jax.training.presets import freeze, with_overrides
 
     for key, _ in options.overrides:
         require(

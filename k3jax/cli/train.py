@@ -17,7 +17,7 @@ from k3jax.parallel.hosts import SharedError, failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
 from k3jax.rl.curriculum import held_out_patterns
 from k3jax.trainer import train
-from k3jax.training.config import freeze, preset_names, with_overrides
+from k3jax.training.presets import freeze, preset_names, with_overrides
 
 
 def _program() -> list[str]:
@@ -79,7 +79,7 @@ def _train(options: argparse.Namespace) -> None:
         flags += ["--harness", *config.rl.harnesses]
         print(f"\nTo run it on tasks:\n  {shlex.join([*_program(), 'agent', *flags])}")
         return
-    if result.on_conversations:
+    if result.tokenizer.turn_end_id in result.model.config.stop_ids:  # It has seen conversations.
         print(f"\nTo talk to it:\n  {shlex.join([*_program(), 'chat', workdir])}")
         return
     sample = continue_text(result.model, result.tokenizer, "\n", 256, 0.8, 0.95, config.seed)

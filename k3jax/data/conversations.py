@@ -11,7 +11,7 @@ from k3jax.data.readers import is_json_lines, read_records
 from k3jax.data.store import TRAINED
 from k3jax.errors import UserError, require
 from k3jax.text.arguments import split_arguments
-from k3jax.text.messages import IMAGE_PARTS, Message, function_of, is_trained
+from k3jax.text.messages import IMAGE_PARTS, Message, effort_options, function_of, is_trained
 from k3jax.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def _options(record: dict[str, Any], thinking: bool) -> dict[str, Any]:
     """As a request would give them."""
     options: dict[str, Any] = {"thinking": thinking}
     if (effort := record.get("reasoning_effort")) is not None:
-        options = {"thinking": effort != "none", "thinking_effort": effort}
+        options = effort_options(effort)
     given = {key: value for key, value in record.items() if value is not None}
     mode, extra = given.get("thinking", {}), given.get("chat_template_kwargs", {})
     require(isinstance(mode, dict), 'thinking must be an object, like {"type": "disabled"}.')

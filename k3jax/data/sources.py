@@ -9,6 +9,7 @@ from pathlib import Path
 
 from k3jax.data import synthetic
 from k3jax.errors import require
+from k3jax.files import is_remote
 
 SAMPLE = "sample:shakespeare"
 SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out")
@@ -46,7 +47,7 @@ def _sample(name: str) -> Path:
 def find_files(pattern: str) -> list[Path]:
     """Takes a file, a folder of data files, a glob or a sample. The order is always the same."""
     require(
-        "://" not in pattern,
+        not is_remote(pattern),
         f"{pattern} is not a token store, and raw files must be local; copy them here, or run "
         "`k3jax prepare` first.",
     )

@@ -11,7 +11,7 @@ import numpy as np
 import tensorstore as ts
 
 from k3jax.errors import UserError, require
-from k3jax.files import check_version, json_bytes, parse_json
+from k3jax.files import check_bucket, check_version, is_remote, json_bytes, parse_json
 from k3jax.text.tokenizer import FILES, RANKS_FILE, Tokenizer, parse_tokenizer
 
 FORMAT_VERSION = 1
@@ -30,10 +30,8 @@ class TokenStore:
 
 
 def _folder(location: str) -> ts.KvStore:
-    if "://" in location:
-        require(
-            location.startswith("gs://"), f"{location} must be a local path or start with gs://."
-        )
+    if is_remote(location):
+        check_bucket(location)
         return ts.KvStore.open(location.rstrip("/") + "/").result()
     path = Path(location).expanduser().resolve()
     return ts.KvStore.open({"driver": "file", "path": f"{path}/"}).result()
@@ -53,7 +51,7 @@ def storage_errors(location: str) -> Iterator[None]:
 
 def read_manifest(location: str) -> dict[str, Any] | None:
     """None if there is no store here. An unfinished one has `complete` false."""
-    if "://" not in location and not Path(location).expanduser().is_dir():
+    if not is_remote(location) and not Path(location).expanduser().is_dir():
         return None
     with storage_errors(location):
         result = _folder(location).read(MANIFEST).result()

@@ -18,7 +18,7 @@ from k3jax.model.model import Model
 from k3jax.parallel.sharding import BATCH, shards
 
 
-class Batch(NamedTuple):
+class Pass(NamedTuple):
     """A forward pass that has been started. Lanes are padded to as many `rows` each."""
 
     rows: int
@@ -68,7 +68,7 @@ class Runner:
             else:
                 self.cache = program(self.cache, order, self._host.get(lane, source))
 
-    def forward(self, by_lane: list[list[Row]], is_prefill: bool) -> Batch:
+    def forward(self, by_lane: list[list[Row]], is_prefill: bool) -> Pass:
         sizes, rows, length = self._sizes, 1, 1
         if is_prefill:
             longest = max(row.count for own in by_lane for row in own)
@@ -90,9 +90,9 @@ class Runner:
             ]
         program = self._programs["forward", rows, length]
         logits, hidden, self.cache = program(self.weights, self.cache, table)
-        return Batch(rows, by_place, logits, hidden)
+        return Pass(rows, by_place, logits, hidden)
 
-    def pick(self, batch: Batch, steering: dict[int, Steering]) -> Picks:
+    def pick(self, batch: Pass, steering: dict[int, Steering]) -> Picks:
         """Waits for the batch. A row with no `steering` is only checked for a NaN."""
         table = np.zeros((len(batch.logits), programs.PICK_COLUMNS), np.int32)
         floats, unsigned = table.view(np.float32), table.view(np.uint32)
@@ -115,7 +115,7 @@ class Runner:
             banned = _from_host(bits, banned.sharding)
         return jax.device_get(self._programs["pick", batch.rows](batch.logits, bias, banned, table))
 
-    def score(self, batch: Batch) -> Scores:
+    def score(self, batch: Pass) -> Scores:
         """At each token of a prefill, how likely its row's next one was."""
         targets = np.zeros(batch.hidden.shape[:2], np.int32)
         for place, (job, count) in batch.by_place.items():

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.cache import read_slots, write_slots
 from k3jax.model.config import ModelConfig
-from k3jax.model.state import Arrays, Context
+from k3jax.model.trees import Arrays
 from k3jax.model.weights import (
     gain,
     input_matrix,
@@ -66,15 +67,15 @@ class KDA(nnx.Module):
         self.output_norm = gain(size)
         self.output = output_matrix(next(keys), channels, width)
 
-    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
         config = self.config
-        x, ids = context.gather(x), context.gather(context.segment_ids)
+        x, ids = info.join_tokens(x), info.join_tokens(info.segment_ids)
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
         histories: Any = [None] * 3
-        state, places = None, context.places
+        state, places = None, info.places
         if places:
-            state = read_slots(cache["state"], context.layer, places)
-            histories = jnp.split(read_slots(cache["history"], context.layer, places), 3, axis=1)
+            state = read_slots(cache["state"], info.layer, places)
+            histories = jnp.split(read_slots(cache["history"], info.layer, places), 3, axis=1)
         elif rows_are_split():
             histories = [halo(z, ids, config.conv_size - 1) for z in inputs]
         taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
@@ -84,14 +85,14 @@ class KDA(nnx.Module):
         ]
         out, state = self._attend(x, convolved, ids, state)
         if places:
-            lengths = context.real(x).sum(1)
+            lengths = info.real(x).sum(1)
             latest = lengths[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
             windows = (
                 jnp.concatenate(pair, axis=1) for pair in zip(histories, inputs, strict=True)
             )
             kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]
             cache = {
-                name: write_slots(cache[name], context.layer, places, rows, lengths > 0)
+                name: write_slots(cache[name], info.layer, places, rows, lengths > 0)
                 for name, rows in {"state": state, "history": jnp.concatenate(kept, 1)}.items()
             }
 
@@ -101,7 +102,7 @@ class KDA(nnx.Module):
             gate = project(project(x, self.gate_down), self.gate_up)
         weight, epsilon = self.output_norm[...], config.norm_epsilon
         out = gated_norm(out.reshape(gate.shape), gate, weight, epsilon, **config.kernel_options)
-        return context.reduce(project(out, self.output)), cache, {}
+        return info.sum_parts(project(out, self.output)), cache, {}
 
     def _attend(
         self, x: Array, convolved: list[Array], ids: Array | None, state: Array | None

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
-from k3jax.model.state import Arrays, Context
+from k3jax.model.trees import Arrays
 from k3jax.model.weights import (
     gain,
     input_matrix,
@@ -51,7 +52,7 @@ class MLA(nnx.Module):
             self.gate = input_matrix(next(keys), width, heads * config.value_size)
         self.output = output_matrix(next(keys), heads * config.value_size, width)
 
-    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
         config = self.config
         source = x
         if config.query_rank:
@@ -59,15 +60,15 @@ class MLA(nnx.Module):
         latent, shared_key = jnp.split(project(x, self.kv_down), [config.kv_rank], axis=-1)
         latent = rms_norm(latent, self.kv_norm, LATENT_EPSILON)
         entries = jnp.concatenate([latent, shared_key], axis=-1)
-        source, entries, ids = map(context.gather, (source, entries, context.segment_ids))
+        source, entries, ids = map(info.join_tokens, (source, entries, info.segment_ids))
 
         statistics = {}
         if cache:
-            out, pool = self._attend_to_cache(source, entries, context, cache["pool"])
+            out, pool = self._attend_to_cache(source, entries, info, cache["pool"])
             cache = {"pool": pool}
         else:
             out, peaks = self._attend(source, entries, ids)
-            if context.statistics:
+            if info.statistics:
                 real = True if ids is None else ids[:, None] != 0
                 peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
                 peak = max_over_shards(peak, (*BATCH, "context"))
@@ -75,8 +76,8 @@ class MLA(nnx.Module):
 
         out = out.swapaxes(1, 2).reshape(*source.shape[:2], -1)
         if config.mla_gate:
-            out *= jax.nn.sigmoid(project(context.gather(x), self.gate))
-        return context.reduce(project(out, self.output)), cache, statistics
+            out *= jax.nn.sigmoid(project(info.join_tokens(x), self.gate))
+        return info.sum_parts(project(out, self.output)), cache, statistics
 
     def _queries(self, source: Array) -> Array:
         """[B, H, T, K], scaled."""
@@ -96,17 +97,17 @@ class MLA(nnx.Module):
         return causal_attention(self._queries(source), k, v, ids, **options)
 
     def _attend_to_cache(
-        self, source: Array, entries: Array, context: Context, pool: Array
+        self, source: Array, entries: Array, info: BatchInfo, pool: Array
     ) -> tuple[Array, Array]:
         """Appends `entries` [B, T, L] to the rows' pages, and attends to them as they are.
 
         The up-projections are folded into the query and the output, so all heads share one key.
         """
-        config, places, q = self.config, context.places, self._queries(source)
+        config, places, q = self.config, info.places, self._queries(source)
         assert places
         positions = places.cached[:, None] + jnp.arange(entries.shape[1])
-        positions = jnp.where(context.real(entries), positions, -1)
-        pool = append_entries(pool, context.layer, places.pages, entries, positions)
+        positions = jnp.where(info.real(entries), positions, -1)
+        pool = append_entries(pool, info.layer, places.pages, entries, positions)
 
         def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
             by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[1], -1)
@@ -114,7 +115,7 @@ class MLA(nnx.Module):
 
         own, shared = jnp.split(q, [config.key_size], axis=-1)
         folded = [fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)]
-        where = (pool, context.layer, places.pages, positions)
+        where = (pool, info.layer, places.pages, positions)
         out = attend_to_pages(
             jnp.concatenate(folded, axis=-1), *where, config.kv_rank, **config.kernel_options
         )

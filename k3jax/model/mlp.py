@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
-from k3jax.model.state import Arrays, Context
+from k3jax.model.trees import Arrays
 from k3jax.model.weights import input_matrix, key_stream, output_matrix, project
 
 
@@ -35,7 +36,7 @@ class MLP(nnx.Module):
         self.up = input_matrix(next(keys), config.width, hidden)
         self.down = output_matrix(next(keys), hidden, config.width)
 
-    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
-        x = context.gather(x)
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+        x = info.join_tokens(x)
         hidden = activate(self.config, project(x, self.gate), project(x, self.up))
-        return context.reduce(project(hidden, self.down)), cache, {}
+        return info.sum_parts(project(hidden, self.down)), cache, {}

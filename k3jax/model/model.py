@@ -10,17 +10,18 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from k3jax.errors import UserError, require
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.cache import Cache, Places
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh, padded_length
 from k3jax.model.origin import Origin
 from k3jax.model.residuals import Read
 from k3jax.model.stack import Stack
-from k3jax.model.state import ByKind, Context
+from k3jax.model.statistics import ByKind
 from k3jax.model.weights import Table, cast, key_stream, large
 from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard, shards
 from k3jax.settings import from_dict
-from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.arrays import matmul, pad_to_multiple
 from pallas_kernels.delta_attention.inputs import number_documents
 from pallas_kernels.devices import target_platform
 
@@ -64,7 +65,7 @@ class Model(nnx.Module):
         return model
 
     def hidden(
-        self, tokens: Array, context: Context, cache: Cache | None = None
+        self, tokens: Array, info: BatchInfo, cache: Cache | None = None
     ) -> tuple[Array, Cache, ByKind]:
         """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics.
 
@@ -80,9 +81,9 @@ class Model(nnx.Module):
             return x.astype(self.config.dtype), None
 
         if cache is None:
-            tokens, context = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (tokens, context))
+            tokens, info = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (tokens, info))
         x, _ = per_shard(embed, self.embedding, tokens)
-        sources, cache, statistics = self.stack(x, context, cache)
+        sources, cache, statistics = self.stack(x, info, cache)
         hidden, _ = per_shard(lambda read, x: (read(x), None), self.read, sources, like=x)
         return hidden, cache, statistics
 
@@ -109,7 +110,9 @@ class Model(nnx.Module):
             most = CPU_LOSS_CHUNK if target_platform() == "cpu" else LOSS_CHUNK
             count = -(-targets.size // most)
             flat = (hidden.reshape(targets.size, -1), targets.ravel())
-            chunks = tuple(pad_tokens(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
+            chunks = tuple(
+                pad_to_multiple(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat
+            )
             return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
 
         targets = shard(targets, BATCH, SEQUENCE)
@@ -125,8 +128,8 @@ class Model(nnx.Module):
         """
         places, tokens, lengths = jax.tree.map(lambda x: shard(x, BATCH), (places, tokens, lengths))
         position = jnp.arange(tokens.shape[1])
-        context = Context((position < lengths[:, None]).astype(jnp.int32), places)
-        hidden, cache, _ = self.hidden(tokens, context, cache)
+        info = BatchInfo((position < lengths[:, None]).astype(jnp.int32), places)
+        hidden, cache, _ = self.hidden(tokens, info, cache)
         last = jnp.sum(hidden, axis=1, where=(position == lengths[:, None] - 1)[..., None])
         return self.logits(last), hidden, cache
 
@@ -171,7 +174,7 @@ def _as_ids(x: Any, name: str) -> Any:
 
 @jax.jit
 def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) -> Array:
-    """Brings the rows into the form that `Context` promises the layers, and the results back."""
+    """Brings the rows into the form that `BatchInfo` promises the layers, and the results back."""
     batch, length = tokens.shape
     missing = (-batch % shards(BATCH), padded_length(model.config, length) - length)
 
@@ -189,11 +192,11 @@ def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) 
         return jnp.take_along_axis(hidden, place[..., None], axis=1), None
 
     if segment_ids is None:
-        hidden, _, _ = model.hidden(spread(tokens), Context())
+        hidden, _, _ = model.hidden(spread(tokens), BatchInfo())
     else:
         (tokens, ids, place), _ = per_shard(padding_last, None, spread(tokens), spread(segment_ids))
         hidden, _ = per_shard(
-            restore, None, shard(model.hidden(tokens, Context(ids))[0], BATCH), place
+            restore, None, shard(model.hidden(tokens, BatchInfo(ids))[0], BATCH), place
         )
     logits = model.logits(shard(hidden, BATCH, SEQUENCE))
     return shard(logits)[:batch, :length] if any(missing) else logits

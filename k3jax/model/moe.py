@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
 from k3jax.model.experts import Experts
 from k3jax.model.mlp import MLP
 from k3jax.model.routing import Router
-from k3jax.model.state import Arrays, Context
+from k3jax.model.trees import Arrays
 from k3jax.model.weights import gain, key_stream, matrix, project, rms_norm
 
 
@@ -28,25 +29,25 @@ class MoE(nnx.Module):
         if config.shared_experts:
             self.shared = MLP(config, next(keys), config.shared_experts * config.expert_hidden)
 
-    def __call__(self, x: Array, context: Context, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
         config = self.config
         tokens = x.reshape(-1, config.width)
-        counted = context.real(x).ravel() if context.statistics else None
+        counted = info.real(x).ravel() if info.statistics else None
         experts, weights, statistics = self.router(tokens, counted)
         latent = project(tokens, self.to_latent) if config.expert_width else tokens
-        if context.places:
-            experts = jnp.where(context.real(x).reshape(-1, 1), experts, -1)
-            y = self.experts.at_home(latent, experts, weights, context.layer)
-            y = context.reduce(y.reshape(*x.shape[:2], -1))
+        if info.places:
+            experts = jnp.where(info.real(x).reshape(-1, 1), experts, -1)
+            y = self.experts.at_home(latent, experts, weights, info.layer)
+            y = info.sum_parts(y.reshape(*x.shape[:2], -1))
         else:
             routed = (latent, experts, weights)
-            joined = [context.gather(z.reshape(*x.shape[:2], -1)) for z in routed]
+            joined = [info.join_tokens(z.reshape(*x.shape[:2], -1)) for z in routed]
             y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined))
-            y = context.reduce(y.reshape(joined[0].shape))
+            y = info.sum_parts(y.reshape(joined[0].shape))
         if config.expert_width:
             if config.expert_norm:
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)
             y = project(y, self.from_latent)
         if config.shared_experts:
-            y += self.shared(x, context, cache)[0]
+            y += self.shared(x, info, cache)[0]
         return y, cache, statistics

@@ -8,7 +8,8 @@ from flax import nnx
 from jax import Array
 
 from k3jax.model.config import ModelConfig
-from k3jax.model.state import HISTOGRAM_BINS, Arrays
+from k3jax.model.statistics import HISTOGRAM_BINS
+from k3jax.model.trees import Arrays
 from k3jax.model.weights import RouterBias, RouterMatrix, large, project
 from k3jax.parallel.sharding import sum_over_shards
 from pallas_kernels.devices import target_platform

@@ -18,6 +18,7 @@ from flax import nnx
 from jax import Array
 
 from k3jax.model import lora
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.cache import Cache
 from k3jax.model.config import ModelConfig
 from k3jax.model.kda import KDA
@@ -25,8 +26,8 @@ from k3jax.model.mla import MLA
 from k3jax.model.mlp import MLP
 from k3jax.model.moe import MoE
 from k3jax.model.residuals import Read, Sources
-from k3jax.model.state import Arrays, ByKind, Context, empty_statistics
-from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.statistics import ByKind, empty_statistics
+from k3jax.model.trees import Arrays, named_leaves, with_leaves
 from k3jax.model.weights import cast, key_stream, trained_leaves
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import axis_names, per_shard, row_major, shards, spec_of
@@ -64,15 +65,15 @@ class Stack(nnx.Module):
             lora.check_targets(config, lora.adaptable(bodies))
 
     def __call__(
-        self, x: Array, context: Context, cache: Cache | None = None
+        self, x: Array, info: BatchInfo, cache: Cache | None = None
     ) -> tuple[Sources, Cache, ByKind]:
         """Maps embeddings [B, T, D] to the last read's sources, the new cache, and statistics."""
         config = self.config
         sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
         if config.remat != "none" and cache is None:
-            end = _rematerialized(config, sublayers, x, context)
+            end = _rematerialized(config, sublayers, x, info)
         else:
-            end = _forward(config, sublayers, x, context, cache)
+            end = _forward(config, sublayers, x, info, cache)
         visible = None if end.bank is None else jnp.ones(len(end.bank) + 1, bool)
         return Sources(end.running, end.bank, visible), end.cache, end.statistics
 
@@ -87,19 +88,19 @@ class _Progress(NamedTuple):
 
 @jax.jit
 def _apply(
-    sublayer: Sublayer, sources: Sources, context: Context, cache: Arrays
+    sublayer: Sublayer, sources: Sources, info: BatchInfo, cache: Arrays
 ) -> tuple[Array, tuple[Arrays, Arrays]]:
     """Returns the new running sum, with the sublayer's new cache and its statistics."""
 
-    def local(sublayer: Sublayer, sources: Sources, context: Context, cache: Arrays) -> Any:
+    def local(sublayer: Sublayer, sources: Sources, info: BatchInfo, cache: Arrays) -> Any:
         body = sublayer.body
         body = lora.adapted(body, sublayer.lora) if body.config.lora_rank else body
-        y, cache, statistics = body(sublayer.read(sources), context, cache)
+        y, cache, statistics = body(sublayer.read(sources), info, cache)
         return (sources.running + y, cache), statistics
 
     weights = cast(sublayer, sources.running.dtype)
     like = (sources.running, cache)
-    (running, cache), statistics = per_shard(local, weights, sources, context, cache, like=like)
+    (running, cache), statistics = per_shard(local, weights, sources, info, cache, like=like)
     return running, (cache, statistics)
 
 
@@ -177,7 +178,7 @@ def _forward(
     config: ModelConfig,
     sublayers: dict[str, Sublayer],
     x: Array,
-    context: Context,
+    info: BatchInfo,
     cache: Cache | None = None,
     keep_inputs: bool = False,
 ) -> _Progress:
@@ -186,10 +187,10 @@ def _forward(
 
     def at_sublayer(kind: str, layer: Any, index: Any, now: _Progress) -> _Progress:
         sources = Sources(now.running, now.bank, _visible(config, kind, layer))
-        weights, told, own = row_major(_take(sublayers[kind], index)), context, {}
+        weights, told, own = row_major(_take(sublayers[kind], index)), info, {}
         if now.cache:
             # What is large and little used is passed whole, since a slice of it would be a copy.
-            told = dataclasses.replace(context, layer=index)
+            told = dataclasses.replace(info, layer=index)
             own = {name: now.cache[name] for name in CACHED.get(kind, ())}
             if kind == "moe" and _is_ready(config, sublayers[kind].body.experts):
                 weights.body.experts = sublayers[kind].body.experts
@@ -212,7 +213,7 @@ def _forward(
         running=x,
         bank=_zeros(-(-len(config.layers) // size), x) if size else None,
         cache=cache or {},
-        statistics=empty_statistics(config) if context.statistics else {},
+        statistics=empty_statistics(config) if info.statistics else {},
         inputs={k: _kept(config, _zeros(n, x)) for k, n in counts.items()} if keep_inputs else None,
     )
     return _sweep(config, at_sublayer, at_block_start, start)
@@ -220,21 +221,21 @@ def _forward(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _rematerialized(
-    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, context: Context
+    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
 ) -> _Progress:
-    return _forward(config, sublayers, x, context)
+    return _forward(config, sublayers, x, info)
 
 
 def _forward_keeping_inputs(
-    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, context: Context
+    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
 ) -> tuple[_Progress, Any]:
-    end = _forward(config, sublayers, x, context, keep_inputs=True)
-    return end._replace(inputs=None), (sublayers, context, end.inputs, end.bank)
+    end = _forward(config, sublayers, x, info, keep_inputs=True)
+    return end._replace(inputs=None), (sublayers, info, end.inputs, end.bank)
 
 
 def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[Any, Array, None]:
-    sublayers, context, inputs, bank = residuals
-    context = dataclasses.replace(context, statistics=False)
+    sublayers, info, inputs, bank = residuals
+    info = dataclasses.replace(info, statistics=False)
 
     def at_block_start(block: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
         d_sublayers, d_running, d_bank = grads
@@ -245,7 +246,7 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
 
         def run(trained: Arrays, running: Array, bank: Array | None) -> Array:
             sources = Sources(running, bank, _visible(config, kind, layer))
-            return _apply(with_leaves(weights, trained), sources, context, {})[0]
+            return _apply(with_leaves(weights, trained), sources, info, {})[0]
 
         weights, running = _take((sublayers[kind], inputs[kind]), index)
         if config.remat == "offload":

@@ -4,8 +4,11 @@ import math
 from typing import Any
 
 import jax
+from jax import Array
 
 from k3jax.parallel.sharding import is_variable
+
+Arrays = dict[str, Array]
 
 
 def named_variables(tree: Any) -> dict[str, Any]:

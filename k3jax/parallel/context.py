@@ -1,6 +1,6 @@
 """Context parallelism: each device along `context` holds one unbroken piece of every row.
 
-All of this runs inside `per_shard`. Segment ids are as `Context` promises them.
+All of this runs inside `per_shard`. Segment ids are as `BatchInfo` promises them.
 """
 
 from typing import Any
@@ -11,7 +11,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from k3jax.parallel.sharding import split_over
-from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.arrays import matmul, pad_to_multiple
 from pallas_kernels.softmax_attention.latent import latent_attention
 
 AXIS = "context"
@@ -52,7 +52,7 @@ def _incoming_state(continues: Array, transition: Array, final: Array) -> Array:
     batch, heads, size, _ = final.shape
     maps = jnp.concatenate([jnp.where(continues, transition, 0), final], axis=-1)
     count = jax.lax.axis_size(AXIS)
-    maps = pad_tokens(maps.reshape(batch * heads, size, -1), count, axis=0)
+    maps = pad_to_multiple(maps.reshape(batch * heads, size, -1), count, axis=0)
     maps = jax.lax.all_to_all(maps.reshape(count, -1, *maps.shape[1:]), AXIS, 0, 0)
 
     def apply(state: Array, piece: Array) -> tuple[Array, Array]:

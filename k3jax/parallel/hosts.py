@@ -6,7 +6,6 @@ different Python stacks.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
@@ -66,30 +65,3 @@ def failing_together() -> Iterator[None]:
     for process, message in enumerate(share("")):
         if message:
             raise SharedError(f"On process {process}: {message}")
-
-
-def own_rows(layout: jax.ShapeDtypeStruct) -> list[int]:
-    """The rows of an array [..., T] that this process's devices hold a part of, in order."""
-    rows = _row_numbers(layout)
-    indices = layout.sharding.addressable_devices_indices_map(layout.shape).values()
-    return np.unique([rows[index[:-1]] for index in indices]).tolist()
-
-
-def from_own_rows(rows: np.ndarray, layout: jax.ShapeDtypeStruct) -> Array:
-    """The whole array, from this process's `own_rows` [N, T], which are padded to its length."""
-    padded = np.pad(rows, [(0, 0), (0, layout.shape[-1] - rows.shape[-1])])
-    place = np.searchsorted(own_rows(layout), _row_numbers(layout))
-
-    def part(index: Any) -> np.ndarray:
-        return padded[place[index[:-1]], index[-1]]
-
-    return jax.make_array_from_callback(layout.shape, layout.sharding, part)
-
-
-def _row_numbers(layout: jax.ShapeDtypeStruct) -> np.ndarray:
-    return np.arange(layout.size // layout.shape[-1]).reshape(layout.shape[:-1])
-
-
-def batch_from_host(batch: dict[str, np.ndarray], layout: jax.ShapeDtypeStruct) -> dict[str, Array]:
-    """From arrays [N, T] that every process has whole."""
-    return {name: from_own_rows(rows[own_rows(layout)], layout) for name, rows in batch.items()}

@@ -1,6 +1,7 @@
-"""Bytes from the first process to all the others. The rules of `hosts.py` hold here too."""
+"""Values from the first process to all the others. The rules of `hosts.py` hold here too."""
 
 import pickle
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,22 +15,20 @@ class Channel:
     """Making one compiles all that it will need."""
 
     def __init__(self) -> None:
-        self.has_peers = jax.process_count() > 1
-        if self.has_peers:
-            self.share(b"\0", [False, False])
+        self.share("warm-up")
 
-    def share(self, data: bytes, flags: list[bool]) -> tuple[bytes, list[bool]]:
-        """Returns the first process's `data`, and whether each of two `flags` is set on any."""
+    def share[T](self, value: T, flags: tuple[bool, bool] = (False, False)) -> tuple[T, list[bool]]:
+        """Returns the first process's `value`, and whether each of the `flags` is set on any.
+
+        Pickles pass only between this job's own processes, over their devices' links.
+        """
+        if jax.process_count() == 1:
+            return value, list(flags)
+        data = pickle.dumps(value) if is_first_host() and value is not None else b""
         headers = from_every_host(np.array([len(data), *flags], np.int32))
-        length, frames = int(headers[0, 0]), []
-        for start in range(0, length, FRAME_BYTES):
+        frames = []
+        for start in range(0, headers[0, 0], FRAME_BYTES):
             frame = data[start : start + FRAME_BYTES].ljust(FRAME_BYTES)
             frames.append(from_first_host(np.frombuffer(frame, np.int32)).tobytes())
-        return b"".join(frames)[:length], headers[:, 1:].any(0).tolist()
-
-    def from_first[T](self, value: T) -> T:
-        """Pickles pass only between this job's own processes, over their devices' links."""
-        if not self.has_peers:
-            return value
-        data = pickle.dumps(value) if is_first_host() else b""
-        return pickle.loads(self.share(data, [False, False])[0])
+        shared: Any = pickle.loads(b"".join(frames)) if frames else None
+        return shared, headers[:, 1:].any(0).tolist()

@@ -18,7 +18,7 @@ from k3jax.parallel.sharding import (
     sum_over_shards,
     sum_to_own_part,
 )
-from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.paged_attention.api import paged_attention
 
 
@@ -31,7 +31,7 @@ def append_entries(
     page, offset = divmod(positions // stripes, size)
     block = jnp.take_along_axis(pages, page, axis=1, mode="clip")
     block = jnp.where((positions >= 0) & (positions % stripes == stripe), block, blocks)
-    bits = jax.lax.bitcast_convert_type(pad_tokens(entries, width, axis=2), pool.dtype)
+    bits = jax.lax.bitcast_convert_type(pad_to_multiple(entries, width, axis=2), pool.dtype)
     return pool.at[layer, block, offset].set(bits, mode="drop")
 
 
@@ -47,7 +47,7 @@ def attend_to_pages(
     """Maps this device's heads of q [B, T, H, W], at `positions` [B, T], to [B, T, H, V]."""
     stripe, stripes = own_shard(SEQUENCE)
     width = pool.shape[-1]
-    every = pad_tokens(join_shards(q, "tensor", axis=2), width, axis=3)
+    every = pad_to_multiple(join_shards(q, "tensor", axis=2), width, axis=3)
     batch, length, heads, _ = every.shape
     out, log_total = paged_attention(
         every.reshape(batch, -1, width),

@@ -6,13 +6,10 @@ import logging
 import statistics
 from typing import Any, NamedTuple
 
-from k3jax.agents.endpoint import Endpoint
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.groups import Arena, Group
-from k3jax.agents.judge import Judge, judge_key
-from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.policy import Policy
-from k3jax.agents.sandboxes import open_backend
+from k3jax.agents.services import open_services
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.files import json_bytes, read_json, write_atomically
@@ -49,20 +46,15 @@ class Environment:
     def __init__(self, config: TrainConfig, held: contextlib.ExitStack):
         self._config, self._curriculum, rl = config, Curriculum(config), config.rl
         self._parallel = rl.groups * rl.group_size
-        self.backend = open_backend(rl.sandbox_url, rl.sandbox_template)
-        held.callback(self.backend.close)
-        self._mcp = held.enter_context(McpServers(rl.mcp)) if rl.mcp else None
-        self._judge = None
-        if rl.judge_url:
-            self._judge = Judge(Endpoint(rl.judge_url, rl.judge_model, judge_key()))
+        self.services = held.enter_context(open_services(rl))
 
     def begin(self, policy: Policy, run: RunFolder, position: Position) -> None:
         rl = self._config.rl
-        self._judged = Arena(policy, self.backend, self._judge, self._mcp)
-        self._unjudged = Arena(policy, self.backend, None, self._mcp)
+        self._judged = Arena(policy, *self.services)
+        self._unjudged = Arena(policy, *self.services._replace(judge=None))
         self._rollouts = Rollouts(self._start, rl.groups, rl.finished_fraction, position)
         limits = dict(zip(self._config.efforts, rl.effort_limits, strict=False))
-        is_needed = limits or (self._judge and rl.verbosity_limit)
+        is_needed = limits or (self.services.judge and rl.verbosity_limit)
         typical = self._typical(run, is_new=not position.begun) if is_needed else {}
         self._grader = Grader(limits, typical, rl.teachers)
 

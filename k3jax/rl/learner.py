@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from k3jax.parallel.hosts import batch_from_host, to_host
+from k3jax.parallel.hosts import to_host
+from k3jax.parallel.rows import from_all_rows
 from k3jax.rl.loss import PolicyLoss
 from k3jax.rl.samples import RL_DTYPES, Packed, Sample, pack_samples
 from k3jax.rl.teachers import Teachers
@@ -28,9 +29,7 @@ class Learner:
         """One update for each batch that the samples fill. Metrics are means over the updates."""
         updates: list[dict[str, float]] = []
         for packed in pack_samples(self._teachers.score(samples), *self._shape, seed=step):
-            state, results = self._take_step(
-                state, batch_from_host(packed.batch, self._layout), step
-            )
+            state, results = self._take_step(state, from_all_rows(packed.batch, self._layout), step)
             logprobs = to_host(results.pop("logprobs")).reshape(self._shape)
             metrics = {name: value.item() for name, value in jax.device_get(results).items()}
             # Only before the first update does the trainer hold the weights that were sampled from.

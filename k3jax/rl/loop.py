@@ -1,7 +1,6 @@
 """The loop of reinforcement learning. Sampling and training take turns on the same devices."""
 
 import dataclasses
-import functools
 import json
 import logging
 import time
@@ -10,7 +9,6 @@ from typing import Any
 
 import jax
 
-from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.inference.config import tokens_for_all
@@ -25,18 +23,13 @@ from k3jax.rl.position import position_trees, stored_position
 from k3jax.rl.sampler import Sampler
 from k3jax.rl.warm_up import warm_up
 from k3jax.training.config import TrainConfig, split_teacher
-from k3jax.training.job import Job, with_absolute_paths
-from k3jax.training.metrics import Recorder, Silent, continue_records, read_metrics
-from k3jax.training.setup import (
-    TrainResult,
-    check_fit,
-    check_not_diverged,
-    checkpoint_trees,
-    initial_state,
-    opened,
-)
-from k3jax.training.signals import deferred_stop
+from k3jax.training.job import Job
+from k3jax.training.metrics import continue_records, open_recorder, read_metrics
+from k3jax.training.result import TrainResult
+from k3jax.training.resuming import with_absolute_paths
+from k3jax.training.setup import check_fit, initial_state, opened
 from k3jax.training.step import TrainState
+from k3jax.training.step_endings import step_endings
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +49,7 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
                 check_fit(config, resuming=not is_new)
         if not config.init_from:
             if is_new:
-                warm_up(config, run, environment and environment.backend)
+                warm_up(config, run, environment and environment.services.backend)
             config = dataclasses.replace(config, init_from=str(run.warm_up))
         job = held.enter_context(opened(config, run))
         state = initial_state(job, run)
@@ -64,7 +57,9 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
             state = _run_steps(job, run, state, environment)
         rates = [x["eval_success"] for x in read_metrics(run.metrics) if "eval_success" in x]
     model = state.model.with_origin(run.read_origin())
-    return TrainResult(model, job.tokenizer, None, True, rates[-1] if rates else None)
+    return TrainResult(
+        model=model, tokenizer=job.tokenizer, eval_success=rates[-1] if rates else None
+    )
 
 
 def _make_engine(job: Job, model: Model) -> Engine:
@@ -87,20 +82,19 @@ def _summary(record: dict[str, Any]) -> str:
 
 
 def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) -> TrainState:
-    config, skipped_in_a_row = job.config, 0
+    config = job.config
     with failing_together():  # A barrier: a first collective does not wait long for a slow host.
         log.info("Compiling the training step and the engine.")
         learner, position = Learner(job), stored_position(run, job.start, config.rl.groups)
     with (
         Sampler(_make_engine(job, state.model), job.tokenizer, job.start) as sampler,
-        orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
-        Recorder(run, job.start, config.steps) if is_first_host() else Silent() as recorder,
+        open_recorder(run, job.start, config.steps) as recorder,
         continue_records(run.groups, job.start) if is_first_host() else nullcontext() as groups,
     ):
         sampler.serving(lambda: environment.begin(sampler, run, position))
         if not job.start and (first := sampler.serving(lambda: environment.evaluate())):
             recorder.write({"step": 0, **first}, _summary(first))
-        with deferred_stop() as stop_requested:
+        with step_endings(config, run, recorder) as endings:
             for step in range(job.start + 1, config.last_step + 1):
                 started = time.perf_counter()
                 harvest: Harvest = sampler.serving(lambda: environment.harvest())
@@ -114,20 +108,11 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
                 recorder.advance(record.get("reward", 0), "reward")
 
                 skipped = record.pop("skipped")
-                skipped_in_a_row = skipped_in_a_row + 1 if skipped == 1 else 0
-                if skipped and is_first_host():
-                    log.warning("Step %d skipped an update that was not finite.", step)
-                due = functools.partial(config.is_due, step)
-                if due(config.eval.every):
+                if config.is_due(step, config.eval.every):
                     record |= sampler.serving(lambda: environment.evaluate())
-                if due(config.log_every) or "eval_success" in record or skipped:
+                if config.is_due(step, config.log_every) or "eval_success" in record or skipped:
                     recorder.write(record, _summary(record))
-                check_not_diverged(skipped_in_a_row, config)
-                if (stopping := stop_requested()) or due(config.checkpoint.every):
-                    recorder.sync()
-                    trees = checkpoint_trees(state)
-                    saver.save(step, trees | position_trees(harvest.position, config.rl.groups))
-                if stopping:
-                    log.info("Stopping at step %d; the same command resumes from there.", step)
+                rollouts = position_trees(harvest.position, config.rl.groups)
+                if not endings.goes_on(step, skipped, state, **rollouts):
                     break
     return state

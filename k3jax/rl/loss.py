@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.model.state import Arrays
+from k3jax.model.trees import Arrays
 
 
 def teacher_advantage(teacher: Array, student: Array, most: float) -> Array:

@@ -16,6 +16,7 @@ from k3jax.inference.requests import Request
 from k3jax.model.model import Model
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.messages import Channel
+from k3jax.text.messages import effort_options
 from k3jax.text.tokenizer import Tokenizer
 
 IDLE_SECONDS = 1.0
@@ -33,18 +34,12 @@ class _Order:
         self.versions += [version] * (len(self.generation.ids) - len(self.versions))
 
 
-def chat_options(effort: str | None) -> dict[str, Any]:
-    if effort == "none":
-        return {"thinking": False}
-    return {"thinking": True} | ({"thinking_effort": effort} if effort else {})
-
-
 class Sampler:
     """Episodes call it from their threads. They get on only while its owner is in `serving`."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, version: int = 0):
         self.engine, self.context = engine, engine.sizes.context
-        self.channel = Channel()
+        self._channel = Channel()
         self._tokenizer, self._version = tokenizer, version
         self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
         self._running: dict[Generation, _Order] = {}
@@ -93,7 +88,7 @@ class Sampler:
         while True:
             orders = self._take_orders() if is_first_host() else []
             requests = [order.generation.request for order in orders]
-            requests, is_done = self.channel.from_first((requests, result.done()))
+            (requests, is_done), _ = self._channel.share((requests, result.done()))
             for order in orders or [_Order(self.engine.prepare(each)) for each in requests]:
                 self._running[self.engine.submit(order.generation)] = order
             if is_done:
@@ -105,7 +100,7 @@ class Sampler:
                     order.done.set_result(None)
         with failing_together():
             value = result.result()
-        return self.channel.from_first(value)
+        return self._channel.share(value)[0]
 
     def set_weights(self, model: Model, version: int) -> None:
         for order in self._running.values():
@@ -137,7 +132,7 @@ class Sampler:
     def _prompt(self, conversation: Conversation, sampling: Sampling) -> list[int]:
         """The ids so far, and those of the messages that have come since."""
         tokenizer, trace = self._tokenizer, conversation.trace
-        options = {"tools": conversation.tools or None} | chat_options(sampling.effort)
+        options = {"tools": conversation.tools or None} | effort_options(sampling.effort)
         whole = tokenizer.encode_chat(conversation.messages, **options)
         if not trace.ids:
             return whole

@@ -10,9 +10,10 @@ import numpy as np
 from k3jax.checkpoints.loading import Checkpoint, load
 from k3jax.errors import require
 from k3jax.model.model import Model
-from k3jax.parallel.hosts import batch_from_host, to_host
-from k3jax.rl.sampler import chat_options
+from k3jax.parallel.hosts import to_host
+from k3jax.parallel.rows import from_all_rows
 from k3jax.rl.samples import Sample, pack_samples
+from k3jax.text.messages import effort_options
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.compiling import micro_batch_layout
 from k3jax.training.config import split_teacher
@@ -31,7 +32,9 @@ def effort_message(sample: Sample, tokenizer: Tokenizer) -> range:
     """Where its ids tell the student how hard to think, which a teacher is not told."""
     if tokenizer.chat_template or sample.effort == "none":
         return range(0)
-    message = tokenizer.encode_chat([], add_generation_prompt=False, **chat_options(sample.effort))
+    message = tokenizer.encode_chat(
+        [], add_generation_prompt=False, **effort_options(sample.effort)
+    )
     # It comes first, or after the message that declares the tools.
     first = sample.ids[: len(message)].tolist() == message
     start = 0 if first else int(np.argmax(sample.ids == tokenizer.turn_end_id)) + 1
@@ -89,7 +92,7 @@ class Teachers:
         results = [np.zeros(len(sample.ids), np.float32) for sample in samples]
         for batch, _, places in pack_samples(shown, layout.shape[0], layout.shape[1], seed=0):
             inputs = {name: batch[name] for name in ("tokens", "targets", "segment_ids")}
-            logprobs = to_host(_logprobs(model, batch_from_host(inputs, layout)))
+            logprobs = to_host(_logprobs(model, from_all_rows(inputs, layout)))
             for index, place in places.items():
                 results[index][kept[index][1:]] = logprobs[place]
         return results

@@ -6,7 +6,6 @@ cancelled, and since their schedulers then decide alike, nothing else need be se
 
 import asyncio
 import itertools
-import pickle
 import queue
 import time
 from collections.abc import Callable, Iterable
@@ -69,12 +68,15 @@ class Worker:
         while True:
             self._last_step = time.monotonic()
             orders = self._take_orders() if is_first_host() else []
-            flags = [is_signalled(), is_first_host() and is_over()]
-            if self._channel.has_peers:
-                orders, flags = self._share(orders, flags)
-            self.is_draining |= flags[0]
-            if flags[1]:
+            requests = [(number, each and each.request) for number, each in orders]
+            flags = is_signalled(), is_first_host() and is_over()
+            # On most steps nothing has come, and None costs no transfer.
+            shared, (was_signalled, has_ended) = self._channel.share(requests or None, flags)
+            self.is_draining |= was_signalled
+            if has_ended:
                 return
+            if not is_first_host():
+                orders = [(number, x and self.engine.prepare(x)) for number, x in shared or ()]
             for number, generation in orders:
                 if generation:
                     self._running[number] = self.engine.submit(generation)
@@ -88,14 +90,6 @@ class Worker:
         except queue.Empty:
             return []
         return orders + [self._orders.get() for _ in range(self._orders.qsize())]
-
-    def _share(self, orders: list[Any], flags: list[bool]) -> tuple[list[Any], list[bool]]:
-        """The pickles pass only between this job's own processes, over their devices' links."""
-        requests = [(number, each and each.request) for number, each in orders]
-        data, flags = self._channel.share(pickle.dumps(requests) if orders else b"", flags)
-        if data and not is_first_host():
-            orders = [(number, x and self.engine.prepare(x)) for number, x in pickle.loads(data)]
-        return orders, flags
 
     def _wake(self, generations: list[Generation]) -> None:
         events = [found[1] for each in generations if (found := self._listeners.get(each))]

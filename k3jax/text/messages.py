@@ -48,6 +48,13 @@ def declared_tools(messages: Sequence[Message], tools: Sequence[Message] | None)
     return [*(tools or ()), *(tool for message in messages for tool in message.get("tools") or ())]
 
 
+def effort_options(effort: str | None) -> dict[str, Any]:
+    """A template's options for an effort. "none" is instruct mode, and None the template's own."""
+    if effort == "none":
+        return {"thinking": False}
+    return {"thinking": True} | ({} if effort is None else {"thinking_effort": effort})
+
+
 def check_conversation(messages: Any, tools: Any) -> None:
     """Checks the shape of everything that a template reads."""
     require(

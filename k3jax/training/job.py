@@ -4,39 +4,32 @@ import dataclasses
 import hashlib
 import json
 import logging
-import os
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows
 from k3jax.data.prepare import make_tokenizer
 from k3jax.data.sources import find_files
 from k3jax.data.store import open_store, read_manifest
-from k3jax.errors import name_some, require
+from k3jax.errors import require
 from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
 from k3jax.model.origin import Origin
 from k3jax.parallel.hosts import failing_together, from_every_host, is_first_host
 from k3jax.settings import flatten, from_dict
 from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
-from k3jax.training.config import TrainConfig, split_teacher
+from k3jax.training.config import TrainConfig
+from k3jax.training.resuming import (
+    PATH_KEYS,
+    check_agreement,
+    is_new_stage,
+    with_absolute_paths,
+)
 from k3jax.training.splits import open_split, patterns_of, prepare_split, rows_of
-from k3jax.training.stages import STAGE_KEYS, Stage, as_of_step, end_stage, present_stage
+from k3jax.training.stages import Stage, as_of_step, end_stage, present_stage
 
 log = logging.getLogger(__name__)
-
-# What a resumed run may set differently: its length, and how it is executed and watched.
-CHANGEABLE = (
-    *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
-    *("eval.", "checkpoint.", "profile.", "mesh."),
-    *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens"),
-    *(f"model.{key}" for key in EXECUTION_KEYS),
-)
-PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,10 +100,10 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
     kept = set(patterns) if start else set()  # The splits that must hold the tokens that they did.
     if start:
         stored = from_dict(TrainConfig, manifest["config"])
-        _check_agreement(config, stored, run, start)
+        check_agreement(config, stored, run, start)
         tokenizer = load_tokenizer(run.tokenizer)
         model = _executed_as(from_dict(ModelConfig, manifest["model"], "model."), config)
-        if _is_new_stage(config, stored):
+        if is_new_stage(config, stored):
             manifest = end_stage(manifest, start)
             same_field = config.data.text_field == stored.data.text_field
             kept = {k for k in kept if same_field and patterns[k] == getattr(stored.data, k)}
@@ -159,74 +152,8 @@ def _read_job(config: TrainConfig, run: RunFolder) -> Job:
     )
 
 
-def _is_new_stage(config: TrainConfig, stored: TrainConfig) -> bool:
-    return config.data.sequence_length > stored.data.sequence_length
-
-
 def _executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
     return dataclasses.replace(model, **{key: getattr(config.model, key) for key in EXECUTION_KEYS})
-
-
-def with_absolute_paths(config: TrainConfig) -> TrainConfig:
-    """So that a run resumes from another working directory."""
-
-    def absolute(path: str | None) -> Any:
-        if not path or "://" in path or path.startswith("sample:") or path in ("bytes", "bpe"):
-            return path or None
-        return os.path.abspath(os.path.expanduser(path))
-
-    def model_source(source: str | None) -> Any:
-        return source if hub.is_id(source) else absolute(source)
-
-    paths = {key: absolute(getattr(config.data, key)) for key in ("train", "eval")}
-    data = dataclasses.replace(config.data, tokenizer=model_source(config.data.tokenizer), **paths)
-    teachers = map(split_teacher, config.rl.teachers)
-    rl = dataclasses.replace(
-        config.rl,
-        tasks=tuple(map(absolute, config.rl.tasks)),
-        eval_tasks=tuple(map(absolute, config.rl.eval_tasks)),
-        teachers=tuple(f"{subject}={model_source(source)}" for subject, source in teachers),
-        mcp=absolute(config.rl.mcp),
-    )
-    return dataclasses.replace(config, data=data, rl=rl, init_from=model_source(config.init_from))
-
-
-def _check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:
-    changeable = (*CHANGEABLE, *(STAGE_KEYS if _is_new_stage(config, stored) else ()))
-    before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
-
-    def may_have_moved(key: str) -> bool:
-        """Data is then known by its contents. The other two paths are no longer read."""
-        if key not in PATH_KEYS or not (before[key] and now[key]):
-            return False
-        return key in PATH_KEYS[:2] or Path(before[key]).name == Path(now[key]).name
-
-    differences = [
-        f"{key}={before[key]} (not {now[key]})"
-        for key in now
-        if before[key] != now[key] and not key.startswith(changeable) and not may_have_moved(key)
-    ]
-    mend = f"resume it with its own settings, by --config={run.path}"
-    if len(run.read().get("stages", [])) > len(as_of_step(run.read(), start).get("stages", [])):
-        mend = "to take back the stage that it began, set each of those keys to its old value"
-    require(
-        not differences,
-        f"{run.path} was trained with {name_some(differences, 6)}; {mend}, or use another workdir.",
-    )
-    require(
-        config.steps >= start,
-        f"{run.path} is already at step {start}, past steps={config.steps}; raise steps, or use "
-        "another workdir.",
-    )
-    require(
-        config.last_step > start or not _is_new_stage(config, stored),
-        f"{run.path} is at step {start} already; raise "
-        f"{'stop_at' if config.steps > start else 'steps'} to go on with longer rows.",
-    )
-    if config.steps != stored.steps:
-        log.warning(
-            "The learning rate now decays over %d steps, not %d.", config.steps, stored.steps
-        )
 
 
 def _choose_tokenizer(config: TrainConfig) -> Tokenizer:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3jax.parallel.sharding import innermost_first, shards, spec, spec_of
-from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.arrays import matmul, pad_to_multiple
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 NEWTON_SCHULZ_STEPS = 5
@@ -53,7 +53,9 @@ def _update_shard(momentum: Array, heads: int, dtype: Any, splits: tuple[Any, An
     blocks = by_head.reshape(-1, *by_head.shape[-2:])
     trades = innermost_first((None, *splits))
     count = len(blocks)
-    blocks = pad_tokens(blocks, math.prod(jax.lax.axis_size(name) for _, name in trades), axis=0)
+    blocks = pad_to_multiple(
+        blocks, math.prod(jax.lax.axis_size(name) for _, name in trades), axis=0
+    )
     for axis, name in trades:
         blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
     blocks = orthogonalize(blocks, dtype) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)

@@ -1,46 +1,34 @@
-"""What every kind of run does before its first step, and what it gives after its last."""
+"""What every kind of run does before its first step."""
 
 import contextlib
 import dataclasses
 import logging
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
 from k3jax.checkpoints.loading import Checkpoint
-from k3jax.checkpoints.run_folder import RunFolder, split_frozen
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.model import accounting
 from k3jax.model.layout import check_mesh
-from k3jax.model.model import Model, create_model
+from k3jax.model.model import create_model
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.mesh import describe_mesh, make_mesh
-from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.compiling import (
     abstract_state,
     check_batch,
     weight_dtype,
 )
-from k3jax.training.config import TrainConfig, preset_names
+from k3jax.training.config import TrainConfig
 from k3jax.training.job import Job, initial_model_config, open_job
 from k3jax.training.metrics import run_log
 from k3jax.training.optimizer import init_optimizer
+from k3jax.training.presets import preset_names
 from k3jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
-
-MOST_SKIPPED_IN_A_ROW = 10
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainResult:
-    model: Model
-    tokenizer: Tokenizer
-    eval_loss: float | None  # In nats a token. None if nothing was held out.
-    on_conversations: bool
-    eval_success: float | None = None  # Of reinforcement learning, on held-out tasks.
 
 
 @contextlib.contextmanager
@@ -119,16 +107,3 @@ def initial_state(job: Job, run: RunFolder) -> TrainState:
         model = create_model(job.model, config.seed)
     shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
     return TrainState(model, jax.jit(init_optimizer, out_shardings=shardings)(model))
-
-
-def checkpoint_trees(state: TrainState) -> dict[str, Any]:
-    """What `initial_state` restores. Frozen weights are stored once, apart."""
-    return state._asdict() | {"model": split_frozen(state.model)[0]}
-
-
-def check_not_diverged(skipped_in_a_row: int, config: TrainConfig) -> None:
-    require(
-        skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, config.steps),
-        f"The run has diverged: none of the last {skipped_in_a_row} steps was finite, and "
-        "none was applied; start again with a lower optimizer.learning_rate.",
-    )

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.model import Model
-from k3jax.model.state import Arrays, ByKind, Context, empty_statistics, merge_statistics
-from k3jax.model.trees import with_leaves
+from k3jax.model.statistics import ByKind, empty_statistics, merge_statistics
+from k3jax.model.trees import Arrays, with_leaves
 from k3jax.model.weights import trained_leaves
 from k3jax.parallel.replicas import side_by_side, summed_over_replicas
 from k3jax.parallel.scopes import repeated
@@ -30,8 +31,8 @@ class TrainState(NamedTuple):
 
 def token_logprobs(model: Model, batch: Arrays, statistics: bool = False) -> tuple[Array, ByKind]:
     """How likely each of the targets of a batch of [B, T] arrays is."""
-    context = Context(batch["segment_ids"], statistics=statistics)
-    hidden, _, counted = model.hidden(batch["tokens"], context)
+    info = BatchInfo(batch["segment_ids"], statistics=statistics)
+    hidden, _, counted = model.hidden(batch["tokens"], info)
     return -model.cross_entropy(hidden, batch["targets"]), counted
 
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_tokens
+from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_to_multiple
 
 HALO = 16  # The rows read from before a block: the fewest that bfloat16 allows.
 MOST_REACH = 8
@@ -156,7 +156,9 @@ def fused_convolution(
     links = None
     if same is not None:
         bits = (mask.astype(jnp.int32) << bit for bit, mask in enumerate(same))
-        links = pad_tokens(functools.reduce(jnp.bitwise_or, bits), LANES)[:, None]
+        links = pad_to_multiple(functools.reduce(jnp.bitwise_or, bits), LANES)[:, None]
     history = jnp.pad(history, [(0, 0), (HALO - history.shape[1], 0), (0, 0)])
-    out = _convolve(pad_tokens(x, LANES), history, taps[::-1].astype(jnp.float32), links, interpret)
+    out = _convolve(
+        pad_to_multiple(x, LANES), history, taps[::-1].astype(jnp.float32), links, interpret
+    )
     return out[:, : x.shape[1]]

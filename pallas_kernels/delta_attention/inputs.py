@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.arrays import pad_to_multiple
 
 L2_EPSILON = 1e-6
 LOG2_E = math.log2(math.e)
@@ -85,7 +85,7 @@ def clear_padding(x: Array, segment_ids: Array) -> Array:
 
 def make_tags(segment_ids: Array, chunk: int) -> Array:
     """Twice each token's `documents_by_chunk`, plus 1 unless it is padding, in whole chunks."""
-    segment_ids = pad_tokens(segment_ids, chunk)
+    segment_ids = pad_to_multiple(segment_ids, chunk)
     return 2 * documents_by_chunk(segment_ids, chunk).reshape(segment_ids.shape) + (
         segment_ids != 0
     )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.arrays import matmul, pad_to_multiple
 from pallas_kernels.delta_attention.inputs import (
     TILE_DECAY,
     activate,
@@ -179,10 +179,12 @@ def chunked_kda(
 
     def split(x: Array) -> Array:
         """[B, T, H, D] -> [T / C, B, H, C, D]."""
-        x = pad_tokens(x, chunk)
+        x = pad_to_multiple(x, chunk)
         return x.reshape(batch, -1, chunk, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
 
-    document = documents_by_chunk(pad_tokens(segment_ids, chunk), chunk).reshape(batch, -1, 1, 1)
+    document = documents_by_chunk(pad_to_multiple(segment_ids, chunk), chunk).reshape(
+        batch, -1, 1, 1
+    )
     tokens = [clear_padding(x, segment_ids) for x in (q, k, v, gate, beta[..., None])]
     chunks = tuple(map(split, [*tokens, segment_ids[..., None, None] != 0, document]))
     state = state.astype(jnp.promote_types(dtype, jnp.float32))

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 from jax.experimental.pallas.ops.tpu import megablox
 
-from pallas_kernels.arrays import LANES, pad_tokens
+from pallas_kernels.arrays import LANES, pad_to_multiple
 
 MOST_ROWS = 512
 MOST_COLUMNS = 1024
@@ -33,6 +33,6 @@ _TILINGS: dict[int, Any] = {
 
 def megablox_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> Array:
     """See `grouped_matmul`."""
-    padded = pad_tokens(x, _row_tile(len(x)), axis=0)
+    padded = pad_to_multiple(x, _row_tile(len(x)), axis=0)
     tiling = _TILINGS[x.dtype.itemsize]
     return megablox.gmm(padded, weights, sizes, x.dtype, tiling, interpret=interpret)[: len(x)]

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, matmul, pad_tokens
+from pallas_kernels.arrays import LANES, largest_divisor, matmul, pad_to_multiple
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
 
 STEP = 256  # The inputs that are decoded at once.
@@ -59,7 +59,7 @@ def packed_matmul(
     wanted = min(max(rows // count, 16), 512, max(INPUT_BYTES // (inputs * x.dtype.itemsize), 16))
     height = 1 << wanted.bit_length() - 1
     width = LANES * largest_divisor(outputs // LANES, 4) if outputs % LANES == 0 else outputs
-    x = pad_tokens(x, height, axis=0)
+    x = pad_to_multiple(x, height, axis=0)
 
     edges = jnp.cumulative_sum(sizes, include_initial=True)
     first_tile = edges[:-1] // height

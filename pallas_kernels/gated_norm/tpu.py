@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_tokens
+from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_to_multiple
 
 
 def suits(length: int, head_size: int) -> bool:
@@ -92,5 +92,9 @@ _norm.defvjp(lambda arrays, *options: (_norm(arrays, *options), arrays), _backwa
 
 def fused_norm(x: Array, gate: Array, weight: Array, epsilon: float, interpret: Any) -> Array:
     """See `gated_norm`."""
-    arrays = (pad_tokens(x, LANES), pad_tokens(gate, LANES), weight.astype(jnp.float32)[None])
+    arrays = (
+        pad_to_multiple(x, LANES),
+        pad_to_multiple(gate, LANES),
+        weight.astype(jnp.float32)[None],
+    )
     return _norm(arrays, epsilon, interpret)[:, : x.shape[1]]

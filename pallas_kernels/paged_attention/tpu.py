@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, pad_tokens
+from pallas_kernels.arrays import LANES, largest_divisor, pad_to_multiple
 from pallas_kernels.paged_attention.softmax import Partial, add_block, finished, nothing_seen
 
 MOST_QUERIES = 256
@@ -72,7 +72,7 @@ def attend(
     height, size = min(MOST_QUERIES, queries + -queries % 16), pool.shape[2]
     if size % LANES == 0:
         size = LANES * largest_divisor(size // LANES, MOST_ENTRIES // LANES)
-    q, visible = pad_tokens(q, height), pad_tokens(visible, height)
+    q, visible = pad_to_multiple(q, height), pad_to_multiple(visible, height)
 
     def tile(columns: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, height, columns), lambda row, i, *_: (row, i, 0))

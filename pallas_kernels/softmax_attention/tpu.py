@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
-from pallas_kernels.arrays import LANES, pad_tokens
+from pallas_kernels.arrays import LANES, pad_to_multiple
 
 # The kernel reports only a log-sum-exp. With the logits scaled by this, that is their maximum, to
 # within ln(T) / SHARPNESS: 2e-4 at a million tokens.
@@ -20,7 +20,7 @@ def _block_size(length: int) -> int:
 
 
 def _padded(x: Array, axis: int = 2) -> Array:
-    return pad_tokens(x, _block_size(x.shape[axis]), axis)
+    return pad_to_multiple(x, _block_size(x.shape[axis]), axis)
 
 
 def _kernel(q: Array, causal: bool, interpret: bool, save_residuals: bool = False) -> Any:

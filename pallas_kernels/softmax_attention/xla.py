@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.arrays import matmul, pad_tokens
+from pallas_kernels.arrays import matmul, pad_to_multiple
 from pallas_kernels.devices import target_platform
 
 MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
@@ -70,7 +70,7 @@ def _block_size(length: int) -> int:
 def _blocks(x: Array, axis: int = 2) -> Array:
     """Cuts the tokens' axis into blocks, which become the leading axis."""
     size = _block_size(x.shape[axis])
-    x = pad_tokens(x, size, axis)
+    x = pad_to_multiple(x, size, axis)
     return jnp.moveaxis(x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :]), axis, 0)
 
 

@@ -16,7 +16,7 @@ from k3jax.cli.main import main
 from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 from tests.helpers import (
     GOLDEN,
     ROOT,

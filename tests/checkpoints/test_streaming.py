@@ -13,7 +13,7 @@ import k3jax
 from benchmarks.checkpoints import write_release
 from benchmarks.loading import map_release
 from k3jax import hub
-from k3jax.checkpoints import huggingface
+from k3jax.checkpoints import hf_reading
 from k3jax.checkpoints.hf_names import places_of
 from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.shard_files import Files
@@ -21,7 +21,7 @@ from k3jax.errors import UserError
 from k3jax.model.accounting import abstract_model
 from k3jax.model.trees import named_leaves, on_devices
 from k3jax.text.tokenizer import byte_tokenizer
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 from tests.checkpoints.fake_hub import fake_hub
 from tests.helpers import GOLDEN, assert_trees_close
 from tests.training.bucket import bucket
@@ -46,10 +46,10 @@ def test_all_of_k3_is_mapped_and_takes_the_releases_bytes(tmp_path):
 )
 def test_every_layout_reads_the_same_weights(name, packed, by_rows, sizes, monkeypatch):
     whole = k3jax.load(GOLDEN / name, packed=packed)
-    monkeypatch.setattr(huggingface, "BLOCK_VALUES", 1000)
+    monkeypatch.setattr(hf_reading, "BLOCK_VALUES", 1000)
     with jax.set_mesh(k3jax.make_mesh(**sizes)):
         target = on_devices(abstract_model(whole.config, "bfloat16"))
-        model = huggingface.read_weights(Tensors(Files(GOLDEN / name)), target, by_rows)
+        model = hf_reading.read_weights(Tensors(Files(GOLDEN / name)), target, by_rows)
     assert_trees_close(model, whole, 0)
     for got, want in zip(jax.tree.leaves(model), jax.tree.leaves(target), strict=True):
         assert got.dtype == want.dtype and got.sharding.is_equivalent_to(want.sharding, got.ndim)
@@ -64,13 +64,13 @@ def test_a_host_with_one_device_in_eight_reads_an_eighth_of_the_large_weights(mo
     large = {k: x for k, x in named_leaves(target).items() if x.size >= 2048 and "taps" not in k}
     for path, leaf in large.items():
         place = places_of(target)[path]
-        sharding = huggingface._row_sharding(leaf, place)
+        sharding = hf_reading._row_sharding(leaf, place)
         own = dict([*sharding.devices_indices_map(leaf.shape).items()][5:6])
         host = types.SimpleNamespace(
             shard_shape=sharding.shard_shape, addressable_devices_indices_map=lambda _, x=own: x
         )
-        for block in huggingface._blocks(place, huggingface._own_buffers(leaf, host)):
-            huggingface._copy(tensors, *block)
+        for block in hf_reading._blocks(place, hf_reading._own_buffers(leaf, host)):
+            hf_reading._copy(tensors, *block)
     assert sum(read) == pytest.approx(
         sum(x.size * x.dtype.itemsize for x in large.values()) / 8, 0.02
     )

@@ -8,8 +8,8 @@ import pytest
 
 import k3jax
 from k3jax.checkpoints.hf_names import place_of
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.cache import private_cache
-from k3jax.model.state import Context
 from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, golden, l2_error, relative_error
 
@@ -93,7 +93,7 @@ def test_each_sublayer_in_bfloat16(name, kind, layer, probe):
     _, expected = golden(name)
     body = sublayer(k3jax.load(GOLDEN / name), kind, layer)
     x, want = (expected[f"probe.{layer}.{probe}_{end}"] for end in ("in", "out"))
-    y = jax.jit(lambda body, x: body(x, Context(), {})[0])(body, x.astype(jnp.bfloat16))
+    y = jax.jit(lambda body, x: body(x, BatchInfo(), {})[0])(body, x.astype(jnp.bfloat16))
     assert y.dtype == jnp.bfloat16
     same_route = np.ones(x.shape[1], bool)
     if kind == "moe":

@@ -9,7 +9,7 @@ import pytest
 
 from k3jax.model.accounting import abstract_model
 from k3jax.model.cache import private_cache
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 
 CONFIG = dataclasses.replace(freeze("small").model, layers="KM", vocab_size=1024)
 

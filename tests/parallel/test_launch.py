@@ -8,7 +8,8 @@ import pytest
 
 import k3jax
 from k3jax.errors import UserError
-from k3jax.parallel import hosts, launch
+from k3jax.parallel import launch
+from k3jax.parallel.rows import from_own_rows, own_rows
 
 SLURM = {"SLURM_STEP_NODELIST": "node[1-2]", "SLURM_NTASKS": "2"}
 TPU, NETWORK_CARD = "0x0062", "0x0042"
@@ -73,7 +74,7 @@ def test_a_process_needs_only_the_rows_of_its_devices(monkeypatch):
     sharding = jax.NamedSharding(mesh, jax.P(None, "fsdp", "context"))
     layout = jax.ShapeDtypeStruct((2, 8, 6), np.int32, sharding=sharding)
     rows = np.arange(16 * 5, dtype=np.int32).reshape(16, 5)
-    whole = hosts.from_own_rows(rows, layout)
+    whole = from_own_rows({"ids": rows}, layout)["ids"]
     np.testing.assert_array_equal(whole, np.pad(rows, [(0, 0), (0, 1)]).reshape(2, 8, 6))
 
     mine = {
@@ -81,4 +82,4 @@ def test_a_process_needs_only_the_rows_of_its_devices(monkeypatch):
         for device in mesh.devices.flat[2:4]
     }
     monkeypatch.setattr(jax.NamedSharding, "addressable_devices_indices_map", lambda *_: mine)
-    assert hosts.own_rows(layout) == [2, 3, 10, 11]
+    assert own_rows(layout) == [2, 3, 10, 11]

@@ -7,8 +7,8 @@ import pytest
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.cli.main import main
 from k3jax.errors import UserError
-from k3jax.training.config import freeze
 from k3jax.training.job import open_job
+from k3jax.training.presets import freeze
 from k3jax.training.stages import Stage
 
 

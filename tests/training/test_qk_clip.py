@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from k3jax.model.state import Context
+from k3jax.model.batch_info import BatchInfo
 from k3jax.model.trees import named_leaves
 from k3jax.training.qk_clip import clip_heads
 from tests.helpers import toy_batch, toy_model
@@ -30,7 +30,7 @@ def logits(model):
 def test_the_largest_logit_counts_only_pairs_that_enter_the_softmax():
     model, segments = toy_model(), toy_batch()["segment_ids"]
     segments[:, 3:] = 0
-    _, _, statistics = jax.jit(lambda mla: mla(X, Context(segments, statistics=True), {}))(
+    _, _, statistics = jax.jit(lambda mla: mla(X, BatchInfo(segments, statistics=True), {}))(
         first_mla(model)
     )
     pairs = (

@@ -9,7 +9,7 @@ import pytest
 import k3jax
 from k3jax.model.accounting import describe_kernels
 from k3jax.training.compiling import lower_step
-from k3jax.training.config import freeze
+from k3jax.training.presets import freeze
 from tests.helpers import OLD_TOPOLOGIES, TOY, tpu_devices
 
 pytestmark = pytest.mark.slow  # Each takes about three minutes on two cores.

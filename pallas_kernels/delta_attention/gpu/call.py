@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
-from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.delta_attention.gpu.chunk import CHUNK, Prepared, Tokens, keep
 from pallas_kernels.delta_attention.gpu.gradients import gradients_kernel
 from pallas_kernels.delta_attention.gpu.prepare import prepare_kernel
@@ -251,12 +251,12 @@ def fused_kda(
         segment_ids = jnp.ones((batch, length), jnp.int32)
     if state is None:
         state = jnp.zeros((batch, heads, size, v.shape[-1]), jnp.float32)
-    q, k, v, gate = (pad_tokens(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
+    q, k, v, gate = (pad_to_multiple(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
     tokens = Tokens(
         q,
         k,
         gate,
-        beta=pad_tokens(kernel_beta(beta, segment_ids), CHUNK).mT,
+        beta=pad_to_multiple(kernel_beta(beta, segment_ids), CHUNK).mT,
         rate=jnp.repeat(jnp.exp(a_log.astype(jnp.float32)), size),
         bias=dt_bias.astype(jnp.float32).ravel(),
     )

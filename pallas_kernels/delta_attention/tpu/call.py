@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.arrays import pad_tokens
+from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.delta_attention.inputs import (
     LOWEST_BOUND,
     beta_gradient,
@@ -144,13 +144,13 @@ def kernel_inputs(
     if segment_ids is None and length % CHUNK:
         segment_ids = jnp.ones((batch, length), jnp.int32)
     tags = None if segment_ids is None else make_tags(segment_ids, CHUNK)[:, None]
-    q, k, v, gate = (pad_tokens(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
+    q, k, v, gate = (pad_to_multiple(x.reshape(batch, length, -1), CHUNK) for x in (q, k, v, gate))
     inputs = Inputs(
         q,
         k,
         v,
         gate,
-        beta=pad_tokens(kernel_beta(beta, segment_ids), CHUNK).mT[:, :, None],
+        beta=pad_to_multiple(kernel_beta(beta, segment_ids), CHUNK).mT[:, :, None],
         rate=jnp.repeat(jnp.exp(a_log.astype(jnp.float32)), HEAD_SIZE)[None],
         bias=dt_bias.astype(jnp.float32).reshape(1, -1),
         state=None if state is None else state.astype(jnp.float32),
