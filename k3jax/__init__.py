@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from k3jax.inference.requests import Request
     from k3jax.model.config import ModelConfig
     from k3jax.model.model import Model, create_model
+    from k3jax.model.probing import probe
     from k3jax.parallel.launch import connect_hosts
     from k3jax.parallel.mesh import make_mesh
     from k3jax.text.tokenizer import load_tokenizer
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "load_tokenizer",
     "make_mesh",
+    "probe",
     "save",
     "train",
 ]
@@ -48,6 +50,7 @@ _HOMES = {
     "load": "checkpoints.loading",
     "load_tokenizer": "text.tokenizer",
     "make_mesh": "parallel.mesh",
+    "probe": "model.probing",
     "save": "checkpoints.export",
     "train": "trainer",
 }

@@ -50,9 +50,9 @@ class Model(nnx.Module):
         A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
         and is skipped as if it were not there; its logits mean nothing.
         """
-        ids = _as_ids(tokens, "tokens")
+        ids = as_ids(tokens, "tokens")
         check_ids(ids, self.config)
-        segments = None if segment_ids is None else _as_ids(segment_ids, "segment_ids")
+        segments = None if segment_ids is None else as_ids(segment_ids, "segment_ids")
         if segments is not None and segments.shape != ids.shape:
             raise UserError(f"segment_ids must be {ids.shape} like tokens, not {segments.shape}.")
         with mesh_of(self):
@@ -64,6 +64,18 @@ class Model(nnx.Module):
         model.origin = origin
         return model
 
+    def embed(self, tokens: Array) -> Array:
+        """[B, T] -> [B, T, D]."""
+
+        def local(table: Table, tokens: Array) -> tuple[Array, None]:
+            x = table[...][tokens]
+            if self.config.pad_id is not None:
+                is_pad = (tokens == self.config.pad_id)[..., None]
+                x = jnp.where(is_pad, jax.lax.stop_gradient(x), x)
+            return x.astype(self.config.dtype), None
+
+        return per_shard(local, self.embedding, tokens)[0]
+
     def hidden(
         self, tokens: Array, info: BatchInfo, cache: Cache | None = None
     ) -> tuple[Array, Cache, ByKind]:
@@ -71,18 +83,9 @@ class Model(nnx.Module):
 
         With no cache, T must be a `padded_length`.
         """
-
-        def embed(table: Table, tokens: Array) -> tuple[Array, None]:
-            x = table[...][tokens]
-            if self.config.pad_id is not None:
-                x = jnp.where(
-                    (tokens == self.config.pad_id)[..., None], jax.lax.stop_gradient(x), x
-                )
-            return x.astype(self.config.dtype), None
-
         if cache is None:
             tokens, info = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (tokens, info))
-        x, _ = per_shard(embed, self.embedding, tokens)
+        x = self.embed(tokens)
         sources, cache, statistics = self.stack(x, info, cache)
         hidden, _ = per_shard(lambda read, x: (read(x), None), self.read, sources, like=x)
         return hidden, cache, statistics
@@ -163,7 +166,7 @@ def check_ids(ids: Any, config: ModelConfig) -> None:
         )
 
 
-def _as_ids(x: Any, name: str) -> Any:
+def as_ids(x: Any, name: str) -> Any:
     x = x if isinstance(x, Array) else np.asarray(x)
     require(
         x.ndim == 2 and x.size and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool),

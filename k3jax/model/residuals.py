@@ -35,9 +35,13 @@ class Read(nnx.Module):
         if bank is None or visible is None:
             return rms_norm(running, self.norm, epsilon)
         values = [x.astype(jnp.float32) for x in (bank, running[None])]
-        query = self.query[...] * self.key_norm[...]
-        scores = [jnp.sum(x * query, -1, keepdims=True) * inverse_rms(x, epsilon) for x in values]
-        masked = jnp.where(visible[:, None, None, None], jnp.concatenate(scores), -jnp.inf)
-        weights = jax.nn.softmax(masked, axis=0)
+        weights = self.weights(values, visible)
         mix = jnp.sum(weights[:-1] * values[0], axis=0) + weights[-1] * values[1][0]
         return rms_norm(mix.astype(running.dtype), self.norm, epsilon)
+
+    def weights(self, values: list[Array], visible: Array) -> Array:
+        """Takes float32 stacks of sources, each [n, B, T, D]: -> [all of them, B, T, 1]."""
+        query, epsilon = self.query[...] * self.key_norm[...], self.config.norm_epsilon
+        scores = [jnp.sum(x * query, -1, keepdims=True) * inverse_rms(x, epsilon) for x in values]
+        masked = jnp.where(visible[:, None, None, None], jnp.concatenate(scores), -jnp.inf)
+        return jax.nn.softmax(masked, axis=0)

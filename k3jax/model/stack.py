@@ -77,8 +77,14 @@ class Stack(nnx.Module):
         visible = None if end.bank is None else jnp.ones(len(end.bank) + 1, bool)
         return Sources(end.running, end.bank, visible), end.cache, end.statistics
 
+    def watch(self, x: Array, info: BatchInfo) -> "Progress":
+        """The same forward pass, for its statistics and what every sublayer read."""
+        config = dataclasses.replace(self.config, remat="sublayer")
+        sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
+        return _forward(config, sublayers, x, info, keep_inputs=True)
 
-class _Progress(NamedTuple):
+
+class Progress(NamedTuple):
     running: Array
     bank: Array | None
     cache: Cache
@@ -104,7 +110,7 @@ def _apply(
     return running, (cache, statistics)
 
 
-def _visible(config: ModelConfig, kind: str, layer: Any) -> Array | None:
+def visible_sources(config: ModelConfig, kind: str, layer: Any) -> Array | None:
     """A block's first attention sublayer runs after the push, so its running sum is still empty."""
     if not config.residual_block:
         return None
@@ -181,12 +187,12 @@ def _forward(
     info: BatchInfo,
     cache: Cache | None = None,
     keep_inputs: bool = False,
-) -> _Progress:
-    def at_block_start(block: Any, now: _Progress) -> _Progress:
+) -> Progress:
+    def at_block_start(block: Any, now: Progress) -> Progress:
         return now._replace(bank=_put(now.bank, block, now.running), running=jnp.zeros_like(x))
 
-    def at_sublayer(kind: str, layer: Any, index: Any, now: _Progress) -> _Progress:
-        sources = Sources(now.running, now.bank, _visible(config, kind, layer))
+    def at_sublayer(kind: str, layer: Any, index: Any, now: Progress) -> Progress:
+        sources = Sources(now.running, now.bank, visible_sources(config, kind, layer))
         weights, told, own = row_major(_take(sublayers[kind], index)), info, {}
         if now.cache:
             # What is large and little used is passed whole, since a slice of it would be a copy.
@@ -199,7 +205,7 @@ def _forward(
         def record(stacks: Any, values: Any) -> Any:
             return stacks and stacks | {kind: _put(stacks[kind], index, values)}
 
-        return _Progress(
+        return Progress(
             running,
             now.bank,
             now.cache | own,
@@ -209,7 +215,7 @@ def _forward(
 
     counts = {kind: len(layers) for kind, layers in config.layers_of.items()}
     size = config.residual_block
-    start = _Progress(
+    start = Progress(
         running=x,
         bank=_zeros(-(-len(config.layers) // size), x) if size else None,
         cache=cache or {},
@@ -222,18 +228,18 @@ def _forward(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _rematerialized(
     config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
-) -> _Progress:
+) -> Progress:
     return _forward(config, sublayers, x, info)
 
 
 def _forward_keeping_inputs(
     config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
-) -> tuple[_Progress, Any]:
+) -> tuple[Progress, Any]:
     end = _forward(config, sublayers, x, info, keep_inputs=True)
     return end._replace(inputs=None), (sublayers, info, end.inputs, end.bank)
 
 
-def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[Any, Array, None]:
+def _backward(config: ModelConfig, residuals: Any, d_end: Progress) -> tuple[Any, Array, None]:
     sublayers, info, inputs, bank = residuals
     info = dataclasses.replace(info, statistics=False)
 
@@ -245,7 +251,7 @@ def _backward(config: ModelConfig, residuals: Any, d_end: _Progress) -> tuple[An
         d_sublayers, d_running, d_bank = grads
 
         def run(trained: Arrays, running: Array, bank: Array | None) -> Array:
-            sources = Sources(running, bank, _visible(config, kind, layer))
+            sources = Sources(running, bank, visible_sources(config, kind, layer))
             return _apply(with_leaves(weights, trained), sources, info, {})[0]
 
         weights, running = _take((sublayers[kind], inputs[kind]), index)
