@@ -149,6 +149,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="one slice, as in v5p:8x8x16, or a chip alone to find its smallest slice that fits",
     )
     plan.add_argument("--slices", type=int, default=1, help="how many of them (default: 1)")
+    plan.add_argument(
+        "--nocompile",
+        action="store_true",
+        help="use the shapes alone: it takes seconds and no libtpu, but finds no working space",
+    )
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
     _add_engine(plan)
 

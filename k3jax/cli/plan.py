@@ -70,7 +70,10 @@ def run(options: argparse.Namespace) -> None:
     )
     is_search = options.topology in CHIPS
     topologies = slices_of(options.topology) if is_search else [options.topology]
-    absent_devices(topologies[0], options.slices)
+    devices_of = functools.partial(
+        absent_devices, slices=options.slices, on_paper=options.nocompile
+    )
+    devices_of(topologies[0])
     # Only now may JAX be imported: it loads libtpu, and that must first be told it is offline.
     from k3jax.planning.report import verdict
 
@@ -79,10 +82,10 @@ def run(options: argparse.Namespace) -> None:
 
     make_plan, describe = (_serving if options.serve or options.model else _training)(options)
     plan = None
-    say(f"Planning for {options.topology}. A compile takes minutes.")
+    say(f"Planning for {options.topology}." + " A compile takes minutes." * (not options.nocompile))
     for topology in topologies:
         try:
-            plan = make_plan(absent_devices(topology, options.slices), chip_of(topology))
+            plan = make_plan(devices_of(topology), chip_of(topology))
         except UserError as error:
             if not is_search:
                 raise
@@ -90,14 +93,17 @@ def run(options: argparse.Namespace) -> None:
             continue
         if is_search:
             say(f"{topology}: {verdict(plan)}")
-        if plan.fits:
+        if plan.fits is not False:
             break
     if plan is None:
         raise UserError("No slice suits this config; see above, and let one mesh.AXIS be -1.")
+    is_refused = plan.fits is False
     if options.json:
-        found = {"topology": topology} if plan.fits or not is_search else {}
+        found = {} if is_search and is_refused else {"topology": topology}
         print(json.dumps(found | dataclasses.asdict(plan), indent=1))
     else:
-        print(describe(plan) + f"\nThe smallest slice is {topology}." * (is_search and plan.fits))
-    if not plan.fits:
+        print(describe(plan))
+        if is_search and not is_refused:
+            print(f"The smallest slice {'is' if plan.fits else 'that may fit is'} {topology}.")
+    if is_refused:
         raise SystemExit(1)

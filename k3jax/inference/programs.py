@@ -15,8 +15,8 @@ from k3jax.inference.requests import MOST_TOP_LOGPROBS
 from k3jax.inference.scheduler import Sizes
 from k3jax.model.cache import Cache, Places, empty_cache
 from k3jax.model.model import Model
-from k3jax.model.trees import on_devices
-from k3jax.parallel.sharding import BATCH, per_shard, shard, shards, spec
+from k3jax.model.trees import abstract_array, on_devices
+from k3jax.parallel.sharding import BATCH, per_shard, shard, shards
 from pallas_kernels.arrays import largest_divisor
 
 SCORED_AT_ONCE = 128  # A whole chunk's logits would be the largest thing that a step holds.
@@ -87,7 +87,7 @@ def lower_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Lowered]:
     leaves, structure = jax.tree.flatten(model)
 
     def abstract(shape: tuple[int, ...], dtype: Any = jnp.int32, *axes: Any) -> Any:
-        return on_devices(jax.ShapeDtypeStruct(shape, dtype, sharding=spec(*axes)))
+        return abstract_array(shape, dtype, *axes)
 
     def lower(function: Callable[..., Any], *arguments: Any, donate: Any = ()) -> Any:
         return jax.jit(function, donate_argnums=donate).lower(*arguments)

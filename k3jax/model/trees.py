@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from k3jax.parallel.sharding import is_variable
+from k3jax.parallel.sharding import Axes, is_variable, spec
 
 Arrays = dict[str, Array]
 
@@ -29,18 +29,27 @@ def with_leaves[T](tree: T, arrays: dict[str, Any]) -> T:
     return jax.tree.unflatten(jax.tree.structure(tree), (named_leaves(tree) | arrays).values())
 
 
+def _sharding(partition: jax.P | None) -> Any:
+    """On the current mesh, or else on the default device."""
+    concrete = jax.sharding.get_mesh()
+    mesh = jax.sharding.get_abstract_mesh() if concrete.empty else concrete
+    if mesh.empty:
+        return jax.numpy.zeros(()).sharding
+    return jax.NamedSharding(mesh, jax.P() if partition is None else partition)
+
+
 def on_devices(shapes: Any) -> Any:
-    """Gives abstract arrays real shardings: on the current mesh, or else on the default device."""
-    mesh = jax.sharding.get_mesh()
+    """Gives real shardings to the arrays that `jax.eval_shape` returned."""
 
     def place(x: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        if mesh.empty:
-            sharding: Any = jax.numpy.zeros(()).sharding
-        else:
-            sharding = jax.NamedSharding(mesh, getattr(x.sharding, "spec", jax.P()))
+        sharding = _sharding(getattr(x.sharding, "spec", None))
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
     return jax.tree.map(place, shapes)
+
+
+def abstract_array(shape: tuple[int, ...], dtype: Any, *axes: Axes) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=_sharding(spec(*axes)))
 
 
 def bytes_per_device(tree: Any, on_host: bool = False) -> int:

@@ -9,6 +9,7 @@ import jax
 from jax.experimental import mesh_utils
 
 from k3jax.errors import require
+from k3jax.settings import from_dict
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ def make_mesh(devices: Sequence[Any] | None = None, **sizes: int) -> jax.shardin
     """
     devices = list(devices or jax.devices())
     slices = count_slices(devices)
-    shape = _sizes(dataclasses.asdict(MeshConfig(**sizes)), devices, slices)
+    shape = mesh_shape(devices, sizes)
     within = (shape["data"] // slices, *list(shape.values())[1:])
     # Five axes seldom match the sides of a torus.
     if slices > 1:
@@ -52,7 +53,9 @@ def make_mesh(devices: Sequence[Any] | None = None, **sizes: int) -> jax.shardin
     return jax.sharding.Mesh(grid, tuple(shape), (jax.sharding.AxisType.Explicit,) * len(shape))
 
 
-def _sizes(asked: dict[str, int], devices: list[Any], slices: int) -> dict[str, int]:
+def mesh_shape(devices: Sequence[Any], sizes: dict[str, int]) -> dict[str, int]:
+    """The size of every axis, in their order."""
+    asked, slices = dataclasses.asdict(from_dict(MeshConfig, sizes, "mesh.")), count_slices(devices)
     for axis, size in asked.items():
         require(size >= 1 or size == -1, f"mesh.{axis} must be at least 1, or -1, not {size}.")
     shape = dict(asked)

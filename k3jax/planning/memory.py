@@ -7,7 +7,6 @@ import jax
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import trained_leaves
-from k3jax.parallel.mesh import count_slices
 from k3jax.parallel.sharding import shards
 from k3jax.planning.topology import GIB
 from k3jax.training.compiling import abstract_state, micro_batch_layout
@@ -31,12 +30,11 @@ def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
 
 
 def advise(
-    config: TrainConfig, model: ModelConfig, memory: dict[str, int], limit: int
+    config: TrainConfig, model: ModelConfig, memory: dict[str, int], limit: int, slices: int
 ) -> list[str]:
     """The changes that would each free a good part of what is missing, the cheapest first."""
-    mesh, advice = jax.sharding.get_mesh(), []
+    mesh, advice = jax.sharding.get_abstract_mesh(), []
     state = sum(memory[kind] for kind in ("weights", "optimizer state", "gradients"))
-    slices = count_slices(mesh.devices.ravel().tolist())
     layout = micro_batch_layout(config, model)
     rows, length = layout.sharding.shard_shape(layout.shape)
     replicas = shards("data") // slices

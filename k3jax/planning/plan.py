@@ -14,10 +14,11 @@ from k3jax.files import is_remote
 from k3jax.model.accounting import count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
-from k3jax.parallel.mesh import count_slices, make_mesh
+from k3jax.parallel.mesh import count_slices
 from k3jax.planning import roofline
 from k3jax.planning.collectives import Collective, read_collectives
 from k3jax.planning.memory import WORKING, advise, known_memory
+from k3jax.planning.meshes import is_on_paper, planned_mesh
 from k3jax.planning.topology import Chip
 from k3jax.training.compiling import check_batch, lower_step
 from k3jax.training.config import TrainConfig
@@ -43,10 +44,10 @@ class Plan:
     memory_limit: int
     host_memory: int  # Bytes that each device keeps on its host.
     flops: dict[str, float]
-    compiled: bool  # If not, it does not fit, and there are no collectives or times.
+    compiled: bool  # If not, there are no collectives.
     collectives: list[Collective]
     least_seconds: dict[str, float]
-    fits: bool
+    fits: bool | None  # None: only a compile would tell.
     advice: list[str]
 
 
@@ -77,23 +78,24 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
     """Does not compile a step whose state and saved activations alone would not fit."""
     model, slices, kind = planned_model(config), count_slices(devices), devices[0].device_kind
     assert model.vocab_size
-    mesh = make_mesh(devices, **dataclasses.asdict(config.mesh))
-    with jax.set_mesh(mesh):
+    with planned_mesh(devices, dataclasses.asdict(config.mesh)):
+        mesh = jax.sharding.get_abstract_mesh()
         check_mesh(model)
         check_batch(config)
         memory, flops = known_memory(config, model), roofline.step_flops(config, model)
         compiled, total = None, sum(memory.values())
-        if total <= chip.hbm_bytes:
+        fits: bool | None = None if total <= chip.hbm_bytes else False
+        if fits is None and not is_on_paper(devices):
             compiled, total = compile_step(lower_step(config, model))
             memory[WORKING] = max(total - sum(memory.values()), 0)
-        collectives, seconds, host = [], {}, 0
+            fits = compiled is not None and total <= chip.hbm_bytes
+        compute = sum(flops.values()) / (mesh.size * PEAK_FLOPS[kind])
+        collectives, seconds, host = [], {"compute": compute} if fits is None else {}, 0
         if compiled:
             collectives = read_collectives(compiled.as_text(), mesh.shape, slices)
-            compute = sum(flops.values()) / (mesh.size * PEAK_FLOPS[kind])
             seconds = roofline.least_seconds(config, model, chip, compute, memory, collectives)
             sizes = compiled.memory_analysis()
             host = sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes
-        fits = compiled is not None and total <= chip.hbm_bytes
         return Plan(
             device_kind=kind,
             slices=slices,
@@ -113,7 +115,7 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             collectives=collectives,
             least_seconds=seconds,
             fits=fits,
-            advice=[] if fits else advise(config, model, memory, chip.hbm_bytes),
+            advice=advise(config, model, memory, chip.hbm_bytes, slices) if fits is False else [],
         )
 
 

@@ -101,10 +101,13 @@ def describe_serving(plan: ServingPlan) -> str:
     lines += _table("Memory per device", [(k, f"{x / GIB:,.2f} GiB") for k, x in memory.items()])
     if plan.working_space:
         rows: list[tuple[str, ...]] = [(k, _size(x)) for k, x in plan.working_space.items()]
-        lines += [*_table("Working space, by program", rows), "", plan.cache]
+        lines += _table("Working space, by program", rows)
+    lines += ["", plan.cache] if plan.cache else []
     return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
 
 
 def verdict(plan: Plan | ServingPlan) -> str:
     usage = f"{sum(plan.memory.values()) / GIB:,.1f} of {plan.memory_limit / GIB:,.1f} GiB"
+    if plan.fits is None:
+        return f"It may fit: {usage}, before the working space, which only a compile finds."
     return f"It fits: {usage}." if plan.fits else f"It does not fit: it needs at least {usage}."

@@ -13,9 +13,9 @@ from k3jax.model.accounting import abstract_model, count_parameters, describe_ke
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
 from k3jax.model.trees import bytes_per_device, on_devices
-from k3jax.parallel.mesh import make_mesh
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.memory import WORKING
+from k3jax.planning.meshes import is_on_paper, planned_mesh
 from k3jax.planning.plan import compile_step
 from k3jax.planning.topology import Chip
 
@@ -31,7 +31,7 @@ class ServingPlan:
     packed_experts: bool
     memory: dict[str, int]  # Bytes on each device, by kind.
     memory_limit: int
-    fits: bool
+    fits: bool | None  # None: only a compile would tell.
     advice: list[str]
     # The rest is known only if the weights leave room for a cache.
     working_space: dict[str, int] = dataclasses.field(default_factory=dict)  # By program.
@@ -58,8 +58,8 @@ def make_serving_plan(
     chip: Chip,
 ) -> ServingPlan:
     """The cache is sized as `k3jax serve` would size it. With no `axes`, so is the mesh."""
-    mesh = make_mesh(devices, **axes or serving_mesh(config, devices))
-    with jax.set_mesh(mesh):
+    with planned_mesh(devices, axes or serving_mesh(config, devices)):
+        mesh = jax.sharding.get_abstract_mesh()
         check_mesh(config)
         model = on_devices(jax.eval_shape(resident, abstract_model(config, config.dtype)))
         slot_bytes = unit_bytes(config, mesh.size)[0]
@@ -81,6 +81,17 @@ def make_serving_plan(
         room = room_for_cache(chip.hbm_bytes, memory["weights"])
         sizes = choose_sizes(options, config, room, ANY_HOST)
         memory["pool"] = sizes.blocks * unit_bytes(config, sizes.page_size)[1]
+        plan = dataclasses.replace(
+            plan,
+            cache_tokens=shards(BATCH) * sizes.blocks * sizes.page_size,
+            checkpoint_tokens=sizes.checkpoint_blocks * sizes.page_size,
+            context=sizes.context,
+            cache=describe_sizes(sizes, config),
+        )
+        if is_on_paper(devices):
+            if sum(memory.values()) > chip.hbm_bytes:
+                return dataclasses.replace(plan, advice=["Lower --cache_tokens."])
+            return dataclasses.replace(plan, fits=None, advice=[])
         working: dict[str, int] = {}
         has_compiled = True
         for key, lowered in lower_programs(model, sizes).items():
@@ -90,16 +101,8 @@ def make_serving_plan(
             working[_label(key)] = max(needed, working.get(_label(key), 0))
         memory[WORKING] = max(working.values())
         fits = has_compiled and sum(memory.values()) <= chip.hbm_bytes
-        return dataclasses.replace(
-            plan,
-            fits=fits,
-            advice=[] if fits else ["Lower --prefill_chunk, or --cache_tokens."],
-            working_space=working,
-            cache_tokens=shards(BATCH) * sizes.blocks * sizes.page_size,
-            checkpoint_tokens=sizes.checkpoint_blocks * sizes.page_size,
-            context=sizes.context,
-            cache=describe_sizes(sizes, config),
-        )
+        advice = [] if fits else ["Lower --prefill_chunk, or --cache_tokens."]
+        return dataclasses.replace(plan, fits=fits, advice=advice, working_space=working)
 
 
 def _held(compiled: Any) -> int:

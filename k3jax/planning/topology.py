@@ -5,7 +5,7 @@ import importlib.util
 import math
 import os
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from k3jax.errors import UserError, require
 from k3jax.extras import install_command
@@ -26,6 +26,8 @@ OFFLINE = {
 class Chip:
     """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
 
+    kind: str  # As JAX names it.
+    devices: int  # Of one chip.
     sides: int  # Of a slice's shape.
     most_chips: int  # In a slice.
     hbm_gib: float  # What the runtime leaves to a program.
@@ -39,10 +41,10 @@ class Chip:
 
 
 CHIPS = {
-    "v5e": Chip(2, 256, 15.75, 819e9, 200e9, 3.125e9),
-    "v5p": Chip(3, 6144, 95, 2765e9, 600e9, 6.25e9),
-    "v6e": Chip(2, 256, 31.25, 1640e9, 400e9, 12.5e9),
-    "tpu7x": Chip(3, 9216, 94.75, 3690e9, 300e9, 6.25e9),
+    "v5e": Chip("TPU v5 lite", 1, 2, 256, 15.75, 819e9, 200e9, 3.125e9),
+    "v5p": Chip("TPU v5", 1, 3, 6144, 95, 2765e9, 600e9, 6.25e9),
+    "v6e": Chip("TPU v6 lite", 1, 2, 256, 31.25, 1640e9, 400e9, 12.5e9),
+    "tpu7x": Chip("TPU7x", 2, 3, 9216, 94.75, 3690e9, 300e9, 6.25e9),
 }
 
 
@@ -66,20 +68,37 @@ def slices_of(name: str) -> list[str]:
     return found
 
 
-def absent_devices(topology: str, slices: int = 1) -> list[Any]:
+class PaperDevice(NamedTuple):
+    """Stands for a device in a plan that is made from the shapes alone."""
+
+    device_kind: str
+    slice_index: int
+    platform: str = "tpu"
+
+
+def absent_devices(topology: str, slices: int = 1, on_paper: bool = False) -> list[Any]:
     """Must come before JAX has looked for devices."""
-    chip_of(topology)
+    chip = chip_of(topology)
     require(slices >= 1, f"--slices must be at least 1, not {slices}.")
     require(
-        importlib.util.find_spec("libtpu"),
-        "Planning needs the TPU compiler, which runs on x86-64 Linux; run: "
-        + install_command("tpu"),
+        on_paper or importlib.util.find_spec("libtpu"),
+        "The TPU compiler is not installed. Add --nocompile for a rough plan, or on x86-64 Linux "
+        f"run: {install_command('tpu')}",
     )
     os.environ.update(OFFLINE)
     import jax
     from jax.experimental import topologies
 
     jax.config.update("jax_platforms", "cpu")
+    if on_paper:
+        chips = math.prod(map(int, topology.partition(":")[2].split("x")))
+        require(
+            chips <= chip.most_chips,
+            f"{topology} has {chips:,} chips, and the largest slice {chip.most_chips:,}; use a "
+            "smaller one, with --slices.",
+        )
+        each = chips * chip.devices
+        return [PaperDevice(chip.kind, number // each) for number in range(slices * each)]
     try:
         return topologies.get_topology_desc(topology, "tpu", num_slices=slices).devices
     except (jax.errors.JaxRuntimeError, ValueError) as error:

@@ -10,8 +10,8 @@ from k3jax.errors import require
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import padded_length
-from k3jax.model.trees import on_devices
-from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
+from k3jax.model.trees import abstract_array, on_devices
+from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from k3jax.training.config import OptimizerConfig, TrainConfig
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.step import Objective, TrainState, train_step
@@ -52,13 +52,13 @@ def micro_batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtyp
         data.batch_size // config.accumulation_steps,
         padded_length(model, data.sequence_length),
     )
-    return on_devices(jax.ShapeDtypeStruct(shape, np.int32, sharding=spec(BATCH, SEQUENCE)))
+    return abstract_array(shape, np.int32, BATCH, SEQUENCE)
 
 
 def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruct:
     """[A, B, T]: a step's micro-batches."""
     shape = (config.accumulation_steps, *micro_batch_layout(config, model).shape)
-    return on_devices(jax.ShapeDtypeStruct(shape, np.int32, sharding=spec(None, BATCH, SEQUENCE)))
+    return abstract_array(shape, np.int32, None, BATCH, SEQUENCE)
 
 
 def lower_step(

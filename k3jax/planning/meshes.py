@@ -1,0 +1,27 @@
+"""The mesh that a plan is made on."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType
+
+from k3jax.parallel.mesh import make_mesh, mesh_shape
+from k3jax.planning.topology import PaperDevice
+
+
+def is_on_paper(devices: Sequence[Any]) -> bool:
+    return isinstance(devices[0], PaperDevice)
+
+
+def planned_mesh(
+    devices: Sequence[Any], sizes: dict[str, int]
+) -> contextlib.AbstractContextManager[Any]:
+    """On paper it is abstract: arrays have their shardings, but nothing can be compiled."""
+    if not is_on_paper(devices):
+        return jax.set_mesh(make_mesh(devices, **sizes))
+    shape, chip = mesh_shape(devices, sizes), AbstractDevice(devices[0].device_kind, 1, "tpu")
+    types = (AxisType.Explicit,) * len(shape)
+    mesh = AbstractMesh(tuple(shape.values()), tuple(shape), types, abstract_device=chip)
+    return jax.sharding.use_abstract_mesh(mesh)

@@ -1,0 +1,58 @@
+"""`k3jax plan --nocompile`, which needs no libtpu."""
+
+import json
+
+import pytest
+
+from k3jax.cli.main import main
+
+K3_PARAMETERS = 2_779_484_476_000
+
+
+def plan(capsys, options):
+    assert main(["plan", "--nocompile", *options.split()]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("options", "devices", "replicas"),
+    [
+        ("--topology=v5p:8x8x16", 1024, 1),
+        ("--topology=tpu7x:8x8x8 --slices=2 --config.accumulation_steps=2", 2048, 2),
+    ],
+)
+def test_the_weights_are_shared_out_within_each_slice(capsys, options, devices, replicas):
+    result = json.loads(plan(capsys, f"--config=k3 --json {options}"))
+    assert (result["fits"], result["compiled"], result["mesh"]["data"]) == (None, False, replicas)
+    assert result["kernels"] == "KDA tpu, MLA tpu, experts tpu"
+    share = 4 * K3_PARAMETERS * replicas / devices
+    assert share <= result["memory"]["weights"] < 1.03 * share  # A few sizes do not divide.
+
+
+def test_it_never_promises_a_fit(capsys):
+    text = plan(capsys, "--config=k3_lora --topology=v5p")
+    assert "The smallest slice that may fit is v5p:2x4x4." in text and "It fits" not in text
+
+
+def test_what_cannot_fit_is_refused_with_what_to_change(capsys):
+    with pytest.raises(SystemExit):
+        plan(capsys, "--config=k3 --topology=v5p:4x4x8 --config.mesh.data=2")
+    text = capsys.readouterr().out
+    assert "does not fit" in text and "Set mesh.data=1 and mesh.fsdp=2" in text
+
+
+def test_a_server_gets_the_cache_that_it_does_with_the_compiler(capsys):
+    result = json.loads(plan(capsys, "--config=kimi_linear --serve --topology=v5e --json"))
+    assert (result["topology"], result["cache_tokens"]) == ("v5e:2x4", 1_204_224)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--config=k3 --topology=v5e:32x32", "the largest slice 256"),
+        ("--config=k3 --topology=v5p:2x2x2", "does not fit the 8 tpu"),
+    ],
+)
+def test_bad_input_is_explained(capsys, options, message):
+    assert main(["plan", "--nocompile", *options.split()]) == 1
+    assert message in capsys.readouterr().err
