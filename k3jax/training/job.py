@@ -79,9 +79,7 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
             f"{run.path} is not there; the workdir must be in gs://, or on a disk that all share.",
         )
         job = _read_job(config, run)
-    # Paths may differ from host to host.
-    paths = (*PATH_KEYS, "rl.tasks", "rl.eval_tasks", "rl.teachers", "rl.mcp")
-    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in paths}
+    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in PATH_KEYS}
     digest = hashlib.sha256(json.dumps([settings, job.start, run.read()]).encode()).digest()
     digests = from_every_host(np.frombuffer(digest, np.uint8))
     require(

@@ -1,6 +1,7 @@
 """Which configs may resume a run."""
 
 import dataclasses
+import glob
 import logging
 import os
 from pathlib import Path
@@ -26,7 +27,11 @@ CHANGEABLE = (
 )
 
 
-PATH_KEYS = ("data.train", "data.eval", "data.tokenizer", "init_from")
+# These may differ from host to host.
+PATH_KEYS = (
+    *("data.train", "data.eval", "data.tokenizer", "init_from"),
+    *("rl.tasks", "rl.eval_tasks", "rl.teachers", "rl.mcp"),
+)
 
 
 def is_new_stage(config: TrainConfig, stored: TrainConfig) -> bool:
@@ -57,20 +62,34 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     return dataclasses.replace(config, data=data, rl=rl, init_from=model_source(config.init_from))
 
 
+def _may_have_moved(key: str, before: Any, now: Any) -> bool:
+    if not (before and now):
+        return False
+    if key in ("data.train", "data.eval"):  # Data is then known by its contents.
+        return True
+    if key in ("data.tokenizer", "init_from"):  # These are no longer read.
+        return Path(before).name == Path(now).name
+    if key in ("rl.tasks", "rl.teachers"):
+        return len(before) == len(now) and all(map(_is_same_or_moved, before, now))
+    return False
+
+
+def _is_same_or_moved(before: str, now: str) -> bool:
+    """Tasks or a teacher have moved if they keep their name, and are gone from where they were."""
+    (subject, old), (new_subject, new) = split_teacher(before), split_teacher(now)
+    is_gone = os.path.isabs(old) and not (os.path.exists(old) or glob.glob(old, recursive=True))
+    return before == now or (is_gone and (subject, Path(old).name) == (new_subject, Path(new).name))
+
+
 def check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:
     changeable = (*CHANGEABLE, *(STAGE_KEYS if is_new_stage(config, stored) else ()))
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
-
-    def may_have_moved(key: str) -> bool:
-        """Data is then known by its contents. The other two paths are no longer read."""
-        if key not in PATH_KEYS or not (before[key] and now[key]):
-            return False
-        return key in PATH_KEYS[:2] or Path(before[key]).name == Path(now[key]).name
-
     differences = [
         f"{key}={before[key]} (not {now[key]})"
         for key in now
-        if before[key] != now[key] and not key.startswith(changeable) and not may_have_moved(key)
+        if before[key] != now[key]
+        and not key.startswith(changeable)
+        and not _may_have_moved(key, before[key], now[key])
     ]
     mend = f"resume it with its own settings, by --config={run.path}"
     if len(run.read().get("stages", [])) > len(as_of_step(run.read(), start).get("stages", [])):
