@@ -1,7 +1,9 @@
-.PHONY: train serve test test-slow lint setup
+.PHONY: train serve test test-slow test-oldest-jax lint setup
 
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=8 --dist=loadfile
+QUICK := --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"
+# The tests compile many programs that each run for a moment, so LLVM need not optimise them.
+UNOPTIMISED := XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS"
 
 # Pass options as in: make train ARGS="--config.steps=100 --workdir=runs/short"
 train:
@@ -13,9 +15,11 @@ serve:
 	@sh scripts/setup.sh --no-dev --extra serve
 	exec $(BIN)/python serve.py $(ARGS)
 
-# These tests compile many programs that each run for a moment, so LLVM need not optimise them.
 test: setup
-	XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS" $(PYTEST) -m "not slow" $(ARGS)
+	$(UNOPTIMISED) $(BIN)/python -m pytest $(QUICK) $(ARGS)
+
+test-oldest-jax: setup
+	$(UNOPTIMISED) sh scripts/test_oldest_jax.sh $(QUICK) tests/pallas_kernels tests/model $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)
