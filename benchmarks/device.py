@@ -112,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int | str:
     if not results["rows"]:
         return (
             f"No case on this {results['machine']['device']} matches {options.only}. "
-            "docs/kernels.md lists the cases, with the device and the package that each needs."
+            "docs/kernel-speed.md lists the cases, with the device and the package that each needs."
         )
     heading = ", ".join(f"{name}: {value}" for name, value in results["machine"].items())
     table = f"{heading}\n\n{markdown_table(results['rows'])}\n"

@@ -1,4 +1,4 @@
-"""Plans each pod preset for its slice, and prints the table in docs/pods.md.
+"""Plans each pod preset for its slice, and prints the table in docs/planning.md.
 
     python -m benchmarks.plans [PRESET ...]
 

@@ -34,7 +34,7 @@ atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 def outside_data():
     """Files that belong to others, and so are not in the repository."""
     if not os.environ.get("K3JAX_TEST_DATA"):
-        pytest.skip("K3JAX_TEST_DATA is not set; see docs/development.md")
+        pytest.skip("K3JAX_TEST_DATA is not set; see docs/contributing.md")
     return Path(os.environ["K3JAX_TEST_DATA"])
 
 

@@ -43,7 +43,7 @@ def _add_dtype(command: argparse.ArgumentParser) -> None:
 
 
 def _add_engine(command: argparse.ArgumentParser) -> None:
-    add = command.add_argument_group("the engine", "docs/serving.md has the defaults.").add_argument
+    add = command.add_argument_group("the engine", "docs/engine.md has the defaults.").add_argument
     add("--mesh", help="as in expert=4,tensor=2 (default: over all devices, to suit the model)")
     add("--slots", type=int, help="how many requests a lane runs at once")
     add("--context", type=int, help="the most tokens of a prompt and its reply")

@@ -24,7 +24,7 @@ WORKING_SHARE = 0.1  # Of an accelerator's memory, left for a step's activations
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """None picks by the device. docs/serving.md describes every field."""
+    """None picks by the device. docs/engine.md describes every field."""
 
     slots: int = 32
     context: int | None = None

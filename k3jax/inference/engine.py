@@ -35,7 +35,7 @@ class Engine:
     Args:
         model: It is served on the mesh that it lies on.
         tokenizer: Only requests with a grammar need one.
-        **options: The fields of `EngineConfig`, which docs/serving.md describes.
+        **options: The fields of `EngineConfig`, which docs/engine.md describes.
     """
 
     def __init__(self, model: Model, tokenizer: Tokenizer | None = None, **options: Any):

@@ -18,7 +18,7 @@ MOST_TOP_LOGPROBS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """docs/serving.md describes the fields."""
+    """docs/engine.md describes the fields."""
 
     prompt: Sequence[int]
     _: dataclasses.KW_ONLY

@@ -155,7 +155,7 @@ def test_a_folder_appears_whole_or_not_at_all(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_transformers_loads_an_exported_kimi_linear_and_gives_our_logits(tmp_path):
     if not (python := os.environ.get("K3JAX_TORCH_PYTHON")):
-        pytest.skip("K3JAX_TORCH_PYTHON is not set; see docs/development.md")
+        pytest.skip("K3JAX_TORCH_PYTHON is not set; see docs/contributing.md")
     # A new model, so that the config is all ours.
     model = toy_model(**dataclasses.asdict(golden("kimi-linear")[0].config))
     k3jax.save(model, tmp_path / "model")

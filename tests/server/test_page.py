@@ -15,7 +15,7 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 @pytest.fixture
 def page(server):
-    api = pytest.importorskip("playwright.sync_api", reason="see docs/development.md")
+    api = pytest.importorskip("playwright.sync_api", reason="see docs/contributing.md")
     if not (path := shutil.which("chromium")):
         pytest.skip("chromium is not on the PATH")
     with api.sync_playwright() as playwright:
