@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -70,7 +71,7 @@ def environment():
     if not shutil.which("uv", path=path):
         pytest.skip("uv is not installed; run `make setup`")
     kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
-    kept.pop("XDG_CACHE_HOME")  # uv's cache is there, and has the locked libraries already.
+    kept.pop("XDG_CACHE_HOME")  # uv's cache is there, and has most of the libraries already.
     return kept | {"PATH": path}
 
 
@@ -100,10 +101,9 @@ def test_the_wheel_has_the_two_packages_whole_and_nothing_else(wheel):
 @pytest.mark.slow
 @pytest.mark.ci
 def test_the_wheel_trains_with_no_extra_and_says_how_to_get_one(wheel, environment, tmp_path):
+    """With the newest libraries that it allows, which are what users get, not the locked ones."""
     options = {"env": environment, "cwd": tmp_path}
-    own = environment | {"UV_PROJECT_ENVIRONMENT": str(tmp_path / "env")}
-    locked = ("--frozen", "--no-dev", "--no-install-project", "--python", sys.executable)
-    run("uv", "sync", *locked, env=own, cwd=ROOT)
+    run("uv", "venv", "--python", sys.executable, "env", **options)
     run("uv", "pip", "install", "--python", tmp_path / "env", wheel, **options)
 
     command = tmp_path / "env/bin/k3jax"
@@ -114,6 +114,15 @@ def test_the_wheel_trains_with_no_extra_and_says_how_to_get_one(wheel, environme
     run(*shlex.split(refusal.partition("run: ")[2]), **options)
     refusal = run(command, "serve", "--port=-1", status=1, **options).stderr
     assert "--port must be" in refusal
+
+
+@pytest.mark.slow
+def test_the_readmes_example_passes_a_type_checker_that_knows_the_names(tmp_path):
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    script = tmp_path / "script.py"
+    script.write_text(f"{example}typed: k3jax.Tokenizer = tokenizer\nk3jax.lode\n")
+    errors = run(sys.executable, "-m", "mypy", script, cwd=ROOT, status=1).stdout
+    assert "Found 1 error" in errors and '"lode"' in errors
 
 
 @pytest.mark.slow
