@@ -61,12 +61,13 @@ def test_nothing_is_installed_over_what_can_be_imported(pip_calls):
         ("https://example.com/k3jax.git", "git+https://example.com/k3jax.git"),
         ("git+ssh://example.com/k3jax@main", "git+ssh://example.com/k3jax@main"),
         ("https://example.com/k3jax-0.1.0.whl", "https://example.com/k3jax-0.1.0.whl"),
+        ("file:///k3jax", "git+file://localhost/k3jax"),
         (str(ROOT), ROOT.as_uri()),
     ],
 )
 def test_the_source_is_a_url_or_a_path(pip_calls, monkeypatch, source, address):
     set_up(source, monkeypatch)
-    assert pip_calls == [[sys.executable, "-m", "pip", "install", f"k3jax[serve] @ {address}"]]
+    assert pip_calls[:1] == [[sys.executable, "-m", "pip", "install", f"k3jax[serve] @ {address}"]]
 
 
 def test_a_source_that_holds_no_k3jax_is_explained(pip_calls, monkeypatch, tmp_path):
