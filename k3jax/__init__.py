@@ -8,23 +8,29 @@ if TYPE_CHECKING:
     from k3jax.checkpoints.loading import load
     from k3jax.inference.engine import Engine
     from k3jax.inference.generate import generate
+    from k3jax.inference.generation import Generation
     from k3jax.inference.requests import Request
     from k3jax.model.config import ModelConfig
     from k3jax.model.model import Model, create_model
-    from k3jax.model.probing import probe
+    from k3jax.model.probing import Probe, probe
     from k3jax.parallel.launch import connect_hosts
     from k3jax.parallel.mesh import make_mesh
-    from k3jax.text.tokenizer import load_tokenizer
+    from k3jax.text.tokenizer import Tokenizer, load_tokenizer
     from k3jax.trainer import train
     from k3jax.training.presets import get_config
+    from k3jax.training.result import TrainResult
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Engine",
+    "Generation",
     "Model",
     "ModelConfig",
+    "Probe",
     "Request",
+    "Tokenizer",
+    "TrainResult",
     "connect_hosts",
     "create_model",
     "generate",
@@ -40,9 +46,13 @@ __all__ = [
 # Imported on first use, so that a script pays only for the libraries that it needs.
 _HOMES = {
     "Engine": "inference.engine",
+    "Generation": "inference.generation",
     "Model": "model.model",
     "ModelConfig": "model.config",
+    "Probe": "model.probing",
     "Request": "inference.requests",
+    "Tokenizer": "text.tokenizer",
+    "TrainResult": "training.result",
     "connect_hosts": "parallel.launch",
     "create_model": "model.model",
     "generate": "inference.generate",

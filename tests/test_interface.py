@@ -13,24 +13,44 @@ from pathlib import Path
 import k3jax
 import k3jax.agents
 import pallas_kernels
+from k3jax.agents.sandboxes.protocol import Backend, Result
 from k3jax.cli.flags import make_parser
 from k3jax.inference.config import EngineConfig
-from k3jax.model.probing import Probe
+from k3jax.inference.generation import Score
+from k3jax.planning.plan import Plan
+from k3jax.planning.serving import ServingPlan
+from k3jax.text import xtml
 from k3jax.text.reply import ReplyParser
-from k3jax.text.tokenizer import Tokenizer
-from k3jax.training.result import TrainResult
 
 HERE = Path(__file__).parent
 # Those that the manual describes. Their classes' other members are internal.
-METHODS = {
-    k3jax.Model: "__call__",
-    k3jax.Engine: "generate stream submit step cancel set_weights",
-    Tokenizer: "encode decode encode_chat parse_reply reply_parser reply_grammar turn_ends",
-    ReplyParser: "feed finish",
-    k3jax.agents.Agent: "add_tool rewrite",
+MEMBERS = {
+    k3jax.Model: "__call__ config",
+    k3jax.Engine: "generate stream submit step cancel set_weights is_busy",
+    k3jax.Generation: "ids scores prompt_scores cached_tokens finish_reason error",
+    Score: "logprob top",
+    k3jax.Probe: "residual_weights expert_load",
+    k3jax.TrainResult: "model tokenizer eval_loss eval_success",
+    k3jax.Tokenizer: "encode decode vocab_size eos_id special_ids stop_ids encode_chat "
+    "parse_reply reply_parser reply_grammar turn_ends",
+    ReplyParser: "feed finish message finish_reason",
+    k3jax.agents.Agent: "add_tool rewrite instructions before_turn history fullness "
+    "sandbox episode",
     k3jax.agents.Sandbox: "run read write pause resume fork snapshot close",
+    Result: "exit_code output timed_out truncated",
+    Backend: "create restore close",
 }
-NEVER_CONSTRUCTED = ("Model", "Agent", "Sandbox", "FileError", "ToolError")
+# These names are for annotations and `except`. The config reference has ModelConfig's fields.
+NOT_CALLED = (
+    "Agent FileError Generation Model ModelConfig Probe Sandbox Tokenizer ToolError TrainResult"
+)
+
+
+def member(kind, name):
+    if inspect.isfunction(found := getattr(kind, name, None)):
+        return name + signature(found)
+    source = "".join(inspect.getsource(x) for x in kind.__mro__ if x.__module__.startswith("k3jax"))
+    return name if re.search(rf"(self\.|def |^    ){name}\b", source, re.M) else "gone"
 
 
 def signature(function):
@@ -46,13 +66,15 @@ def signature(function):
 def interface():
     for package in (k3jax, k3jax.agents, pallas_kernels):
         for name in package.__all__:
-            # The config reference, which test_docs.py checks, has the fields of ModelConfig.
-            is_bare = name in (*NEVER_CONSTRUCTED, "ModelConfig")
+            is_bare = name in NOT_CALLED.split()
             yield f"{package.__name__}.{name}{'' if is_bare else signature(getattr(package, name))}"
-    for kind, names in METHODS.items():
-        yield from (f"{kind.__name__}.{x}{signature(getattr(kind, x))}" for x in names.split())
-    for kind in (EngineConfig, Probe, TrainResult):
-        yield f"{kind.__name__}: {' '.join(field.name for field in dataclasses.fields(kind))}"
+    for kind, names in MEMBERS.items():
+        yield from (f"{kind.__name__}.{member(kind, name)}" for name in names.split())
+    yield f"Chat options: {' '.join(list(inspect.signature(xtml.render).parameters)[2:])}"
+    fields = {"Engine options": EngineConfig, "A plan": Plan, "A server's plan": ServingPlan}
+    for name, kind in fields.items():
+        yield f"{name}: {' '.join(field.name for field in dataclasses.fields(kind))}"
+    yield f"k3jax {' '.join(flag for x in make_parser()._actions for flag in x.option_strings)}"
     [commands] = (x for x in make_parser()._actions if isinstance(x, argparse._SubParsersAction))
     for name, command in commands.choices.items():
         flags = (x.option_strings[0] if x.option_strings else x.dest for x in command._actions[1:])

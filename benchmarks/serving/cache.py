@@ -100,7 +100,7 @@ def main() -> None:
     with benchmark_model() as model, contextlib.ExitStack() as stack:
         servers = {
             name: stack.enter_context(
-                started(model, *COMMON, *flags, environment=environment)
+                started(f"--model={model}", *COMMON, *flags, environment=environment)
             ).wait()
             for name, flags in CACHES.items()
         }

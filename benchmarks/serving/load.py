@@ -118,7 +118,7 @@ def main() -> None:
 
     with (
         benchmark_model() as folder,
-        started(folder, "--dtype=float32", environment=environment) as server,
+        started(f"--model={folder}", "--dtype=float32", environment=environment) as server,
     ):
         asyncio.run(run(server.wait(), k3jax.load(folder, jnp.float32)))
 

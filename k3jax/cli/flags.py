@@ -56,12 +56,8 @@ def _add_engine(command: argparse.ArgumentParser) -> None:
 
 
 def _add_server(command: argparse.ArgumentParser) -> None:
-    models = command.add_mutually_exclusive_group()
-    models.add_argument("source", nargs="?", help="the same as --model")
-    models.add_argument(
-        "--model", help="a run or Hugging Face folder, or a hub id (default: the latest in runs/)"
-    )
     add = command.add_argument
+    add("--model", help="a run or Hugging Face folder, or a hub id (default: the latest in runs/)")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
     add("--api_key", help="what clients must send (default: $K3JAX_API_KEY, which ps cannot see)")

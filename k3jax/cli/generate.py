@@ -22,7 +22,7 @@ def continue_text(
 ) -> str:
     """Returns the prompt with its continuation. An empty prompt starts a new document."""
     ids = tokenizer.encode(prompt) or [tokenizer.eos_id]
-    [new] = generate(model, [ids], max_new_tokens, temperature, top_p, seed)
+    [new] = generate(model, [ids], max_new_tokens, temperature, top_p=top_p, seed=seed)
     # A model's vocabulary may be padded beyond its tokenizer's.
     text = [i for i in new if i not in model.config.stop_ids and i < tokenizer.vocab_size]
     return prompt + tokenizer.decode(text)

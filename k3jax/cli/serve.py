@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> None:
     connect_hosts(options.coordinator_address, options.num_processes, options.process_id)
     keep_programs_on_disk()
     with failing_together():
-        source = options.model or options.source or latest_run(RUNS)
+        source = options.model or latest_run(RUNS)
         config = Checkpoint(source).config
         tokenizer = load_tokenizer(source) if find_tokenizer(source) else None
         mesh = make_mesh(**mesh_sizes(options.mesh) or serving_mesh(config, jax.devices()))

@@ -25,6 +25,7 @@ def generate(
     prompts: Iterable[Sequence[int]],
     max_new_tokens: int = 128,
     temperature: float = 0.0,
+    *,
     top_p: float = 1.0,
     seed: int = 0,
     stop_ids: Iterable[int] | None = None,

@@ -1,7 +1,8 @@
 """One request's progress, and its results."""
 
 import collections
-from typing import TYPE_CHECKING, NamedTuple
+import dataclasses
+from typing import TYPE_CHECKING
 
 from k3jax.inference.programs import Picks, Scores
 from k3jax.inference.requests import Request
@@ -12,7 +13,8 @@ if TYPE_CHECKING:
     from k3jax.text.constrained.constraint import Constraint
 
 
-class Score(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Score:
     """Of the model's own distribution, before any temperature, bias or grammar."""
 
     logprob: float

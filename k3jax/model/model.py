@@ -1,5 +1,6 @@
 """The whole model: embedding, layers and output head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -28,6 +29,8 @@ from pallas_kernels.devices import target_platform
 LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
 CPU_LOSS_CHUNK = 256  # Few enough to stay in the cache.
 
+type Ids = ArrayLike | Sequence[Sequence[int]]
+
 
 class Model(nnx.Module):
     """Kimi K3's text model. It is a pytree, so `jax.jit` and `jax.grad` take it as an argument."""
@@ -44,7 +47,7 @@ class Model(nnx.Module):
         self.read = Read(config)
         self.head = large(Table, next(keys), (width, vocabulary), 0.5 * width**-0.5)
 
-    def __call__(self, tokens: ArrayLike, segment_ids: ArrayLike | None = None) -> Array:
+    def __call__(self, tokens: Ids, segment_ids: Ids | None = None) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].
 
         A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
@@ -167,7 +170,10 @@ def check_ids(ids: Any, config: ModelConfig) -> None:
 
 
 def as_ids(x: Any, name: str) -> Any:
-    x = x if isinstance(x, Array) else np.asarray(x)
+    try:
+        x = x if isinstance(x, Array) else np.asarray(x)
+    except ValueError:
+        raise UserError(f"The rows of {name} must be equally long; pad the short ones.") from None
     require(
         x.ndim == 2 and x.size and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool),
         f"{name} must be non-empty [batch, length] integers, not {x.dtype}{list(x.shape)}.",

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
+from k3jax.errors import require
 from k3jax.model.batch_info import BatchInfo
 from k3jax.model.layout import padded_length
-from k3jax.model.model import Model, as_ids, check_ids
+from k3jax.model.model import Ids, Model, as_ids, check_ids
 from k3jax.model.residuals import Read
 from k3jax.model.stack import visible_sources
 from k3jax.parallel.hosts import to_host
@@ -26,7 +26,7 @@ from k3jax.parallel.sharding import (
 )
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
 class Probe:
     """Both dicts are in the order of depth.
 
@@ -41,10 +41,12 @@ class Probe:
     expert_load: dict[int, np.ndarray]
 
 
-def probe(model: Model, tokens: ArrayLike) -> Probe:
+def probe(model: Model, tokens: Ids) -> Probe:
     """Runs the model on ids [B, T], each row of which is one document."""
-    config, ids = model.config, to_host(as_ids(tokens, "tokens")).astype(np.int32)
+    require(isinstance(model, Model), f"probe takes a model from k3jax.load, not {type(model)}.")
+    config, ids = model.config, to_host(as_ids(tokens, "tokens"))
     check_ids(ids, config)
+    ids = ids.astype(np.int32)
     with mesh_of(model):
         rows, length = ids.shape
         padding = [(0, -rows % shards(BATCH)), (0, padded_length(config, length) - length)]

@@ -74,10 +74,12 @@ def mesh_shape(devices: Sequence[Any], sizes: dict[str, int]) -> dict[str, int]:
         f"Only mesh.data can span the {slices} slices; the product of the other axes, {inside}, "
         f"must divide one slice's {len(devices) // slices:,} devices.",
     )
-    mend = "" if free else ", and one mesh.AXIS may be -1 to take what the others leave"
+    mend = f"the axes' product must be {len(devices)}, and one mesh.AXIS may be -1 to take the rest"
+    if free:
+        mend = f"the product of the axes that are not -1 must divide {len(devices)}"
     require(
         math.prod(shape.values()) == len(devices),
         f"A mesh of {describe_mesh(asked)} does not fit the {len(devices):,} "
-        f"{devices[0].platform} device(s); the axes' product must be {len(devices)}{mend}.",
+        f"{devices[0].platform} device(s); {mend}.",
     )
     return shape

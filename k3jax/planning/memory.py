@@ -8,7 +8,7 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import trained_leaves
 from k3jax.parallel.sharding import shards
-from k3jax.planning.topology import GIB
+from k3jax.planning.topology import GIB, Chip
 from k3jax.training.compiling import abstract_state, micro_batch_layout
 from k3jax.training.config import TrainConfig
 
@@ -30,10 +30,10 @@ def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
 
 
 def advise(
-    config: TrainConfig, model: ModelConfig, memory: dict[str, int], limit: int, slices: int
+    config: TrainConfig, model: ModelConfig, memory: dict[str, int], chip: Chip, slices: int
 ) -> list[str]:
     """The changes that would each free a good part of what is missing, the cheapest first."""
-    mesh, advice = jax.sharding.get_abstract_mesh(), []
+    mesh, limit, advice = jax.sharding.get_abstract_mesh(), chip.hbm_bytes, []
     state = sum(memory[kind] for kind in ("weights", "optimizer state", "gradients"))
     layout = micro_batch_layout(config, model)
     rows, length = layout.sharding.shard_shape(layout.shape)
@@ -45,9 +45,10 @@ def advise(
         )
     if state / replicas > 0.75 * limit:
         least = math.ceil(mesh.size / slices * state / replicas / (0.75 * limit))
+        larger = f"a slice of {least:,} such devices or more, or "
         advice.append(
-            f"Use a slice of {least:,} such devices or more, or chips with more memory, so that "
-            "the weights, gradients and optimizer state leave a quarter of it free."
+            f"Use {larger * (least <= chip.most_chips * chip.devices)}chips with more memory, so "
+            "that the weights, gradients and optimizer state leave a quarter of it free."
         )
     if not config.optimizer.offload and memory["optimizer state"] > limit / 10:
         advice.append(

@@ -115,7 +115,7 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             collectives=collectives,
             least_seconds=seconds,
             fits=fits,
-            advice=advise(config, model, memory, chip.hbm_bytes, slices) if fits is False else [],
+            advice=advise(config, model, memory, chip, slices) if fits is False else [],
         )
 
 

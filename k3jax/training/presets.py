@@ -23,7 +23,7 @@ def preset_names() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(configs.__path__))
 
 
-def get_config(preset: str | os.PathLike[str] | None = None) -> ConfigDict:
+def get_config(preset: str | os.PathLike[str] | None = None, /) -> ConfigDict:
     """Returns the defaults, a preset by name, a Python file's `get_config()`, or a run folder's."""
     if preset is None:
         return _config_dict(dataclasses.asdict(TrainConfig())).lock()

@@ -78,7 +78,14 @@ def _is_same_or_moved(before: str, now: str) -> bool:
     """Tasks or a teacher have moved if they keep their name, and are gone from where they were."""
     (subject, old), (new_subject, new) = split_teacher(before), split_teacher(now)
     is_gone = os.path.isabs(old) and not (os.path.exists(old) or glob.glob(old, recursive=True))
-    return before == now or (is_gone and (subject, Path(old).name) == (new_subject, Path(new).name))
+    return before == now or (is_gone and (subject, _name(old)) == (new_subject, _name(new)))
+
+
+def _name(path: str) -> tuple[str, ...]:
+    """Its last part, or of a glob, all from the folder that it searches."""
+    parts = Path(path).parts
+    wild = next((i for i, part in enumerate(parts) if glob.escape(part) != part), len(parts))
+    return parts[max(wild - 1, 0) :]
 
 
 def check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:

@@ -23,6 +23,7 @@ def kda_step(
     dt_bias: Array,
     state: Array,
     lower_bound: float | None = -5.0,
+    *,
     reset: Array | None = None,
     active: Array | None = None,
     implementation: str | None = None,

@@ -28,7 +28,9 @@ def test_prompts_of_unequal_length_continue_as_the_uncached_model_would(model):
 
 
 def test_the_seed_decides_a_sample(model):
-    first, again, other = (k3jax.generate(model, PROMPTS, 20, 1.0, 0.9, seed) for seed in (1, 1, 2))
+    first, again, other = (
+        k3jax.generate(model, PROMPTS, 20, 1.0, top_p=0.9, seed=seed) for seed in (1, 1, 2)
+    )
     assert first == again != other
     assert len(set(map(tuple, k3jax.generate(model, [[5]] * 3, 20, 1.0)))) == 3
 

@@ -51,3 +51,16 @@ def test_plain_residuals_have_no_weights():
     found = k3jax.probe(model, expected["input_ids"][:1, :9].tolist())
     assert found.residual_weights == {}
     assert found.expert_load[1].sum() == 9 * model.config.experts_per_token
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ([[2**32 + 5]], "outside the model's"),
+        ([[1, 2], [3]], "equally long"),
+        ([1], "batch, length"),
+    ],
+)
+def test_bad_ids_are_refused(tokens, message):
+    with pytest.raises(ValueError, match=message):
+        k3jax.probe(golden("k3-text")[0], tokens)

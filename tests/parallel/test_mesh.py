@@ -23,7 +23,7 @@ def test_a_free_axis_takes_the_devices_that_are_left():
 @pytest.mark.parametrize(
     ("sizes", "message"),
     [
-        ({"fsdp": 3}, "product must be 8"),
+        ({"fsdp": 3}, "must divide 8"),
         ({"data": 2}, "product must be 8"),
         ({"data": 0}, "at least 1"),
     ],

@@ -41,6 +41,12 @@ def test_what_cannot_fit_is_refused_with_what_to_change(capsys):
     assert "does not fit" in text and "Set mesh.data=1 and mesh.fsdp=2" in text
 
 
+def test_no_slice_is_advised_that_does_not_exist(capsys):
+    with pytest.raises(SystemExit):
+        plan(capsys, "--config=k3 --topology=v5e:16x16")
+    assert "Use chips with more memory" in capsys.readouterr().out
+
+
 def test_a_server_gets_the_cache_that_it_does_with_the_compiler(capsys):
     result = json.loads(plan(capsys, "--config=kimi_linear --serve --topology=v5e --json"))
     assert (result["topology"], result["cache_tokens"]) == ("v5e:2x4", 1_204_224)

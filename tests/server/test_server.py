@@ -304,7 +304,9 @@ def test_a_crowd_gets_the_answers_that_each_would_get_alone(server):
 
 def test_a_second_start_compiles_nothing_and_sigterm_drains(server, folder):
     environment = os.environ | {"K3JAX_API_KEY": KEY, "JAX_EXPLAIN_CACHE_MISSES": "true"}
-    with started(folder, *FLAGS, "--drain_seconds=600", environment=environment) as second:
+    with started(
+        f"--model={folder}", *FLAGS, "--drain_seconds=600", environment=environment
+    ) as second:
         assert "PERSISTENT COMPILATION CACHE MISS for 'jit_forward'" not in second.wait().output()
         assert call(second, "/v1/models", Authorization="")[0] == 401
         short, endless = (
@@ -335,7 +337,7 @@ Engine.step = step
 def test_a_dead_engine_fails_health_and_all_who_wait(server, folder, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(DYING)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
-    with started(folder, *FLAGS, environment=environment) as dying:
+    with started(f"--model={folder}", *FLAGS, environment=environment) as dying:
         assert (
             call(dying.wait(), "/v1/completions", {}, **{"Sec-Fetch-Site": "cross-site"})[0] == 403
         )

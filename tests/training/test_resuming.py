@@ -1,4 +1,4 @@
-"""A run of RL may follow its tasks and teachers to a new place, and may not swap them."""
+"""A run of RL may follow its tasks and teachers, by their names, to a new place."""
 
 import pytest
 
@@ -12,8 +12,9 @@ from k3jax.training.resuming import check_agreement
     ("key", "before", "now", "agrees"),
     [
         ("tasks", "sample:edit {}/gone/maths", "sample:edit {}/new/maths", True),
-        ("tasks", "{}/gone/*", "{}/new/*", True),
-        ("tasks", "{}/here/*", "{}/new/*", False),
+        ("tasks", "{}/gone/maths/*", "{}/new/maths/*", True),
+        ("tasks", "{}/gone/maths/*", "{}/new/chess/*", False),
+        ("tasks", "{}/here/*", "{}/new/here/*", False),
         ("tasks", "{}/here/maths", "{}/new/maths", False),
         ("tasks", "{}/gone/maths", "{}/new/chess", False),
         ("tasks", "{}/gone/maths", "{}/new/maths sample:edit", False),
