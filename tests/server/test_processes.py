@@ -22,8 +22,8 @@ pytestmark = pytest.mark.slow
 )
 def test_two_processes_give_moonshots_ids_and_stop_together(flags):
     expected = golden("k3-mxfp4")[1]
-    common = [GOLDEN / "k3-mxfp4", "--dtype=float32", "--slots=1", "--prefill_chunk=48"]
-    common += ["--hash_block_size=8", "--context=40000", *flags]
+    common = [f"--model={GOLDEN / 'k3-mxfp4'}", "--dtype=float32", "--slots=1"]
+    common += ["--prefill_chunk=48", "--hash_block_size=8", "--context=40000", *flags]
     common += [f"--coordinator_address=127.0.0.1:{free_port()}", "--num_processes=2"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     with contextlib.ExitStack() as stack:
