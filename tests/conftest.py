@@ -1,6 +1,7 @@
 """The tests run on eight simulated CPU devices, and compile for TPUs that are not there."""
 
 import atexit
+import gc
 import json
 import os
 import shutil
@@ -24,10 +25,22 @@ os.environ.update(HF_ENDPOINT="http://127.0.0.1:0", HF_HUB_DISABLE_IMPLICIT_TOKE
 # Nor does one write compiled programs to the user's home.
 os.environ.update(XDG_CACHE_HOME=tempfile.mkdtemp())
 
+# The tests start many processes, and with no bytecode each takes three times as long to import.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def room_for_programs():
+    """Compiled programs hold memory mappings, and Linux allows a process only 65,530."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 20_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
