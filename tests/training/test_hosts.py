@@ -72,7 +72,6 @@ def launch(workspace):
         process.communicate()
 
 
-@pytest.mark.ci
 def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbroken(
     workspace, launch
 ):
