@@ -26,12 +26,23 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
+def _same(x: Array) -> Array:
+    """Unlike `reshard` it records no stack, so the processes may come by different paths."""
+    return x
+
+
 def from_every_host(x: np.ndarray) -> np.ndarray:
     """[...] -> [processes, ...]."""
     if jax.process_count() == 1:
         return x[None]
-    with jax.set_mesh(None):
-        return multihost_utils.process_allgather(x)
+    devices = np.array([jax.local_devices(process) for process in range(jax.process_count())])
+    mesh = jax.sharding.Mesh(devices, ("process", "device"))
+    with jax.set_mesh(mesh):
+        by_process = jax.NamedSharding(mesh, jax.P("process"))
+        rows = jax.make_array_from_process_local_data(by_process, x[None])
+        gathered = jax.jit(_same, out_shardings=jax.P())(rows)
+    # `process_allgather` waits for one local device, so a job could end with the others still busy.
+    return np.asarray(gathered.block_until_ready().addressable_data(0))
 
 
 def from_first_host(x: np.ndarray) -> np.ndarray:
