@@ -1,5 +1,9 @@
 """Array helpers that the ops share."""
 
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,8 +15,21 @@ def lane_groups(x: Array) -> list[slice]:
     return [slice(start, start + LANES) for start in range(0, x.shape[-1], LANES)]
 
 
+def ceil_div[T: (int, Array)](a: T, b: int) -> T:
+    return -(-a // b)
+
+
 def largest_divisor(n: int, limit: int) -> int:
     return max(d for d in range(1, max(limit, 1) + 1) if n % d == 0)
+
+
+def divisor_for_cores(n: int, limit: int, cores: int) -> int:
+    """The size, up to `limit`, of equal tiles of `n` that leave the busiest core the least to do.
+
+    Of sizes that do equally well it is the largest, so with one core it is `largest_divisor`.
+    """
+    divisors = (d for d in range(1, max(limit, 1) + 1) if n % d == 0)
+    return min(divisors, key=lambda d: (ceil_div(n // d, cores) * d, -d))
 
 
 def matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
@@ -23,9 +40,34 @@ def matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
     )
 
 
-def precision(dtype: jnp.dtype) -> str | None:
-    """Stops accelerators from rounding float32 operands, as they do by default."""
-    return None if dtype == jnp.bfloat16 else "highest"
+def precision(dtype: jnp.dtype) -> str:
+    """The precision that every matmul names, so that JAX's default never applies.
+
+    By default an accelerator rounds float32 operands. And where a user has asked for "highest",
+    the TPU's kernel compiler has refused it on bfloat16 operands (jax#21408).
+    """
+    return "default" if jnp.dtype(dtype) == jnp.bfloat16 else "highest"
+
+
+def with_precision(function: Callable[..., Any], dtype: jnp.dtype) -> Callable[..., Any]:
+    """Gives `precision(dtype)` to the matmuls of a function of arrays that name none.
+
+    A context around the call would miss its backward pass, which is traced after it has returned.
+    """
+
+    def pinned(function: Callable[..., Any], *arguments: Any) -> Any:
+        with jax.default_matmul_precision(precision(dtype)):
+            return function(*arguments)
+
+    wrapped = jax.custom_vjp(lambda *arguments: pinned(function, *arguments))
+    wrapped.defvjp(lambda *arguments: pinned(jax.vjp, function, *arguments), pinned)
+    return wrapped
+
+
+def round_to(x: Array, dtype: jnp.dtype) -> Array:
+    """`astype` for values that are widened again: XLA may drop a cast that a later one undoes."""
+    limits = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(x, limits.nexp, limits.nmant).astype(dtype)
 
 
 def split_for_matmul(x: Array, dtype: jnp.dtype) -> list[Array]:

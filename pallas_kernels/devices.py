@@ -1,10 +1,11 @@
 """Which chip a computation is being traced for."""
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas import triton
 
 
 def _target_device() -> Any:
@@ -24,12 +25,36 @@ def tpu_generation() -> int:
     return pltpu.get_tpu_info().generation if pltpu.is_tpu_device() else 0
 
 
+def tpu_cores() -> int:
+    """How many cores share a kernel's parallel axes: 2 on a v4 or a v5p, and otherwise 1."""
+    return pltpu.get_tpu_info().num_cores if pltpu.is_tpu_device() else 1
+
+
+def cores_per_row(rows: int) -> int:
+    """The cores that a grid's second parallel axis must keep busy, after a first one of `rows`."""
+    return tpu_cores() if rows % tpu_cores() else 1
+
+
+def import_triton() -> ModuleType:
+    """Pallas's Triton backend, which the GPU kernels use. Not every JAX has one."""
+    return importlib.import_module("jax.experimental.pallas.triton")
+
+
 def gpu_capability() -> int:
     """The target's CUDA compute capability, as 90 for an H100, or 0 if Pallas knows of none."""
     try:
-        return triton.get_gpu_info().compute_capability
-    except ValueError:
+        return import_triton().get_gpu_info().compute_capability
+    except (ImportError, ValueError):
         return 0
+
+
+def lacks_triton() -> str | None:
+    """Says that the GPU kernels cannot even be interpreted, if they cannot."""
+    try:
+        import_triton()
+    except ImportError:
+        return f"the GPU kernel needs Pallas's Triton backend, which jax {jax.__version__} lacks"
+    return None
 
 
 def unfit_device(platform: str) -> str | None:
@@ -40,7 +65,8 @@ def unfit_device(platform: str) -> str | None:
     if platform == "tpu" and tpu_generation() < 5:
         return f"the TPU kernel needs the VMEM of a v5e or later, not a {kind}"
     if platform == "gpu" and gpu_capability() < 80:
-        return f"the GPU kernel needs a chip that Pallas knows as Ampere or later, not a {kind}"
+        too_old = f"the GPU kernel needs a chip that Pallas knows as Ampere or later, not a {kind}"
+        return lacks_triton() or too_old
     return None
 
 

@@ -4,7 +4,6 @@ import functools
 import json
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,8 +11,8 @@ from jax.experimental import topologies
 from safetensors.numpy import load_file
 
 import k3jax
-from k3jax.model.accounting import abstract_model
-from k3jax.model.trees import named_leaves, on_devices, with_leaves
+from k3jax.checking.whole_model import seeded_model
+from k3jax.model.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -67,23 +66,7 @@ def config_in(folder):
 
 
 def toy_model(**changes):
-    """A model on the current mesh in which every weight matters, and some heads remember long."""
-    shapes = on_devices(abstract_model(k3jax.ModelConfig(**TOY | changes)))
-    rng = np.random.default_rng(0)
-
-    def draw(name, like):
-        x = rng.normal(size=like.shape)
-        if name.endswith("norm"):
-            x = 1 + 0.2 * x
-        elif name.endswith("dt_bias"):
-            x = 3 * x - 3
-        elif name.endswith(("a_log", "bias", "read.query")):
-            x = 0.2 * x
-        elif name != "embedding":
-            x = x * like.shape[-2] ** -0.5
-        return jax.device_put(x.astype(np.float32), like.sharding)
-
-    return with_leaves(shapes, {name: draw(name, x) for name, x in named_leaves(shapes).items()})
+    return seeded_model(k3jax.ModelConfig(**TOY | changes))
 
 
 def toy_batch(rows=8, length=24, vocabulary=64, seed=0):

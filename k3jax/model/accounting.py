@@ -9,6 +9,7 @@ import jax
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
 from k3jax.model.weights import cast, trained_leaves
+from k3jax.parallel.ragged import known_fault
 from pallas_kernels import choose_kda
 from pallas_kernels.devices import tpu_or_xla
 from pallas_kernels.experts.api import choose_grouped_matmul
@@ -62,13 +63,18 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     choices = {
         "kda": choose_kda(size, size, config.dtype, config.decay_lower_bound),
         "mla": (tpu_or_xla(), None) if serving else choose_attention(),
-        "moe": (choose_grouped_matmul(), None),
+        "moe": choose_grouped_matmul(),
     }
     if forced := config.kernel_options["implementation"]:
         choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
+        if forced == "gpu":
+            choices["mla"] = ("xla", None)
     labels = {"kda": "KDA", "mla": "MLA", "moe": "experts"}
-    return ", ".join(
+    parts = [
         f"{labels[kind]} {name}" + (f" ({reason})" if reason else "")
         for kind, (name, reason) in choices.items()
         if kind in config.layers_of
-    )
+    ]
+    if not serving and (fault := known_fault(jax.sharding.get_abstract_mesh())):
+        parts.append(f"token exchange by ring ({fault})")
+    return ", ".join(parts)

@@ -5,12 +5,15 @@ from typing import Any
 
 from k3jax.errors import require
 from k3jax.settings import check_types
+from pallas_kernels.delta_attention.gpu import HEAD_SIZES
 from pallas_kernels.experts.mxfp4 import GROUP
 
 # How the model is run, as against what it is: the same weights work under any of these.
 EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
 # How the weights are held and tuned, which a run chooses whatever model it starts from.
 TUNING_KEYS = ("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets")
+# The implementation that each value of `kernels` asks of an op. None picks by the device.
+KERNELS = {"auto": None, "xla": "xla", "interpret": "tpu", "interpret_gpu": "gpu"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -91,7 +94,7 @@ class ModelConfig:
             "activation": ("situ", "silu"),
             "dtype": ("float32", "bfloat16"),
             "remat": ("sublayer", "offload", "none"),
-            "kernels": ("auto", "xla", "interpret"),
+            "kernels": tuple(KERNELS),
         }
         for name, allowed in choices.items():
             value = getattr(self, name)
@@ -100,18 +103,20 @@ class ModelConfig:
             )
         require(self.lora_targets, "model.lora_targets is empty; '*' names every matrix.")
         if self.uses_mxfp4:
-            sizes = (self.expert_width or self.width, self.expert_hidden)
+            sizes: tuple[int, ...] = (self.expert_width or self.width, self.expert_hidden)
             require(
                 "moe" in self.layers_of and all(size % GROUP == 0 for size in sizes),
                 f"MXFP4 needs routed experts whose widths are multiples of {GROUP}; this model "
                 + (f"has {sizes[0]} and {sizes[1]}." if "moe" in self.layers_of else "has none."),
             )
-        if self.kernels == "interpret" and "K" in self.layers:
+        if self.is_interpreted and "K" in self.layers:
             size, bound = self.kda_head_size, self.decay_lower_bound
+            chip, sizes = ("TPU", (128,)) if self.kernels == "interpret" else ("GPU", HEAD_SIZES)
             require(
-                size == 128 and bound is not None and bound >= -5,
-                "model.kernels=interpret runs the TPU kernel, which needs model.kda_head_size=128 "
-                f"and a model.decay_lower_bound of -5 or more, not {size} and {bound}.",
+                size in sizes and bound is not None and bound >= -5,
+                f"model.kernels={self.kernels} runs the {chip} kernel, which needs "
+                f"model.kda_head_size={' or '.join(map(str, sizes))} and a model.decay_lower_bound "
+                f"of -5 or more, not {size} and {bound}.",
             )
 
     @property
@@ -147,5 +152,8 @@ class ModelConfig:
     @property
     def kernel_options(self) -> dict[str, Any]:
         """What `kernels` asks of each op in `pallas_kernels`."""
-        implementation = {"auto": None, "xla": "xla", "interpret": "tpu"}[self.kernels]
-        return {"implementation": implementation, "interpret": self.kernels == "interpret"}
+        return {"implementation": KERNELS[self.kernels], "interpret": self.is_interpreted}
+
+    @property
+    def is_interpreted(self) -> bool:
+        return self.kernels.startswith("interpret")

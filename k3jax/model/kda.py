@@ -123,5 +123,7 @@ class KDA(nnx.Module):
             return kda_piece(*tokens, **options), None
         if state is not None and x.shape[1] == 1:
             options |= {"state": state, "active": None if ids is None else ids[:, 0] != 0}
+            if options["implementation"] == "gpu":  # One token has no GPU kernel.
+                options["implementation"] = "xla"
             return kda_step(*(z[:, 0] for z in tokens), **options)
         return kda(*tokens, **options | {"initial_state": state, "segment_ids": ids})

@@ -1,9 +1,10 @@
 """LoRA: a frozen matrix plus the product of two thin ones.
 
-The two are added into the matrix just before a sublayer runs. So no layer knows of them, and the
-forward pass uses the very matrix that an export holds.
+In training a sublayer computes xW + (xA)B. Adding AB into W first would lose it in bfloat16, where
+a fine-tuning's change is often smaller than a weight's last bit.
 """
 
+import dataclasses
 import fnmatch
 from collections.abc import Iterable
 from typing import Any
@@ -15,8 +16,10 @@ from jax import Array
 
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
-from k3jax.model.trees import named_variables, with_leaves
+from k3jax.model.trees import named_variables
 from k3jax.model.weights import LowRank, Matrix, RouterMatrix, key_stream, large
+from k3jax.parallel.sharding import is_variable, spec, spec_of
+from pallas_kernels.arrays import matmul
 
 
 class Adapter(nnx.Module):
@@ -46,31 +49,75 @@ def check_targets(config: ModelConfig, names: Iterable[str]) -> None:
         )
 
 
+def targeted(targets: Iterable[str], kind: str, body: nnx.Module) -> dict[str, Matrix]:
+    return {
+        name: matrix
+        for name, matrix in adaptable(body).items()
+        if any(fnmatch.fnmatch(f"{kind}.{name}", pattern) for pattern in targets)
+    }
+
+
 def create_adapters(config: ModelConfig, kind: str, body: nnx.Module, key: Array) -> Any:
     assert config.lora_rank
     keys = key_stream(jax.random.fold_in(key, 2**20))  # Apart from the body's own.
+    matrices = targeted(config.lora_targets, kind, body)
     return nnx.Dict(
-        {
-            name: Adapter(matrix, config.lora_rank, next(keys))
-            for name, matrix in adaptable(body).items()
-            if any(fnmatch.fnmatch(f"{kind}.{name}", each) for each in config.lora_targets)
-        }
+        {name: Adapter(x, config.lora_rank, next(keys)) for name, x in matrices.items()}
     )
 
 
-def merged(config: ModelConfig, matrix: Array, down: Array, up: Array, layout: Any = None) -> Array:
+def round_stochastically(x: Array) -> Array:
+    """Float32 to bfloat16, up or down by chance, so that on average nothing is lost.
+
+    Rounding to the nearest would undo every change of less than half a bit to a bfloat16 weight.
+    The draws are the same each time, and on any mesh.
+    """
+    layout = None if spec() is None or _is_per_shard() else spec_of(x)
+    draws = jax.random.bits(jax.random.key(0), x.shape, jnp.uint16, out_sharding=layout)
+    bits = (jax.lax.bitcast_convert_type(x, jnp.uint32) + draws) >> 16
+    return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
+
+
+def _is_per_shard() -> bool:
+    return bool(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def merged(matrix: Array, down: Array, up: Array, layout: Any = None) -> Array:
+    """W + AB in the dtype of W, with the gradients of the exact sum."""
+    exact = matrix + jnp.matmul(down, up, precision=jax.lax.Precision.HIGHEST, out_sharding=layout)
+    if matrix.dtype == jnp.float32:
+        return exact
+    fixed = jax.lax.stop_gradient(exact)
+    return round_stochastically(fixed) + (exact - fixed).astype(matrix.dtype)
+
+
+def scale(config: ModelConfig) -> float:
     assert config.lora_rank
-    change = jnp.matmul(down, up, precision=jax.lax.Precision.HIGHEST, out_sharding=layout)
-    return (matrix + config.lora_alpha / config.lora_rank * change).astype(matrix.dtype)
+    return config.lora_alpha / config.lora_rank
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """Takes a matrix's place in a sublayer."""
+
+    matrix: Array
+    down: Array
+    up: Array  # Scaled.
+
+    def multiply(self, x: Array) -> Array:
+        """The two terms are added in float32, or the smaller would be rounded away."""
+        thin = matmul(x, self.down, x.dtype)
+        return (matmul(x, self.matrix, x.dtype) + matmul(thin, self.up, x.dtype)).astype(x.dtype)
+
+    def __getitem__(self, index: Any) -> Array:
+        """For MLA's up-projections, where they are folded into something else."""
+        return merged(self.matrix, self.down, self.up)[index]
 
 
 def adapted(body: Any, adapters: Any) -> Any:
-    """Inside `per_shard`, the sublayer's body with its adapters added in."""
-    matrices = named_variables(body)
-    return with_leaves(
-        body,
-        {
-            name: merged(body.config, matrices[name][...], adapter.down[...], adapter.up[...])
-            for name, adapter in adapters.items()
-        },
-    )
+    """Inside `per_shard`, the sublayer's body with its adapters."""
+    variables = named_variables(body)
+    for name, adapter in adapters.items():
+        up = scale(body.config) * adapter.up[...]
+        variables[name] = Adapted(variables[name][...], adapter.down[...], up)
+    return jax.tree.unflatten(jax.tree.structure(body, is_leaf=is_variable), variables.values())

@@ -12,6 +12,7 @@ from k3jax.model.statistics import HISTOGRAM_BINS
 from k3jax.model.trees import Arrays
 from k3jax.model.weights import RouterBias, RouterMatrix, large, project
 from k3jax.parallel.sharding import sum_over_shards
+from pallas_kernels.arrays import precision
 from pallas_kernels.devices import target_platform
 
 
@@ -33,7 +34,13 @@ def count_by_matmul(bins: Array, real: Array) -> Array:
     base = math.isqrt(HISTOGRAM_BINS) + 1
     digits = jnp.divmod(jnp.where(real, bins.T, -1), base)
     high, low = (jax.nn.one_hot(digit, base, dtype=jnp.bfloat16, axis=1) for digit in digits)
-    counts = jnp.einsum("ehn,eln->ehl", high, low, preferred_element_type=jnp.float32)
+    counts = jnp.einsum(
+        "ehn,eln->ehl",
+        high,
+        low,
+        precision=precision(high.dtype),
+        preferred_element_type=jnp.float32,
+    )
     return counts.reshape(len(counts), -1)[:, :HISTOGRAM_BINS].astype(jnp.int32)
 
 

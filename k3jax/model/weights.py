@@ -116,11 +116,14 @@ def trained_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
     }
 
 
-def project(x: Array, weight: nnx.Variable) -> Array:
-    """[..., in] -> [..., out], in the dtype of x."""
+def project(x: Array, weight: Any) -> Array:
+    """[..., in] -> [..., out], in the dtype of x. `weight` is a matrix, or LoRA's `Adapted`."""
     # With more than one batch axis, XLA's CPU backend transposes the activations for the gradient.
     rows = x.reshape(-1, x.shape[-1])
-    y = jnp.matmul(rows, weight[...].astype(x.dtype), precision=precision(x.dtype))
+    if is_variable(weight):
+        y = jnp.matmul(rows, weight[...].astype(x.dtype), precision=precision(x.dtype))
+    else:
+        y = weight.multiply(rows)
     return y.reshape(*x.shape[:-1], -1)
 
 

@@ -26,6 +26,12 @@ def is_first_host() -> bool:
     return jax.process_index() == 0
 
 
+def can_share_programs() -> bool:
+    """Whether a compilation cache is safe. On CPUs only process 0 would find its programs there,
+    and their collectives can then hang."""
+    return jax.process_count() == 1 or jax.default_backend() != "cpu"
+
+
 def _same(x: Array) -> Array:
     """Unlike `reshard` it records no stack, so the processes may come by different paths."""
     return x

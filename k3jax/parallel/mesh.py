@@ -9,6 +9,7 @@ import jax
 from jax.experimental import mesh_utils
 
 from k3jax.errors import require
+from k3jax.parallel.ragged import vet_exchange
 from k3jax.settings import from_dict
 
 
@@ -50,7 +51,11 @@ def make_mesh(devices: Sequence[Any] | None = None, **sizes: int) -> jax.shardin
         )
     else:
         grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
-    return jax.sharding.Mesh(grid, tuple(shape), (jax.sharding.AxisType.Explicit,) * len(shape))
+    mesh = jax.sharding.Mesh(grid, tuple(shape), (jax.sharding.AxisType.Explicit,) * len(shape))
+    # A plan's devices are not among JAX's own, and can run nothing.
+    if shape["expert"] > 1 and devices[0].platform == "gpu" and devices[0] in jax.devices():
+        vet_exchange(mesh, "expert")
+    return mesh
 
 
 def mesh_shape(devices: Sequence[Any], sizes: dict[str, int]) -> dict[str, int]:

@@ -9,7 +9,13 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_to_multiple
+from pallas_kernels.arrays import (
+    LANES,
+    divisor_for_cores,
+    lane_groups,
+    pad_to_multiple,
+)
+from pallas_kernels.devices import cores_per_row
 
 HALO = 16  # The rows read from before a block: the fewest that bfloat16 allows.
 MOST_REACH = 8
@@ -96,7 +102,7 @@ def _backward_kernel(
 
 def _call(inputs: Inputs, d_out: Array | None, interpret: Any) -> Any:
     batch, length, channels = inputs.x.shape
-    width = LANES * largest_divisor(channels // LANES, 32)
+    width = LANES * divisor_for_cores(channels // LANES, 32, cores_per_row(batch))
     rows = LANES  # More would spill registers.
     steps = length // rows
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.arrays import matmul, pad_to_multiple
+from pallas_kernels.arrays import matmul, pad_to_multiple, round_to
 from pallas_kernels.delta_attention.inputs import (
     TILE_DECAY,
     activate,
@@ -78,8 +78,8 @@ def _product_forward(
     q: Array, k: Array, row_exponent: Array, column_exponent: Array, dtype: jnp.dtype
 ) -> tuple[Array, tuple[Array, ...]]:
     row_factor, column_factor = jnp.exp(row_exponent), jnp.exp(column_exponent)
-    rows = jnp.concatenate([q * row_factor, k * row_factor], axis=-2).astype(dtype)
-    columns = (k * column_factor).astype(dtype)
+    rows = round_to(jnp.concatenate([q * row_factor, k * row_factor], axis=-2), dtype)
+    columns = round_to(k * column_factor, dtype)
     return matmul(rows, columns.mT, dtype), (rows, columns, row_factor, column_factor)
 
 

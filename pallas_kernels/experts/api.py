@@ -1,4 +1,8 @@
-"""Picks the grouped matmul for the mesh's device."""
+"""Picks the grouped matmul for the mesh's device.
+
+`lax.ragged_dot` is not among the choices. On a CPU or a GPU it multiplies every row by every
+group's matrix, and inside a training step it aborts the compiler for TPU v6e (libtpu 0.0.53).
+"""
 
 import functools
 
@@ -6,18 +10,33 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.arrays import precision
-from pallas_kernels.devices import target_platform, tpu_generation
-from pallas_kernels.experts import tpu, tpu_packed, xla
+from pallas_kernels.devices import target_platform, tpu_generation, unfit_device
+from pallas_kernels.experts import gpu, tpu, tpu_packed, xla
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 
+IMPLEMENTATIONS = ("xla", "tpu", "gpu")
 
-def choose_grouped_matmul() -> str:
-    """`ragged_dot` runs everywhere, but on a CPU it multiplies every row by every group's matrix,
-    and inside a whole training step it aborts the compiler for TPU v6e (libtpu 0.0.53)."""
-    if target_platform() == "gpu":
-        return "ragged_dot"
-    return "tpu" if tpu_generation() >= 4 else "xla"  # megablox does not compile before v4.
+
+def choose_grouped_matmul() -> tuple[str, str | None]:
+    """Returns the implementation that `grouped_matmul` picks, and why if it falls back."""
+    match target_platform():
+        case "gpu":
+            reason = unfit_device("gpu")
+            return ("xla", reason) if reason else ("gpu", None)
+        case "tpu" if tpu_generation() < 4:
+            return "xla", "megablox needs a v4 or later"
+        case "tpu":
+            return "tpu", None
+    return "xla", None
+
+
+def _chosen(implementation: str | None) -> str:
+    if implementation not in (None, *IMPLEMENTATIONS):
+        raise ValueError(
+            f"The grouped matmul has no {implementation!r} implementation; use one of "
+            f"{IMPLEMENTATIONS}."
+        )
+    return implementation or choose_grouped_matmul()[0]
 
 
 def grouped_matmul(
@@ -29,20 +48,15 @@ def grouped_matmul(
 ) -> Array:
     """x [N, K], sorted into groups of `sizes` [E] rows, times weights [E, K, M] -> [N, M].
 
-    `implementation` is "xla", "tpu" or "ragged_dot". None picks by the mesh's device. Packed
-    weights get no gradient.
+    `implementation` is "xla", "tpu" or "gpu". None picks by the mesh's device. Packed weights get
+    no gradient.
     """
-    implementation = implementation or choose_grouped_matmul()
-    if isinstance(weights, Packed):
-        return _packed_matmul(implementation, interpret, x, weights, sizes)
-    weights = weights.astype(x.dtype)
-    match implementation:
-        case "xla":
-            return xla.tiled_matmul(x, weights, sizes)
-        case "tpu":
+    implementation = _chosen(implementation)
+    if not isinstance(weights, Packed):
+        weights = weights.astype(x.dtype)
+        if implementation == "tpu":  # It has gradients of its own.
             return tpu.megablox_matmul(x, weights, sizes, interpret)
-        case _:
-            return jax.lax.ragged_dot(x, weights, sizes, precision=precision(x.dtype))
+    return _differentiable(implementation, interpret, x, weights, sizes)
 
 
 def layer_matmul(
@@ -58,46 +72,57 @@ def layer_matmul(
     It takes one layer's weights, or else finds the `layer` in weights [L, E, K, M]: to slice that
     out for a kernel would copy every expert, where a few tokens read only a few.
     """
-    implementation = implementation or choose_grouped_matmul()
-    count, shape = len(sizes), jax.tree.leaves(weights)[0].shape
-    first = layer * count if len(shape) == 4 else 0
+    implementation = _chosen(implementation)
+    first = layer * len(sizes) if jax.tree.leaves(weights)[0].ndim == 4 else 0
     weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
     sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.
-    if isinstance(weights, Packed):
-        if implementation == "tpu" and (interpret or tpu_packed.supports(weights)):
-            return tpu_packed.packed_matmul(x, weights, sizes, interpret, first)
-    elif implementation == "tpu":
+    if implementation == "tpu" and not isinstance(weights, Packed):
         every = jax.lax.dynamic_update_slice(jnp.zeros(len(weights), sizes.dtype), sizes, [first])
         return tpu.megablox_matmul(x, weights.astype(x.dtype), every, interpret)
-    if implementation == "ragged_dot" and len(x) >= count:
-        own = jax.tree.map(lambda part: jax.lax.dynamic_slice_in_dim(part, first, count), weights)
-        return grouped_matmul(x, own, sizes, implementation)
-    return xla.multiply(x, weights, sizes, first=first)
+    return _multiply(implementation, interpret, x, weights, sizes, first)
+
+
+def _multiply(
+    implementation: str,
+    interpret: bool,
+    x: Array,
+    weights: Array | Packed,
+    sizes: Array,
+    first: Array | int = 0,
+) -> Array:
+    """The groups' matrices begin at `first`. Only those that have rows are read, or decoded."""
+    if implementation == "gpu":
+        return gpu.multiply(x, weights, sizes, first, interpret=interpret)
+    is_tpu = implementation == "tpu"
+    if is_tpu and isinstance(weights, Packed) and (interpret or tpu_packed.supports(weights)):
+        return tpu_packed.packed_matmul(x, weights, sizes, interpret, first)
+    return xla.multiply(x, weights, sizes, first)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _packed_matmul(
-    implementation: str, interpret: bool, x: Array, weights: Packed, sizes: Array
+def _differentiable(
+    implementation: str, interpret: bool, x: Array, weights: Array | Packed, sizes: Array
 ) -> Array:
-    """Decodes only the matrices that have rows, unless nearly all will."""
-    if implementation == "tpu" and (interpret or tpu_packed.supports(weights)):
-        return tpu_packed.packed_matmul(x, weights, sizes, interpret)
-    if implementation == "xla" or len(x) < len(sizes):
-        return xla.multiply(x, weights, sizes)
-    return grouped_matmul(x, unpack(weights, x.dtype), sizes, implementation)
+    return _multiply(implementation, interpret, x, weights, sizes)
 
 
-def _packed_backward(
+def _backward(
     implementation: str, interpret: bool, arguments: tuple, d_out: Array
-) -> tuple[Array, None, None]:
+) -> tuple[Array, Array | None, None]:
     x, weights, sizes = arguments
-    # Or XLA may decode during the forward pass, and hold every matrix until now.
+    is_packed = isinstance(weights, Packed)
+    if implementation == "gpu":
+        d_x = gpu.multiply(d_out, weights, sizes, transpose=True, interpret=interpret)
+        return d_x, None if is_packed else gpu.weight_gradient(x, d_out, sizes, interpret), None
+    if implementation == "xla":
+        d_x = xla.multiply(d_out, weights, sizes, transpose=True)
+        return d_x, None if is_packed else xla.weight_gradient(x, d_out, sizes), None
+    # The TPU's packed kernel has no transpose, so megablox gets the decoded matrices. Without the
+    # barrier, XLA may decode them during the forward pass and hold them until now.
     weights, d_out = jax.lax.optimization_barrier((weights, d_out))
     decoded = unpack(weights, x.dtype)
-    _, pullback = jax.vjp(lambda x: grouped_matmul(x, decoded, sizes, implementation, interpret), x)
+    _, pullback = jax.vjp(lambda x: tpu.megablox_matmul(x, decoded, sizes, interpret), x)
     return pullback(d_out)[0], None, None
 
 
-_packed_matmul.defvjp(
-    lambda *arguments: (_packed_matmul(*arguments), arguments[2:]), _packed_backward
-)
+_differentiable.defvjp(lambda *arguments: (_differentiable(*arguments), arguments[2:]), _backward)

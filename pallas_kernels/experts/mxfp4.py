@@ -16,6 +16,13 @@ class Packed(NamedTuple):
     scales: Array  # [..., K / 32, M], as a float32's exponent bits. 255 is NaN.
 
 
+def matrix_shape(weights: Array | Packed) -> tuple[int, int]:
+    """(K, M)."""
+    if isinstance(weights, Packed):
+        return 2 * weights.codes.shape[-2], weights.codes.shape[-1]
+    return weights.shape[-2], weights.shape[-1]
+
+
 def power_of_two(biased: Array) -> Array:
     """2^(biased - 127). A TPU has no subnormal numbers, so 0 gives 0."""
     return jax.lax.bitcast_convert_type(biased.astype(jnp.int32) << 23, jnp.float32)

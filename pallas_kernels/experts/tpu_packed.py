@@ -9,8 +9,10 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, matmul, pad_to_multiple
+from pallas_kernels.arrays import LANES, matmul, pad_to_multiple
+from pallas_kernels.devices import tpu_cores
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
+from pallas_kernels.experts.tpu import column_tile
 
 STEP = 256  # The inputs that are decoded at once.
 INPUT_BYTES = 2**22  # Of a tile of rows, which holds all their inputs.
@@ -58,7 +60,7 @@ def packed_matmul(
     # About an average group, since every group that touches a tile pays for all its rows.
     wanted = min(max(rows // count, 16), 512, max(INPUT_BYTES // (inputs * x.dtype.itemsize), 16))
     height = 1 << wanted.bit_length() - 1
-    width = LANES * largest_divisor(outputs // LANES, 4) if outputs % LANES == 0 else outputs
+    width = column_tile(outputs, 4 * LANES, tpu_cores()) if outputs % LANES == 0 else outputs
     x = pad_to_multiple(x, height, axis=0)
 
     edges = jnp.cumulative_sum(sizes, include_initial=True)

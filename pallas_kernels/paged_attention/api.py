@@ -50,6 +50,6 @@ def paged_attention(
         The float32 output [B, N, V], and the log of each softmax's denominator [B, N], by which
         results over parts of a row can be merged. A query that sees nothing gets 0 and -1e30.
     """
-    if (implementation or tpu_or_xla()) == "tpu" and (interpret or tpu.suits(pool)):
+    if (implementation or tpu_or_xla()) == "tpu" and (interpret or tpu.suits(pool, pages)):
         return tpu.attend(q, pool, layer, pages, visible, value_size, interpret)
     return xla.attend(q, pool, layer, pages, visible, value_size)

@@ -9,15 +9,17 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, largest_divisor, pad_to_multiple
+from pallas_kernels.arrays import LANES, ceil_div, largest_divisor, pad_to_multiple
 from pallas_kernels.paged_attention.softmax import Partial, add_block, finished, nothing_seen
 
 MOST_QUERIES = 256
 MOST_ENTRIES = 512
+MOST_PAGES = 2**17  # Of one call's table, which then takes half of a core's 1 MiB of SMEM.
 
 
-def suits(pool: Array) -> bool:
-    return pool.shape[2] % LANES == 0 and pool.shape[3] % LANES == 0
+def suits(pool: Array, pages: Array) -> bool:
+    is_aligned = pool.shape[2] % LANES == 0 and pool.shape[3] % LANES == 0
+    return is_aligned and pages.shape[1] <= MOST_PAGES
 
 
 def _kernel(
@@ -57,7 +59,6 @@ def _kernel(
     out_ref[...], log_total_ref[...] = finished(so_far)
 
 
-@functools.partial(jax.jit, static_argnames=("value_size", "interpret"))
 def attend(
     q: Array,
     pool: Array,
@@ -67,7 +68,24 @@ def attend(
     value_size: int,
     interpret: Any,
 ) -> tuple[Array, Array]:
-    """See `paged_attention`."""
+    """See `paged_attention`. Rows whose page tables overflow SMEM together are taken in turns."""
+    calls = ceil_div(len(q), max(MOST_PAGES // pages.shape[1], 1))
+    parts = zip(*(jnp.array_split(x, calls) for x in (q, pages, visible)), strict=True)
+    results = [_attend(q, pool, layer, *tables, value_size, interpret) for q, *tables in parts]
+    out, log_total = map(jnp.concatenate, zip(*results, strict=True))
+    return out, log_total
+
+
+@functools.partial(jax.jit, static_argnames=("value_size", "interpret"))
+def _attend(
+    q: Array,
+    pool: Array,
+    layer: Array,
+    pages: Array,
+    visible: Array,
+    value_size: int,
+    interpret: Any,
+) -> tuple[Array, Array]:
     rows, queries, width = q.shape
     height, size = min(MOST_QUERIES, queries + -queries % 16), pool.shape[2]
     if size % LANES == 0:

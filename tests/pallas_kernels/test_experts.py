@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.arrays import matmul
-from pallas_kernels.experts import xla
+from pallas_kernels.experts import gpu, xla
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 from tests.helpers import assert_trees_close, tpu_devices
@@ -22,7 +22,7 @@ from tests.helpers import assert_trees_close, tpu_devices
         [0] * 30 + [1, 2],
     ],
 )
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
 def test_each_row_meets_its_own_matrix(sizes, implementation):
     rng = np.random.default_rng(0)
     x, cotangent = (rng.normal(size=(sum(sizes), n)).astype(np.float32) for n in (12, 7))
@@ -38,7 +38,7 @@ def test_each_row_meets_its_own_matrix(sizes, implementation):
     assert_trees_close(got, results(lambda x, w: jnp.einsum("nk,nkm->nm", x, w[group])), 1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_layers_matrices_are_found_in_the_stack(implementation, is_packed):
     rng, sizes = np.random.default_rng(0), np.array([3, 0, 5])
@@ -98,7 +98,7 @@ def packed_matrices(count, inputs, outputs):
     ("sizes", "dtype"),
     [([1, 0, 33, 9, 57], "float32"), ([0, 2, *[0] * 6, 1], "float32"), ([70, 3], "bfloat16")],
 )
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "ragged_dot"])
+@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
 def test_packed_matrices_act_as_their_values(sizes, dtype, implementation):
     packed, values = packed_matrices(len(sizes), 384, 640)
     rng = np.random.default_rng(1)
@@ -135,3 +135,13 @@ def test_on_a_tpu_packed_matrices_are_never_decoded_into_hbm(chip, rows, inputs,
         compiled = multiply.lower(*arguments).compile()
     assert "packed_matmul" in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 64 * inputs * outputs / 8
+
+
+def test_a_gpu_reads_a_stack_too_large_for_byte_offsets_as_pairs(monkeypatch):
+    monkeypatch.setattr(gpu, "OVERFLOWING_BYTES", range(2**32))
+    packed, values = packed_matrices(3, 96, 160)
+    x = np.random.default_rng(1).normal(size=(9, 96)).astype(np.float32)
+    multiply = functools.partial(gpu.multiply.__wrapped__, interpret=True)
+    assert "u16" in str(jax.make_jaxpr(multiply)(x, packed, jnp.array([4, 0, 5])))
+    got = jax.jit(multiply)(x, packed, jnp.array([4, 0, 5]))
+    assert_trees_close(got, np.einsum("nk,nkm->nm", x, values[[0] * 4 + [2] * 5]), 1e-5)

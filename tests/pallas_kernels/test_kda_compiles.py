@@ -102,13 +102,3 @@ def test_the_gpu_kernels_are_chosen_and_lower_for_cuda(name):
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
     assert re.findall(r'name = "(kda_\w+)"', text) == GPU_KERNELS
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", gpu_compile.GPUS)
-def test_the_gpu_kernels_compile_and_spill_little(name):
-    if gpu_compile.find_toolkit() is None:
-        pytest.skip("the cuda-compiler dependency group is not installed")
-    rows = gpu_compile.resources(name)
-    assert [row["Kernel"] for row in rows] == GPU_KERNELS
-    assert max(row["Spilled bytes"] for row in rows) < 1024

@@ -4,24 +4,32 @@ import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.paged_attention import tpu, xla
 from pallas_kernels.paged_attention.api import paged_attention, pool_dtype, pool_width
 from tests.helpers import TOPOLOGIES, tpu_devices
+from tests.whole_programs.programs import named, operations
 
 CHECKED = pltpu.InterpretParams(detect_races=True, uninitialized_memory="nan")
 
 
 @pytest.mark.parametrize(
-    ("implementation", "dtype", "queries", "page_size"),
+    ("implementation", "dtype", "queries", "page_size", "setting"),
     [
-        ("xla", "float32", 3, 48),
-        ("xla", "bfloat16", 130, 640),
-        ("tpu", "float32", 3, 640),
-        ("tpu", "bfloat16", 260, 128),
+        ("xla", "float32", 3, 48, None),
+        ("xla", "bfloat16", 130, 640, None),
+        ("xla", "float32", 3, 64, "two pages an iteration, as on an accelerator"),
+        ("tpu", "float32", 3, 640, None),
+        ("tpu", "bfloat16", 260, 128, None),
+        ("tpu", "float32", 3, 128, "more pages than one call's table can hold"),
     ],
 )
 def test_against_plain_attention_with_nan_in_all_that_is_unused(
-    implementation, dtype, queries, page_size
+    implementation, dtype, queries, page_size, setting, monkeypatch
 ):
+    if setting:
+        monkeypatch.setattr(xla, "target_platform", lambda: "gpu")
+        monkeypatch.setattr(xla, "MOST_ENTRIES", 2 * page_size)
+        monkeypatch.setattr(tpu, "MOST_PAGES", 9)
     rng, lengths, width = np.random.default_rng(0), [2 * page_size + 5, 0, page_size, 1], 40
     q = rng.normal(size=(4, queries, width)).astype(jnp.dtype(dtype))
     pool = np.full((2, 12, page_size, width), np.nan, q.dtype)
@@ -42,6 +50,17 @@ def test_against_plain_attention_with_nan_in_all_that_is_unused(
     out, log_total = paged_attention(*arrays, 24, implementation, CHECKED)
     np.testing.assert_allclose(out, want, atol=1e-5 if dtype == "float32" else 5e-3)
     np.testing.assert_allclose(log_total, want_log, atol=1e-5, rtol=1e-6)
+
+
+def test_on_a_gpu_an_iteration_takes_thousands_of_tokens():
+    shapes = [((32, 32, 576), "bfloat16"), ((7, 4096, 256, 576), "uint16"), ((), "int32")]
+    shapes += [((32, 4096), "int32"), ((32, 32), "int32")]
+    h100 = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+        attend = jax.jit(paged_attention, static_argnums=5)
+        traced = attend.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes), 512)
+    logits, _ = (op.equation.outvars[0].aval for op in named(operations(traced), "dot_general"))
+    assert max(logits.shape) >= 2048
 
 
 @pytest.mark.parametrize("chip", TOPOLOGIES)

@@ -10,6 +10,8 @@ import pytest
 from jax import P
 
 import k3jax
+from k3jax.model.accounting import describe_kernels
+from k3jax.parallel import ragged
 from k3jax.parallel.expert_plan import Route
 from k3jax.parallel.experts import with_balanced_experts
 from k3jax.parallel.ragged import around_the_ring
@@ -108,3 +110,38 @@ def test_no_buffer_grows_with_the_ranks_and_the_host_is_never_asked():
         return max(math.prod(map(int, s.split(","))) for s in re.findall(r"f32\[([\d,]+)\]", text))
 
     assert largest_buffer(8) == largest_buffer(2)
+
+
+def loses_a_row(operand, output, route, axis):
+    return around_the_ring(operand, output, route, axis).at[7].set(0)
+
+
+def has_no_peer_access(*_):
+    raise jax.errors.JaxRuntimeError("UNIMPLEMENTED: no peer access\nand more")
+
+
+@pytest.mark.parametrize(
+    ("xlas", "fault"),
+    [
+        (lambda *arguments: around_the_ring(*arguments), None),
+        (loses_a_row, "values wrong"),
+        (has_no_peer_access, "failed: UNIMPLEMENTED: no peer access"),
+    ],
+)
+def test_gpus_on_which_xlas_exchange_fails_get_the_ring(xlas, fault, monkeypatch, caplog):
+    monkeypatch.setattr(ragged, "_faults", {})
+    monkeypatch.setattr(ragged, "by_xla", xlas)
+    monkeypatch.setattr(ragged, "target_platform", lambda: "gpu")
+    mesh = k3jax.make_mesh(expert=4)
+    ragged.vet_exchange(mesh, "expert")
+    with jax.set_mesh(mesh):
+        assert ragged.choose_exchange() is (around_the_ring if fault else xlas)
+        said = describe_kernels(k3jax.ModelConfig())
+    assert ("token exchange by ring" in said) == bool(fault)
+    assert (fault in said and fault in caplog.text) if fault else not caplog.text
+
+
+def test_the_routes_that_vet_an_exchange_keep_its_contract():
+    operands = np.random.default_rng(0).normal(size=(4, 64))
+    moved = ragged_reference(operands, np.zeros((4, 64)), ragged.random_routes(4, 64, seed=0))
+    assert 0.2 < np.mean(moved != 0) < 0.8

@@ -6,6 +6,7 @@ that need the state (`scan`).
 """
 
 from pallas_kernels.delta_attention.gpu.call import (
+    HEAD_SIZES,
     Blocks,
     Launch,
     choose_blocks,
@@ -13,4 +14,4 @@ from pallas_kernels.delta_attention.gpu.call import (
     unsupported,
 )
 
-__all__ = ["Blocks", "Launch", "choose_blocks", "fused_kda", "unsupported"]
+__all__ = ["HEAD_SIZES", "Blocks", "Launch", "choose_blocks", "fused_kda", "unsupported"]

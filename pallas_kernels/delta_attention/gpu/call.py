@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.delta_attention.gpu.chunk import CHUNK, Prepared, Tokens, keep
@@ -22,7 +21,7 @@ from pallas_kernels.delta_attention.inputs import (
     l2_normalize,
     make_tags,
 )
-from pallas_kernels.devices import gpu_capability, target_platform
+from pallas_kernels.devices import gpu_capability, import_triton, lacks_triton, target_platform
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -72,13 +71,13 @@ def unsupported(
         return f"the GPU kernel needs bfloat16 or float32, not {dtype}"
     if dtype == jnp.float32 and not _is_large_gpu():
         return "the GPU kernel needs bfloat16, or for float32 the shared memory of an H100"
-    return None
+    return lacks_triton()
 
 
 def _call(
     kernel: Callable[..., None], name: str, launch: Launch, options: _Options, **layout: Any
 ) -> Any:
-    parameters = triton.CompilerParams(num_warps=launch.warps, num_stages=launch.stages)
+    parameters = import_triton().CompilerParams(num_warps=launch.warps, num_stages=launch.stages)
     return pl.pallas_call(
         kernel, name=name, compiler_params=parameters, interpret=options.interpret, **layout
     )

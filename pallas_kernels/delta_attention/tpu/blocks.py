@@ -9,8 +9,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import largest_divisor
+from pallas_kernels.arrays import divisor_for_cores, largest_divisor
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE, by_head, flat
+from pallas_kernels.devices import cores_per_row
 
 VMEM_BYTES = 60 * 2**20
 
@@ -84,7 +85,7 @@ class Grid:
     def __init__(self, inputs: Inputs, blocks: Blocks, reverse: bool):
         batch, heads, _, length = inputs.beta.shape
         room = blocks.step * 2 // inputs.q.dtype.itemsize
-        self.heads = largest_divisor(heads, room)
+        self.heads = divisor_for_cores(heads, room, cores_per_row(batch))
         self.chunks = largest_divisor(length // CHUNK, room // self.heads)
         self.group = min(blocks.group, self.heads)
         self.delay = blocks.delay * blocks.group

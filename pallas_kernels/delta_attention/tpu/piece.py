@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.tree_util import Partial
 
-from pallas_kernels.arrays import lane_groups, largest_divisor, matmul
+from pallas_kernels.arrays import divisor_for_cores, lane_groups, largest_divisor, matmul
 from pallas_kernels.delta_attention.tpu.blocks import Blocks, Inputs
 from pallas_kernels.delta_attention.tpu.call import (
     BACKWARD,
@@ -27,6 +27,7 @@ from pallas_kernels.delta_attention.tpu.call import (
     kernel_inputs,
 )
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
+from pallas_kernels.devices import cores_per_row
 
 
 def _recall_kernel(readers_ref: Any, out_ref: Any, state_ref: Any, sum_ref: Any) -> None:
@@ -49,7 +50,7 @@ def _recall(readers: Array, out: Array, state: Array | None, interpret: Any) -> 
     """out + readers @ state for each head. With no state, its gradient from that of `out`."""
     batch, length, channels = readers.shape
     heads = channels // HEAD_SIZE
-    group = largest_divisor(heads, 16 // readers.dtype.itemsize)
+    group = divisor_for_cores(heads, 16 // readers.dtype.itemsize, cores_per_row(batch))
     rows = CHUNK * largest_divisor(length // CHUNK, 8)
     tokens = pl.BlockSpec((None, rows, group * HEAD_SIZE), lambda b, h, t: (b, t, h))
     states = pl.BlockSpec((None, group, HEAD_SIZE, HEAD_SIZE), lambda b, h, t: (b, h, 0, 0))

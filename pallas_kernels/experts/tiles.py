@@ -1,0 +1,27 @@
+"""Cuts groups of rows into tiles, so that each tile meets one matrix."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.arrays import ceil_div
+
+
+class Tiles(NamedTuple):
+    """In the order of their rows. The arrays have room for any sizes; a spare tile has no rows."""
+
+    group: Array
+    start: Array  # The first row.
+    end: Array  # Of the group, which may come before the end of the tile.
+
+
+def cut_into_tiles(sizes: Array, rows: int, height: int) -> Tiles:
+    """Each group begins a new tile. The `sizes` [E] add up to `rows` or less."""
+    counts = ceil_div(sizes, height)
+    most = min(rows, rows // height + len(sizes))
+    group = jnp.repeat(jnp.arange(len(sizes), dtype=jnp.int32), counts, total_repeat_length=most)
+    end = jnp.cumsum(sizes)[group]
+    tiles_before = (jnp.cumsum(counts) - counts)[group]
+    start = end - sizes[group] + height * (jnp.arange(most, dtype=jnp.int32) - tiles_before)
+    return Tiles(group, start, end)
