@@ -1,7 +1,6 @@
 """Files and folders, read forgivingly and written atomically."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -11,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from k3jax.errors import UserError, require
+from k3jax.locks import locked
+
+LOCK = ".lock"
 
 
 def is_remote(path: object) -> bool:
@@ -26,12 +28,18 @@ def as_path(source: str | os.PathLike[str]) -> Path:
     if not is_remote(source):
         return Path(source).expanduser()
     check_bucket(source)
-    import fsspec  # Only now, since they are slow to import.
-    from etils import epath
+    from k3jax.buckets import BucketPath  # Only now, since gcsfs is slow to import.
 
-    # Other hosts write to the bucket too, so a remembered listing would be stale.
-    fsspec.config.conf.setdefault("gcs", {}).setdefault("use_listings_cache", False)
-    return typing.cast(Path, epath.Path(source))
+    return typing.cast(Path, BucketPath(source))
+
+
+def is_there(path: Path) -> bool:
+    """Unlike `Path.exists`, it never takes a failing disk or a refusal for absence."""
+    try:
+        path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def is_clutter(relative: Path) -> bool:
@@ -78,53 +86,59 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 def check_unused(folder: str | os.PathLike[str]) -> None:
     path = as_path(folder)
-    try:
-        is_used = path.is_file() or (path.is_dir() and any(path.iterdir()))
-    except Exception as error:  # A bucket's client has no common error type.
-        raise UserError(
-            f"{folder} cannot be read ({error}); check its name and your permissions."
-        ) from error
     for above in () if is_remote(path) else path.parents:
         require(not above.is_file(), f"{above} is a file, so it cannot hold the folder {folder}.")
+    with readable(folder):
+        is_used = path.is_file() or (
+            is_there(path) and any(each.name != LOCK for each in path.iterdir())
+        )
     require(not is_used, f"{folder} is there already and is not empty; delete it, or name another.")
+
+
+@contextlib.contextmanager
+def readable(name: object) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"{name} cannot be read ({error}); check its name and your permissions."
+        ) from error
 
 
 @contextlib.contextmanager
 def new_folder(folder: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields where to write. On a disk that is beside `folder`, and takes its name at the end."""
     check_unused(folder)
-    if is_remote(folder):
-        yield as_path(folder)
+    path, busy = as_path(folder), f"Another process is writing {folder}; wait for it."
+    if is_remote(path):
+        with locked(path / LOCK, busy) as check_lock:
+            check_unused(folder)  # The lock's last holder may have filled it.
+            yield path
+            check_lock()
         return
-    path = as_path(folder).resolve()
+    path = path.resolve()
     require(
         path != Path.cwd() and not path.is_mount(),
         f"{folder} cannot be replaced in one step; name a new folder inside it.",
     )
-    partial = path.with_name(f".{path.name}.partial")
-    partial.mkdir(parents=True, exist_ok=True)
-    lock = os.open(partial, os.O_RDONLY)
-    try:
+    partial, lock = (path.with_name(f".{path.name}.{end}") for end in ("partial", "lock"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(lock, busy):
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another process is writing {folder}; wait for it.") from None
-        try:
-            for stale in partial.iterdir():  # Of a process that was killed.
-                shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
+            check_unused(folder)
+            shutil.rmtree(partial, ignore_errors=True)  # Of a process that was killed.
+            partial.mkdir()
             yield partial
             partial.replace(path)
-        except BaseException:
+        finally:
             shutil.rmtree(partial, ignore_errors=True)
-            raise
-    finally:
-        os.close(lock)
+            lock.unlink()
 
 
 def check_version(manifest: dict[str, Any], supported: int, name: object) -> None:
     version = manifest.get("format_version")
     require(isinstance(version, int), f"{name} has no format_version, so k3jax did not write it.")
     require(
-        version == supported,
+        typing.cast(int, version) <= supported,
         f"{name} has format version {version}, but this k3jax reads {supported}; upgrade k3jax.",
     )

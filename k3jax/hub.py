@@ -1,17 +1,27 @@
-"""Models on the Hugging Face hub. Files are fetched, and none of their code is ever run."""
+"""Models on the Hugging Face hub. Files are fetched, and none of their code is ever run.
 
+Every request has a time-out and is retried. The client's `snapshot_download` and `HfFileSystem` are
+not used, since they can wait for ever. The first also takes a failed listing for a whole folder,
+and the second returns the wrong bytes from a mirror that knows no ranges.
+"""
+
+import concurrent.futures
 import contextlib
+import fnmatch
 import functools
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+import sys
+import time
+import urllib.parse
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from k3jax.errors import UserError, require
-from k3jax.files import as_path
+from k3jax.files import as_path, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +29,11 @@ _ID = re.compile(r"(hf://)?(?P<name>(?P<owner>\w[\w.-]*)/\w[\w.-]*)(@(?P<revisio
 # What goes with a model's weights. Its code and its licence are only passed on to an export.
 COMPANIONS = (
     *("config.json", "generation_config.json", "preprocessor_config.json", "LICENSE*", "*.py"),
-    *("tiktoken.model", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
+    *("tiktoken.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    "chat_template.jinja",
 )
+_SMALL_FILES = (*COMPANIONS, "model.safetensors.index.json")
+RETRY_SECONDS = (1, 2, 4, 8, 8)  # The waits between attempts, as in the hub's own client.
 
 
 def is_id(source: object) -> bool:
@@ -34,85 +47,225 @@ def small_files(source: str | os.PathLike[str]) -> Path:
     return Repository(str(source)).folder if is_id(source) else as_path(source)
 
 
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")[:200] or type(error).__name__
+
+
 @contextlib.contextmanager
 def _explained(problem: str) -> Iterator[None]:
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # The hub's client and its HTTP library have no common error type.
-        cause = str(error).strip().partition("\n")[0].rstrip(".")[:200]
         raise UserError(
-            f"{problem} ({cause}); check the name, the network and `hf auth login`."
+            f"{problem} ({_cause(error)}); check the name, the network and `hf auth login`."
         ) from error
 
 
-@functools.cache
-def _snapshot(name: str, revision: str | None) -> Path:
-    """Cached, so that one process sees one commit."""
-    import huggingface_hub.utils  # Only now, since it is slow to import.
+def _retried[T](request: Callable[[], T], is_transient: Callable[[Exception], bool]) -> T:
+    """For the failures that the hub's client does not retry by itself."""
+    for seconds in RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not is_transient(error):
+                raise
+            log.warning("A read from the hub failed (%s); retrying.", _cause(error))
+            time.sleep(seconds)
+    return request()
 
-    class NoBar(huggingface_hub.utils.tqdm):
+
+def _look_up(name: str, revision: str) -> tuple[str, list[str]]:
+    """The commit that a revision stands for now, and the files in it."""
+    from huggingface_hub import constants, utils  # Only now, since it is slow to import.
+
+    httpx = utils.httpx
+    response = utils.http_backoff(
+        "GET",
+        f"{constants.ENDPOINT}/api/models/{name}/revision/{urllib.parse.quote(revision, safe='')}",
+        headers=utils.build_hf_headers(),
+        timeout=constants.HF_HUB_ETAG_TIMEOUT,
+        # Not a failure to connect: with no network, the cache or the error should come at once.
+        retry_on_exceptions=(httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError),
+    )
+    utils.hf_raise_for_status(response)
+    facts = response.json()
+    if not re.fullmatch("[0-9a-f]{40}", facts["sha"]):
+        raise ValueError("its answer names no commit")
+    return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
+
+
+def _agree(key: str, value: str) -> str:
+    """The value of whichever process of the job gave one first.
+
+    It goes through the coordinator's key-value store and is no collective, since some callers
+    run on the first process alone. Reading a tokenizer must not import JAX.
+    """
+    distributed = sys.modules.get("jax._src.distributed")
+    client = distributed and distributed.global_state.client
+    if not client:
+        return value
+    with contextlib.suppress(RuntimeError):  # The key is taken.
+        client.key_value_set(f"k3jax/hub/{key}", value)
+    return client.blocking_key_value_get(f"k3jax/hub/{key}", 60_000)
+
+
+def _download(name: str, commit: str, files: list[str], quiet: bool = False) -> None:
+    """Brings files into the hub's cache. Those that are there already cost no request."""
+    import huggingface_hub.errors
+    import huggingface_hub.utils
+
+    class Bar(huggingface_hub.utils.tqdm):
         def __init__(self, *arguments: Any, **options: Any):
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | ({"disable": True} if quiet else {}))
 
-    patterns = [*COMPANIONS, "model.safetensors.index.json"]
-    with _explained(f"There is no folder {name}, and the hub gave no such model"):
-        return Path(
-            huggingface_hub.snapshot_download(
-                name, revision=revision, allow_patterns=patterns, tqdm_class=NoBar
+    def is_server_error(error: Exception) -> bool:
+        is_answer = isinstance(error, huggingface_hub.errors.HfHubHTTPError)
+        return is_answer and error.response.status_code >= 500  # type: ignore[attr-defined]
+
+    def download(file: str) -> None:
+        with _explained(f"{file} of {name} cannot be fetched"):
+            _retried(
+                lambda: huggingface_hub.hf_hub_download(
+                    name, file, revision=commit, tqdm_class=Bar
+                ),
+                is_server_error,
             )
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(download, files))
+
+
+@functools.cache
+def _snapshot(name: str, revision: str) -> tuple[Path, list[str]]:
+    """The cache's folder for one commit, with its small files, and the names of all its files.
+
+    A process asks only once.
+    """
+    from huggingface_hub import constants
+
+    cache = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).expanduser()
+    reference = cache / "refs" / revision
+    try:
+        latest, files = _look_up(name, revision)
+    except Exception as error:
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        folder = cache / "snapshots" / commit
+        _check_cached(name, folder, error)
+        return folder, os.listdir(folder)
+    with _explained(f"{name} cannot be fetched"):
+        commit = _agree(f"{name}@{revision}", latest)
+        if commit != latest:
+            _, files = _look_up(name, commit)
+    small = [x for x in files if "/" not in x and any(fnmatch.fnmatch(x, y) for y in _SMALL_FILES)]
+    _download(name, commit, small, quiet=True)
+    folder = cache / "snapshots" / commit
+    with contextlib.suppress(OSError):  # The cache may be read-only, or shared with another host.
+        _whole_mark(folder).touch()
+        if commit != revision:
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(reference, commit.encode())
+    return folder, files
+
+
+def _whole_mark(snapshot: Path) -> Path:
+    """Says that every small file is there. Other programs cache only those that they need."""
+    return snapshot.parents[1] / f".k3jax-{snapshot.name}"
+
+
+def _check_cached(name: str, snapshot: Path, failure: Exception) -> None:
+    """It stands in for the hub, unless a file that was never fetched could pass for absent."""
+    from huggingface_hub import constants, errors
+
+    if not snapshot.is_dir():
+        not_found = (errors.RepositoryNotFoundError, errors.RevisionNotFoundError)
+        answer = "no such model" if isinstance(failure, not_found) else "no answer"
+        with _explained(f"There is no folder {name}, and the hub gave {answer}"):
+            raise failure
+    if not constants.HF_HUB_OFFLINE:
+        problem = f"The hub gave no answer about {name} ({_cause(failure)})"
+        require(
+            _whole_mark(snapshot).exists(),
+            f"{problem}, and the cache may have only a part of it; try again, or set "
+            "HF_HUB_OFFLINE=1 to take the cache as it is.",
         )
+        log.warning("%s, so commit %s comes from the cache.", problem, snapshot.name)
 
 
 class Repository:
-    """One commit of a model. `folder` is its place in the hub's cache on this machine."""
+    """One commit of a model, the same for all processes. `folder` is its place in the cache."""
 
     def __init__(self, source: str):
         match = _ID.fullmatch(source)
         assert match
-        self.name = match["name"]
-        self.folder = _snapshot(self.name, match["revision"])
+        self.name, revision = match["name"], match["revision"] or "main"
+        self.folder, self.files = _snapshot(self.name, revision)
+        self.commit = self.folder.name
+        # This one may have come from the cache, or been looked up before the hosts connected.
+        agreed = _agree(f"{self.name}@{revision}", self.commit)
+        require(
+            agreed == self.commit,
+            f"{source} is commit {self.commit} here, but {agreed} on another host; name one, as "
+            f"in {self.name}@{agreed}.",
+        )
 
     def _url(self, file: str) -> str:
         import huggingface_hub
 
-        return huggingface_hub.hf_hub_url(self.name, file, revision=self.folder.name)
+        return huggingface_hub.hf_hub_url(self.name, file, revision=self.commit)
 
     def size(self, file: str) -> int | None:
-        """None if there is no such file."""
+        """None if the hub says that there is no such file."""
         import huggingface_hub.errors
 
         with _explained(f"{file} of {self.name} cannot be fetched"):
             try:
-                return huggingface_hub.get_hf_file_metadata(self._url(file)).size
+                url = self._url(file)
+                size = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size
             except huggingface_hub.errors.HfHubHTTPError as error:
                 if error.response.status_code == 404:
                     return None
                 raise
+            if size is None:
+                raise ValueError("the hub does not say how large it is")
+            return size
 
     def read(self, file: str, start: int, stop: int) -> bytes:
         """A range of bytes, which is not cached."""
-        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff
+        from huggingface_hub.utils import httpx
 
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}
-        with (
-            _explained(f"{file} of {self.name} cannot be fetched"),
-            http_stream_backoff("GET", self._url(file), headers=headers) as response,
-        ):
-            hf_raise_for_status(response)
-            if response.status_code == 206:
-                return response.read()
-            # A mirror that knows no ranges sends the file from its start.
+        with _explained(f"{file} of {self.name} cannot be fetched"):
+            return _retried(
+                lambda: self._read_once(file, start, stop),
+                lambda error: isinstance(error, httpx.TransportError | EOFError),
+            )
+
+    def _read_once(self, file: str, start: int, stop: int) -> bytes:
+        from huggingface_hub import constants, utils
+
+        with utils.http_stream_backoff(
+            "GET",
+            self._url(file),
+            headers=utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"},
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+            retry_on_exceptions=(),  # It would retry only those that come before the body.
+        ) as response:
+            utils.hf_raise_for_status(response)
             data, seen = bytearray(), 0
-            for chunk in response.iter_bytes():
-                data += chunk[max(start - seen, 0) : stop - seen]
-                if (seen := seen + len(chunk)) >= stop:
-                    break
-            return bytes(data)
+            if response.status_code == 206:
+                data += response.read()
+            else:  # A mirror that knows no ranges sends the file from its start.
+                for chunk in response.iter_bytes():
+                    data += chunk[max(start - seen, 0) : stop - seen]
+                    if (seen := seen + len(chunk)) >= stop:
+                        break
+        if len(data) != stop - start:
+            raise EOFError(f"{len(data):,} bytes came, not {stop - start:,}")
+        return bytes(data)
 
     def download(self, sizes: dict[str, int]) -> None:
         """Brings these files into `folder`. An interrupted download keeps the finished ones."""
-        import huggingface_hub
-
         missing = [file for file in sizes if not (self.folder / file).exists()]
         if not missing:
             return
@@ -124,7 +277,4 @@ class Repository:
             "GB free; set HF_HOME to a larger disk, or load a copy in gs://.",
         )
         log.warning("Downloading %s of %s, in %d file(s).", amount, self.name, len(missing))
-        with _explained(f"{self.name} could not be downloaded"):
-            huggingface_hub.snapshot_download(
-                self.name, revision=self.folder.name, allow_patterns=missing
-            )
+        _download(self.name, self.commit, missing)

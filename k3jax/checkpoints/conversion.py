@@ -53,7 +53,7 @@ def _spec(stack: Any) -> Any:
 def _merge(config: ModelConfig, layout: Any, *stacks: Array) -> Array:
     def one(layer: tuple[Array, ...]) -> Array:
         matrix, down, up = layer
-        return lora.merged(config, matrix, shard(down), shard(up), layout)
+        return lora.merged(matrix, shard(down), lora.scale(config) * shard(up), layout)
 
     return jax.lax.map(one, stacks)
 

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,17 +15,21 @@ from tqdm.auto import tqdm
 
 from k3jax.checkpoints import hf_config
 from k3jax.checkpoints.conversion import convert
-from k3jax.checkpoints.hf_origin import LAYOUT
+from k3jax.checkpoints.hf_names import places_of
+from k3jax.checkpoints.hf_origin import FLOAT32, LAYOUT, TRAINING, training_of
 from k3jax.checkpoints.hf_tensors import INDEX, SINGLE
 from k3jax.checkpoints.hf_writing import TensorGroup, tensor_groups
 from k3jax.checkpoints.loading import dtype_name
 from k3jax.checkpoints.shard_files import DTYPES, create_file
 from k3jax.errors import require
-from k3jax.files import json_bytes, new_folder, write_atomically
+from k3jax.files import json_bytes, new_folder, parse_json, write_atomically
+from k3jax.model import lora
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.text import tokenizer as tokenizers
+from k3jax.text.hf_tokenizer import transformers_files
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +66,11 @@ def save(
     held = dataclasses.replace(
         config, packed_experts=config.uses_mxfp4 or model.config.packed_experts
     )
-    files = _small_files(model, tokenizer)
+    context, thinking, adapted, is_tuned = training_of(model.origin)
+    adapted = model.config.lora_targets if model.config.lora_rank else adapted
+    files = _small_files(model, tokenizer, thinking)
     original = json.loads(files.pop("config.json", b"null"))
-    described = json_bytes(hf_config.describe(config, original, name))
+    described = json_bytes(hf_config.describe(config, original, name, context, thinking))
 
     with contextlib.ExitStack() as stack:
         with failing_together():
@@ -72,6 +79,8 @@ def save(
         sharding = getattr(jax.tree.leaves(model)[0], "sharding", None)
         stack.enter_context(jax.set_mesh(getattr(sharding, "mesh", None)))
         model = convert(model, held, model.embedding.dtype)
+        if name == "bfloat16" and (adapted or is_tuned):
+            model = _round_keeping_changes(model, adapted)
         shards = _into_files(list(tensor_groups(model, name, config.packed_experts)))
         for file, groups in tqdm(
             shards.items(), "Writing", unit="file", delay=2, disable=not place
@@ -87,6 +96,22 @@ def save(
         log.warning("%s has the text model only: k3jax keeps no vision tensors.", folder)
 
 
+def _round_keeping_changes(model: Model, lora_targets: Sequence[str]) -> Model:
+    """Rounds to bfloat16 what tuning has changed: the adapted matrices, or else everything."""
+    leaves = named_leaves(model)
+    names = [
+        k for k, place in places_of(model).items() if not place.names.flat[0].endswith(FLOAT32)
+    ]
+    if lora_targets:
+        names = [
+            f"stack.{kind}.body.{name}"
+            for kind in model.config.layers_of
+            for name in lora.targeted(lora_targets, kind, getattr(model.stack, kind).body)
+        ]
+    wide = {name: leaves[name] for name in names if leaves[name].dtype == jnp.float32}
+    return with_leaves(model, jax.jit(lambda x: jax.tree.map(lora.round_stochastically, x))(wide))
+
+
 def check_tokenizer(tokenizer: Any, config: ModelConfig) -> None:
     require(isinstance(tokenizer, tokenizers.Tokenizer), "tokenizer must come from load_tokenizer.")
     require(
@@ -96,12 +121,24 @@ def check_tokenizer(tokenizer: Any, config: ModelConfig) -> None:
     )
 
 
-def _small_files(model: Model, tokenizer: tokenizers.Tokenizer | None) -> dict[str, bytes]:
-    files = {name: data for name, data in model.origin.files.items() if name != LAYOUT}
-    if tokenizer is None:
+def _small_files(
+    model: Model, tokenizer: tokenizers.Tokenizer | None, thinking: bool
+) -> dict[str, bytes]:
+    files = {k: v for k, v in model.origin.files.items() if k not in (LAYOUT, TRAINING)}
+    # Where there is a generation config, transformers stops only at the ids in it.
+    if (name := hf_config.GENERATION_FILE) in files:
+        before = parse_json(files[name], name)
+        if (after := hf_config.with_stop_ids(before, model.config.stop_ids)) != before:
+            files[name] = json_bytes(after)
+    if tokenizer is not None:
+        check_tokenizer(tokenizer, model.config)
+        files.pop("special_tokens_map.json", None)  # It names the old tokenizer's.
+    elif tokenizers.RANKS_FILE in files:
+        tokenizer = tokenizers.parse_tokenizer(files, f"the model's {tokenizers.RANKS_FILE}")
+    else:
         return files
-    check_tokenizer(tokenizer, model.config)
-    return {k: v for k, v in files.items() if k not in tokenizers.FILES} | tokenizer.to_files()
+    others = {k: v for k, v in files.items() if k not in tokenizers.FILES}
+    return others | transformers_files(tokenizer, thinking, others)
 
 
 def _bytes(group: TensorGroup) -> int:

@@ -1,22 +1,26 @@
 """Reads and writes a Hugging Face config.json, of Kimi K3 or Kimi Linear."""
 
 import copy
+import dataclasses
 from pathlib import Path
 from typing import Any
 
+from k3jax.checkpoints.hf_options import (
+    FIXED,
+    MXFP4,
+    MXFP4_WEIGHTS,
+    check_options,
+    check_other_keys,
+    given,
+)
 from k3jax.errors import UserError, require
 from k3jax.files import read_json
 from k3jax.model.config import ModelConfig
 from k3jax.settings import from_dict
 from pallas_kernels.experts.mxfp4 import GROUP
 
-# Options that neither released model uses, with the only value that is supported.
-_FIXED = {
-    "mla_use_nope": True,
-    "moe_router_activation_func": "sigmoid",
-    "tie_word_embeddings": False,
-    "num_nextn_predict_layers": 0,
-}
+GENERATION_FILE = "generation_config.json"
+CHAT_DEFAULTS = "default_chat_template_kwargs"  # Ours, named after the option of vLLM's server.
 _NEEDED = object()
 _LINEAR = "linear_attn_config."
 # Each of our fields, with its key and what that means when it is absent.
@@ -53,31 +57,59 @@ _KEYS: dict[str, tuple[str, Any]] = {
     "routed_scale": ("routed_scaling_factor", 1.0),
     "pad_id": ("pad_token_id", None),
 }
-_MXFP4 = "mxfp4-pack-quantized"
+# What else is read.
+_OTHER_KEYS = (
+    *("model_type", "text_config", "eos_token_id", "dtype", "torch_dtype", CHAT_DEFAULTS),
+    *("num_hidden_layers", _LINEAR[:-1], f"{_LINEAR}kda_layers", f"{_LINEAR}full_attn_layers"),
+)
+# The switches that K3 added to Kimi Linear.
+_K3_FIELDS = (
+    *("residual_block", "decay_lower_bound", "kda_full_rank_gate", "mla_gate"),
+    *("expert_width", "expert_norm"),
+)
+_CONTEXT_KEYS = ("max_position_embeddings", "model_max_length")  # K3's, and Kimi Linear's.
+_RELEASED_CONTEXT = 2**20
 
 
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     outer = read_json(path)
     try:
-        return _translate(outer)
+        config = _translate(outer)
+        used = [*(key for key, _ in _KEYS.values()), *_OTHER_KEYS]
+        check_other_keys(_flattened(outer), used, config)
+        says_thinking(outer)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    if not (folder / GENERATION_FILE).is_file():
+        return config
+    # Chat models often name the end of a turn only there.
+    stop_ids = _stop_ids(read_json(folder / GENERATION_FILE))
+    require(
+        all(isinstance(each, int) for each in stop_ids),
+        f"{folder / GENERATION_FILE}: eos_token_id must be an id or a list of ids.",
+    )
+    return dataclasses.replace(config, stop_ids=tuple(dict.fromkeys([*config.stop_ids, *stop_ids])))
+
+
+def says_thinking(outer: dict[str, Any]) -> bool:
+    """False if the model was trained to answer in instruct mode."""
+    defaults = given(outer.get(CHAT_DEFAULTS) or {})
+    thinking = defaults.pop("thinking", True)
+    require(
+        isinstance(thinking, bool) and not defaults,
+        f"{CHAT_DEFAULTS} may hold only thinking, as true or false.",
+    )
+    return thinking
 
 
 def says_mxfp4(folder: Path) -> bool:
     return "quantization_config" in _flattened(read_json(folder / "config.json"))
 
 
-def _given(section: Any) -> dict[str, Any]:
-    """A null counts as absent."""
-    require(isinstance(section, dict), f"expected a JSON object but found {section!r}.")
-    return {key: value for key, value in section.items() if value is not None}
-
-
 def _flattened(outer: dict[str, Any]) -> dict[str, Any]:
-    text = _given(outer) | _given(outer.get("text_config") or {})
-    return text | {_LINEAR + k: v for k, v in _given(text.get(_LINEAR[:-1], {})).items()}
+    text = given(outer) | given(outer.get("text_config") or {})
+    return text | {_LINEAR + k: v for k, v in given(text.get(_LINEAR[:-1], {})).items()}
 
 
 def _translate(outer: dict[str, Any]) -> ModelConfig:
@@ -91,9 +123,9 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
         text["model_type"] in ("kimi_k3", "kimi_linear"),
         f"text_config.model_type is {text['model_type']!r}, but k3jax reads only kimi_linear.",
     )
-    _check_options(text)
-    stop = text.get("eos_token_id", [])
-    fields = {"stop_ids": stop if isinstance(stop, list) else [stop], "dtype": "bfloat16"}
+    check_options(text)
+    is_wide = text.get("dtype", text.get("torch_dtype")) == "float32"
+    fields = {"stop_ids": _stop_ids(text), "dtype": "float32" if is_wide else "bfloat16"}
     for field, (key, default) in _KEYS.items():
         if key in text or default is not _NEEDED:
             fields[field] = text.get(key, default)
@@ -102,33 +134,16 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
     return from_dict(ModelConfig, fields | {"layers": _layers(text)}, "model.")
 
 
-def _check_options(text: dict[str, Any]) -> None:
-    require("mla_use_nope" in text, "mla_use_nope is missing.")
-    for key, value in _FIXED.items():
-        require(text.get(key, value) == value, f"{key} must be {value}, not {text.get(key)}.")
-    groups, chosen = text.get("num_expert_group", 1), text.get("topk_group", 1)
-    require(
-        isinstance(groups, int) and isinstance(chosen, int) and groups <= chosen,
-        "group-limited routing (num_expert_group above topk_group) is not supported.",
-    )
-    heads = text.get("num_attention_heads")
-    require(
-        heads is None or text.get("num_key_value_heads", heads) == heads,
-        "num_key_value_heads must equal num_attention_heads.",
-    )
-    if quantization := _given(text.get("quantization_config", {})):
-        method = quantization.get("format", quantization.get("quant_method"))
-        require(
-            method == _MXFP4,
-            f"quantization_config has {method!r}, but k3jax reads only plain weights and {_MXFP4}.",
-        )
-        for group in map(_given, _given(quantization.get("config_groups", {})).values()):
-            size = _given(group.get("weights", {})).get("group_size", GROUP)
-            require(size == GROUP, f"quantization_config has groups of {size}, not of {GROUP}.")
-            require(
-                not group.keys() & {"input_activations", "output_activations"},
-                "quantization_config has quantised activations, which are not supported.",
-            )
+def _stop_ids(section: dict[str, Any]) -> list[Any]:
+    stop = given(section).get("eos_token_id", [])
+    return stop if isinstance(stop, list) else [stop]
+
+
+def with_stop_ids(section: dict[str, Any], stop_ids: tuple[int, ...]) -> dict[str, Any]:
+    """Takes a config or a generation config."""
+    if tuple(_stop_ids(section)) == stop_ids:
+        return section
+    return section | {"eos_token_id": stop_ids[0] if len(stop_ids) == 1 else list(stop_ids) or None}
 
 
 def _layers(text: dict[str, Any]) -> str:
@@ -145,8 +160,17 @@ def _layers(text: dict[str, Any]) -> str:
     return "".join("K" if number in kda else "M" for number in numbers)
 
 
-def describe(config: ModelConfig, original: dict[str, Any] | None, dtype: str) -> dict[str, Any]:
-    """A config.json for `config`. Whatever `original` says that still holds is kept as it is."""
+def describe(
+    config: ModelConfig,
+    original: dict[str, Any] | None,
+    dtype: str,
+    context: int | None = None,
+    thinking: bool = True,
+) -> dict[str, Any]:
+    """A config.json for `config`. Whatever `original` says that still holds is kept as it is.
+
+    `context` is the longest sequence that the model was trained on here, if it was.
+    """
     outer = copy.deepcopy(original) if original else _from_scratch(config)
     sections = [outer, *filter(None, [outer.get("text_config")])]
     before = _translate(outer)
@@ -154,14 +178,38 @@ def describe(config: ModelConfig, original: dict[str, Any] | None, dtype: str) -
         if before.pad_id != config.pad_id:
             section["pad_token_id"] = config.pad_id
         if before.stop_ids != config.stop_ids:
-            stop = list(config.stop_ids)
-            section["eos_token_id"] = stop[0] if len(stop) == 1 else stop or None
+            section.update(with_stop_ids(section, config.stop_ids))
         section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
         if not config.packed_experts:
             section.pop("quantization_config", None)
     if config.packed_experts and "quantization_config" not in _flattened(outer):
         sections[-1]["quantization_config"] = _mxfp4_section()
-    return outer
+    _state_context(sections[-1], context)
+    if len(sections) == 1 and "auto_map" not in outer:  # Otherwise it has code of its own.
+        outer["architectures"] = _architectures(config)
+    outer.pop(CHAT_DEFAULTS, None)
+    return outer if thinking else outer | {CHAT_DEFAULTS: {"thinking": False}}
+
+
+def _state_context(text: dict[str, Any], trained: int | None) -> None:
+    """Nothing in the model limits it, but a server that finds none assumes a short one.
+
+    We state it under both keys, and raise it after longer training. Anyone else's stays as it is.
+    """
+    first, second = (text.get(key) for key in _CONTEXT_KEYS)
+    if first == second and isinstance(first, int | None):
+        length = max(first or 0, trained or 0) or _RELEASED_CONTEXT
+        text.update(dict.fromkeys(_CONTEXT_KEYS, length))
+
+
+def _architectures(config: ModelConfig) -> list[str]:
+    """vLLM and SGLang take the first name that they know.
+
+    SGLang has a class for each model. vLLM runs both under Kimi Linear's name, and knows no other.
+    """
+    is_k3 = config.activation == "situ" or any(getattr(config, field) for field in _K3_FIELDS)
+    k3 = ["KimiK3LinearForCausalLM"] if is_k3 else []
+    return [*k3, "KimiLinearForCausalLM"]
 
 
 def _from_scratch(config: ModelConfig) -> dict[str, Any]:
@@ -171,16 +219,16 @@ def _from_scratch(config: ModelConfig) -> dict[str, Any]:
     values = {key: getattr(config, field) for field, (key, _) in _KEYS.items()}
     linear = {k.removeprefix(_LINEAR): values.pop(k) for k in list(values) if k.startswith(_LINEAR)}
     return {
-        "architectures": ["KimiLinearForCausalLM"],
         "model_type": "kimi_linear",
         "dtype": config.dtype,
         "num_hidden_layers": len(config.layers),
         "num_key_value_heads": config.mla_heads,
         "num_expert_group": 1,
         "topk_group": 1,
+        "use_grouped_topk": True,
         "bos_token_id": None,  # Or a reader's default may lie outside the vocabulary.
         "eos_token_id": None,
-        **_FIXED,
+        **FIXED,
         **values,
         _LINEAR[:-1]: linear | {"kda_layers": numbers("K"), "full_attn_layers": numbers("M")},
     }
@@ -188,14 +236,13 @@ def _from_scratch(config: ModelConfig) -> dict[str, Any]:
 
 def _mxfp4_section() -> dict[str, Any]:
     """In the terms of the compressed-tensors library, like the release's."""
-    weights = {"num_bits": 4, "type": "float", "strategy": "group", "group_size": GROUP}
-    weights |= {"symmetric": True, "dynamic": False, "scale_dtype": "torch.uint8"}
+    weights = MXFP4_WEIGHTS | {"group_size": GROUP, "scale_dtype": "torch.uint8"}
     plain = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head"]
     plain += ["routed_expert_", "_res_proj", "vision_tower", "mm_projector"]
     return {
         "quant_method": "compressed-tensors",
-        "format": _MXFP4,
+        "format": MXFP4,
         "quantization_status": "compressed",
-        "config_groups": {"group_0": {"format": _MXFP4, "targets": ["Linear"], "weights": weights}},
+        "config_groups": {"group_0": {"format": MXFP4, "targets": ["Linear"], "weights": weights}},
         "ignore": [f"re:.*{pattern}.*" for pattern in plain],
     }

@@ -2,15 +2,22 @@
 
 import fnmatch
 import json
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from k3jax import hub
+from k3jax.checkpoints.hf_config import GENERATION_FILE, says_thinking
 from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.files import json_bytes, parse_json
 from k3jax.model.origin import Origin
 
-LAYOUT = "layout.json"  # Ours, and never exported.
+log = logging.getLogger(__name__)
+
+LAYOUT, TRAINING = "layout.json", "training.json"  # Ours, and never exported.
+# In a generation config, these leave the choice of tokens alone.
+_NOT_SAMPLING = ("_from_model_config", "transformers_version", "max_length", "use_cache")
 
 
 class Layout(NamedTuple):
@@ -29,8 +36,39 @@ def layout_of(origin: Origin) -> Layout:
     return Layout(**json.loads(origin.files.get(LAYOUT, b"{}")))
 
 
+class Training(NamedTuple):
+    """What an export must say of how the model was trained."""
+
+    context: int | None = None  # The longest sequence, over all the runs that it went through.
+    thinking: bool = True  # False for instruct mode.
+    lora_targets: Sequence[str] = ()  # Of the last run, if it trained adapters.
+    is_tuned: bool = False  # Whether that run began from a trained model.
+
+
+def training_of(origin: Origin) -> Training:
+    if TRAINING in origin.files:
+        return Training(**json.loads(origin.files[TRAINING]))
+    return Training(thinking=says_thinking(json.loads(origin.files.get("config.json", b"{}"))))
+
+
+def run_thinks(manifest: dict[str, Any]) -> bool:
+    """Takes a run's run.json."""
+    data, rl = manifest["config"]["data"], manifest["config"].get("rl", {})
+    never_thinks_in_rl = rl.get("tasks") and set(rl["efforts"]) == {"none"}
+    return data.get("thinking", True) and manifest.get("thinking", True) and not never_thinks_in_rl
+
+
+def after_run(origin: Origin, manifest: dict[str, Any]) -> Origin:
+    """The origin of the model that a run, given by its run.json, made of one with `origin`."""
+    context = max(training_of(origin).context or 0, manifest["config"]["data"]["sequence_length"])
+    model, is_tuned = manifest.get("model", {}), bool(manifest["config"].get("init_from"))
+    targets = model["lora_targets"] if model.get("lora_rank") else ()
+    training = Training(context, run_thinks(manifest), targets, is_tuned)
+    return Origin(origin.files | {TRAINING: json_bytes(training._asdict())})
+
+
 def read_companions(folder: Path) -> dict[str, bytes]:
-    patterns = (*hub.COMPANIONS, LAYOUT)
+    patterns = (*hub.COMPANIONS, LAYOUT, TRAINING)
     paths = (x for x in folder.iterdir() if any(fnmatch.fnmatch(x.name, y) for y in patterns))
     return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
@@ -43,6 +81,22 @@ def read_origin(tensors: Tensors) -> Origin:
         tuple(end for end, tensor in examples.items() if tensor and tensor.dtype == "BF16"),
     )
     files = read_companions(tensors.files.folder) | {LAYOUT: json_bytes(layout._asdict())}
+    files.pop(TRAINING, None)  # In a Hugging Face folder, it is someone else's.
+    if GENERATION_FILE in files:
+        _mention_sampling(parse_json(files[GENERATION_FILE], GENERATION_FILE))
     # However it was spelt, the same config gives an equal origin, and so the same pytree.
     config = parse_json(files["config.json"], "config.json")
     return Origin(files | {"config.json": json_bytes(config)})
+
+
+def _mention_sampling(generation: dict[str, Any]) -> None:
+    if suggested := [
+        f"{key}={value}"
+        for key, value in generation.items()
+        if value is not None and key not in _NOT_SAMPLING and not key.endswith("_token_id")
+    ]:
+        log.warning(
+            "%s suggests %s, but k3jax samples only as each request says.",
+            GENERATION_FILE,
+            ", ".join(suggested),
+        )

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import functools
-import logging
 import re
 
 import numpy as np
@@ -12,9 +11,8 @@ from k3jax.checkpoints.shard_files import DTYPES, Files, Stored, read_header, re
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import read_json
 
-log = logging.getLogger(__name__)
-
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+ADAPTER = "adapter_config.json"
 TEXT_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 CODES, SCALES = "_packed", "_scale"  # After `.weight`, the two tensors of an MXFP4 matrix.
@@ -24,12 +22,21 @@ _MISNAMED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 def _read_index(files: Files) -> dict[str, str]:
     """The file of each tensor. Empty if one file has them all."""
-    if not (files.folder / INDEX).is_file():
+    require(
+        not files.has(ADAPTER),
+        f"{files.name} holds a PEFT adapter ({ADAPTER}), which k3jax would not apply; merge it "
+        "with peft's merge_and_unload, or give the base model alone.",
+    )
+    if not files.has(INDEX):
         require(files.size(SINGLE) is not None, f"{files.name} has neither {SINGLE} nor {INDEX}.")
         return {}
     places = read_json(files.folder / INDEX).get("weight_map")
     if not (places and isinstance(places, dict) and {str} == set(map(type, places.values()))):
         raise UserError(f"{files.name}/{INDEX} has no weight_map; download it again.")
+    require(
+        SINGLE in places.values() or not files.has(SINGLE),
+        f"{files.name} holds two models: {SINGLE}, and the files that {INDEX} lists; remove one.",
+    )
     return places
 
 
@@ -39,7 +46,7 @@ class Tensors:
     def __init__(self, files: Files):
         self.files, self.prefix = files, ""
         self.sizes: dict[str, int] = {}
-        self._stored: dict[str, Stored] = {}
+        self.stored: dict[str, Stored] = {}
         index = _read_index(files)
         vision = {name for name in index if name.startswith(VISION_PREFIXES)}
         needed = sorted({file for name, file in index.items() if name not in vision}) or [SINGLE]
@@ -52,36 +59,35 @@ class Tensors:
                         vision.add(key)
                     else:
                         self._add(key, tensor)
-        if vision:
-            log.warning("Skipped %d vision tensors: k3jax runs the text model only.", len(vision))
+        self.vision_count = len(vision)
 
     def _add(self, key: str, tensor: Stored) -> None:
         name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
         if key.startswith(TEXT_PREFIX):
             self.prefix = TEXT_PREFIX
-        if self._stored.setdefault(name, tensor) is not tensor:
+        if self.stored.setdefault(name, tensor) is not tensor:
             raise UserError(f"{self.files.name} holds the tensor {name} twice.")
 
     @property
     def has_packed_experts(self) -> bool:
         """Whether all are. The tensors decide: the release's config also covers some plain ones."""
-        experts = [name for name in self._stored if ".experts." in name]
+        experts = [name for name in self.stored if ".experts." in name]
         return bool(experts) and all(name.endswith((CODES, SCALES)) for name in experts)
 
     def find(self, ending: str) -> Stored | None:
-        return next((x for name, x in self._stored.items() if name.endswith(ending)), None)
+        return next((x for name, x in self.stored.items() if name.endswith(ending)), None)
 
     def _parts(self, name: str) -> list[Stored]:
-        return [self._stored[part] for part in self._part_names(name)]
+        return [self.stored[part] for part in self._part_names(name)]
 
     def _part_names(self, name: str) -> list[str]:
         codes, scales = name + CODES, name + SCALES
-        return [codes, scales] if codes in self._stored or scales in self._stored else [name]
+        return [codes, scales] if codes in self.stored or scales in self.stored else [name]
 
     def check_names(self, names: list[str]) -> None:
         """Fails unless the checkpoint holds exactly these."""
         wanted = {part for name in names for part in self._part_names(name)}
-        missing, unused = sorted(wanted - set(self._stored)), sorted(set(self._stored) - wanted)
+        missing, unused = sorted(wanted - set(self.stored)), sorted(set(self.stored) - wanted)
         problems = [f"lacks {name_some(missing)}"] if missing else []
         problems += [f"has no use for {name_some(unused)}"] if unused else []
         require(

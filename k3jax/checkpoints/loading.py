@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from k3jax import hub
 from k3jax.checkpoints import hf_reading
 from k3jax.checkpoints.conversion import convert
-from k3jax.checkpoints.hf_config import read_config, says_mxfp4
-from k3jax.checkpoints.hf_origin import read_origin
+from k3jax.checkpoints.hf_config import read_config, says_mxfp4, says_thinking
+from k3jax.checkpoints.hf_identity import content_id
+from k3jax.checkpoints.hf_origin import read_origin, run_thinks
 from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError, require
-from k3jax.files import is_remote
+from k3jax.files import is_remote, read_json
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
@@ -62,6 +63,22 @@ class Checkpoint:
             return self.config.packed_experts
         return says_mxfp4(self._folder) if by_config else self._open().has_packed_experts
 
+    def identity(self) -> str:
+        """Stands for its contents, wherever it lies. It reads little."""
+        return self._run.identity() if self._is_run else content_id(self._source)
+
+    def thinks(self) -> bool:
+        """False for a model that was trained in instruct mode."""
+        if self._is_run:
+            return run_thinks(self._run.read())
+        return says_thinking(read_json(self._folder / "config.json"))
+
+    def holdout_for(self, digest: str | None) -> str | None:
+        """Where a run held out from, if it trained on the tokens with this digest."""
+        manifest = self._run.read() if self._is_run else {}
+        is_same = digest and manifest.get("data", {}).get("train") == digest
+        return manifest["config"]["data"].get("holdout_from") if is_same else None
+
     def origin(self) -> Origin:
         return self._run.read_origin() if self._is_run else read_origin(self._open())
 
@@ -85,23 +102,27 @@ def dtype_name(dtype: Any) -> str:
 
 
 def load(
-    source: Source, dtype: Any = jnp.bfloat16, *, kernels: str = "auto", packed: bool | None = None
+    source: Source, dtype: Any = None, *, kernels: str = "auto", packed: bool | None = None
 ) -> Model:
     """Loads a model onto the current mesh. A LoRA run's adapters are merged in.
 
     Args:
         source: A run folder or a Hugging Face folder, local or in gs://, or a hub id.
-        dtype: bfloat16 or float32, for the activations and the large weights.
-        kernels: "auto" picks by device; "xla" uses no Pallas kernel; "interpret" runs the TPU
-            kernels in the interpreter.
+        dtype: bfloat16 or float32, for the activations and the large weights. By default a run
+            has the one that it was trained in, and any other model bfloat16, unless its config
+            says float32.
+        kernels: "auto" picks by device; "xla" uses no Pallas kernel; "interpret" and
+            "interpret_gpu" run the TPU's and the GPU's kernels in the interpreter.
         packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
             default they are if they were stored or trained so.
 
     Raises:
         ValueError: There is no such model, or a tensor is missing, unused or misshapen.
     """
-    execution: dict[str, Any] = {"dtype": dtype_name(dtype), "kernels": kernels}
+    dtype = None if dtype is None else dtype_name(dtype)
     checkpoint = Checkpoint(source)
+    dtype = dtype or checkpoint.config.dtype
+    execution: dict[str, Any] = {"dtype": dtype, "kernels": kernels}
     config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="sublayer", **execution)
     packed = config.quantize_experts or checkpoint.is_packed() if packed is None else packed
     # Quantised training used its experts as they are once packed, so even plain ones go that way.

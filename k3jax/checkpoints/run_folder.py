@@ -1,17 +1,30 @@
 """A run folder: everything needed to resume a run or to load its model. See docs/formats.md."""
 
 import contextlib
-import fcntl
+import hashlib
+import logging
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from k3jax.checkpoints import orbax_io
-from k3jax.checkpoints.hf_origin import read_companions
+from k3jax.checkpoints.hf_origin import after_run, read_companions
 from k3jax.errors import UserError, require
-from k3jax.files import as_path, check_version, is_remote, json_bytes, read_json, write_atomically
+from k3jax.files import (
+    LOCK,
+    as_path,
+    check_version,
+    is_remote,
+    is_there,
+    json_bytes,
+    read_json,
+    readable,
+    write_atomically,
+)
+from k3jax.locks import locked
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.origin import Origin
@@ -20,7 +33,20 @@ from k3jax.model.weights import trained_leaves
 from k3jax.settings import from_dict
 from k3jax.text import tokenizer as tokenizers
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 2
+
+
+def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 always held out the end of the data, and had no key that said so."""
+    if manifest["format_version"] == 1 and "config" in manifest:
+        for data in (
+            manifest["config"]["data"],
+            *(x["config"] for x in manifest.get("stages", [])),
+        ):
+            data["holdout_from"] = "end"
+    return manifest | {"format_version": FORMAT_VERSION}
 
 
 def split_frozen(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -40,8 +66,11 @@ class RunFolder:
         self.tokens = self.path / "tokens"
         self.origin = self.path / "origin"
         self.frozen = self.path / "frozen"
+        self.tasks = self.path / "tasks.json"
+        self.compiled = self.path / "compiled"
         self.warm_up, self.typical = self.path / "warm_up", self.path / "typical.json"
         self._keep_logs_in(self.path)
+        self._check_lock: Callable[[], None] = lambda: None
 
     def _keep_logs_in(self, folder: Path) -> None:
         self._logs = folder
@@ -50,17 +79,13 @@ class RunFolder:
         self.groups, self.tensorboard = folder / "groups.jsonl", folder / "tensorboard"
 
     def exists(self) -> bool:
-        try:
-            return self.manifest.is_file()
-        except Exception as error:  # A bucket's client has no common error type.
-            raise UserError(
-                f"{self.path} cannot be read ({error}); check its name and your permissions."
-            ) from error
+        with readable(self.path):
+            return is_there(self.manifest)
 
     def read(self) -> dict[str, Any]:
         manifest = read_json(self.manifest)
         check_version(manifest, FORMAT_VERSION, self.manifest)
-        return manifest
+        return _upgraded(manifest)
 
     def write(self, **contents: Any) -> None:
         write_atomically(self.manifest, json_bytes({"format_version": FORMAT_VERSION, **contents}))
@@ -79,6 +104,12 @@ class RunFolder:
         self._trained_step()
         return from_dict(ModelConfig, manifest["model"], "model.")
 
+    def identity(self) -> str:
+        """Stands for the model in its latest checkpoint, wherever the folder lies."""
+        parts = [orbax_io.identity(self.checkpoints, self._trained_step())]
+        parts += [orbax_io.identity(self.frozen, x) for x in orbax_io.whole_steps(self.frozen)]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
     def read_model(self, target: Model) -> Model:
         return self.restore(self._trained_step(), target)["model"]
 
@@ -93,12 +124,13 @@ class RunFolder:
     def write_frozen(self, model: Model) -> None:
         """Weights that never change are stored once, not in every checkpoint."""
         if frozen := split_frozen(model)[1]:
-            with orbax_io.Saver(self.frozen, keep=1) as saver:
+            with orbax_io.Saver(self.frozen, 1, frozen) as saver:
                 saver.save(0, {"model": frozen}, overwrite=True)  # An earlier attempt may have.
 
     def read_origin(self) -> Origin:
-        folders = (folder for folder in (self.origin, self.tokenizer) if folder.is_dir())
-        return Origin({k: v for folder in folders for k, v in read_companions(folder).items()})
+        folders = (folder for folder in (self.origin, self.tokenizer) if is_there(folder))
+        files = {k: v for folder in folders for k, v in read_companions(folder).items()}
+        return after_run(Origin(files), self.read())
 
     def write_origin(self, origin: Origin, tokenizer: tokenizers.Tokenizer) -> None:
         """Replaces whatever an attempt that never reached a checkpoint has left."""
@@ -110,49 +142,56 @@ class RunFolder:
                 folder.mkdir(exist_ok=True)
                 write_atomically(folder / name, contents)
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        """Makes this process the folder's writer. On a disk, a second one is refused."""
-        return self._in_bucket() if is_remote(self.path) else self._on_disk()
-
-    def publish_logs(self) -> None:
-        """Copies the logs that have grown to the bucket, if the run is in one."""
-        for file in self._logs.rglob("*") if self._logs is not self.path else ():
-            if file.is_file() and self._published.get(file) != file.stat().st_mtime_ns:
-                changed = file.stat().st_mtime_ns
-                write_atomically(self.path / file.relative_to(self._logs), file.read_bytes())
-                self._published[file] = changed
-
     @contextlib.contextmanager
-    def _in_bucket(self) -> Iterator[None]:
-        """A bucket's files cannot be appended to, so the logs are written here and copied there."""
-        if not self.exists():
-            self._claim()
-        with tempfile.TemporaryDirectory() as folder:
-            for file in (self.metrics, self.log, self.groups):
-                if file.exists():
-                    Path(folder, file.name).write_bytes(file.read_bytes())
-            self._keep_logs_in(Path(folder))
-            try:
-                yield
-            finally:
-                self.publish_logs()
-                self._keep_logs_in(self.path)
-
-    @contextlib.contextmanager
-    def _on_disk(self) -> Iterator[None]:
-        """The lock dies with the process."""
+    def locked(self) -> Iterator[None]:
+        """Makes this process the folder's one writer. A second is refused."""
         require(not self.path.is_file(), f"{self.path} is a file; the workdir must be a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(
-                    f"Another trainer is running in {self.path}; stop it, or use another workdir."
-                ) from None
+        if not is_remote(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+        busy = f"Another trainer is running in {self.path}; stop it, or use another workdir."
+        with locked(self.path / LOCK, busy) as self._check_lock:
             if not self.exists():
                 self._claim()
+            with self._local_logs() if is_remote(self.path) else contextlib.nullcontext():
+                yield
+
+    def publish_logs(self) -> bool:
+        """Copies the logs that have grown to the bucket, if the run is in one.
+
+        No log is worth ending a run for, so a failure only warns, and returns False. It does raise
+        if another trainer has taken the folder over.
+        """
+        try:
+            self._check_lock()
+            for file in self._logs.rglob("*") if self._logs is not self.path else ():
+                if file.is_file() and self._published.get(file) != file.stat().st_mtime_ns:
+                    changed = file.stat().st_mtime_ns
+                    write_atomically(self.path / file.relative_to(self._logs), file.read_bytes())
+                    self._published[file] = changed
+        except OSError as error:
+            log.warning("The logs could not be copied to %s for now: %s", self.path, error)
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _local_logs(self) -> Iterator[None]:
+        """A bucket's files cannot be appended to, so the logs are written here and copied there."""
+        stored = (file for file in (self.metrics, self.log, self.groups) if is_there(file))
+        so_far = {file.name: file.read_bytes() for file in stored}
+        folder = Path(tempfile.mkdtemp(prefix="k3jax-logs-"))
+        for name, contents in so_far.items():
+            (folder / name).write_bytes(contents)
+        self._keep_logs_in(folder)
+        try:
             yield
+        finally:
+            try:
+                if self.publish_logs() or self.publish_logs():
+                    shutil.rmtree(folder)
+                else:
+                    log.warning("The latest logs are kept in %s.", folder)
+            finally:
+                self._keep_logs_in(self.path)
 
     def _claim(self) -> None:
         ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)

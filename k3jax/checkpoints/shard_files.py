@@ -40,40 +40,45 @@ class Files:
     """A model's files: on a disk, in gs:// or on the hub. The small ones are in `folder`."""
 
     def __init__(self, source: str | os.PathLike[str]):
+        import fsspec  # Only now, since it is slow to import.
+
         self.name, self.folder = str(source), hub.small_files(source)
+        self._system = fsspec.filesystem("gs" if is_remote(self.folder) else "file")
         self.is_local = not hub.is_id(source) and not is_remote(source)
         self._repository = hub.Repository(self.name) if hub.is_id(source) else None
 
+    def has(self, file: str) -> bool:
+        """Unlike `size`, it asks the hub nothing."""
+        return file in self._repository.files if self._repository else self.size(file) is not None
+
     def size(self, file: str) -> int | None:
         """None if there is no such file."""
-        path = self.folder / file
-        if not path.is_file():
-            return self._repository.size(file) if self._repository else None
-        return path.stat().length if is_remote(path) else path.stat().st_size  # type: ignore[attr-defined]
+        with self._explained(file):
+            try:
+                return self._system.size(str(self.folder / file))
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+        return self._repository.size(file) if self._repository else None
 
     def read(self, file: str, start: int, stop: int) -> bytes:
-        path = self.folder / file
-        if is_remote(path):
-            return _read_object(str(path), start, stop)
-        if self._repository and not path.is_file():
+        if self._repository and not (self.folder / file).is_file():
             return self._repository.read(file, start, stop)
-        with path.open("rb") as opened:
-            opened.seek(start)
-            return opened.read(stop - start)
+        with self._explained(file):
+            return self._system.cat_file(str(self.folder / file), start, stop)
 
     def download(self, sizes: dict[str, int]) -> None:
         """Brings a hub model's files into its cache, from where they are then read."""
         if self._repository:
             self._repository.download(sizes)
 
-
-def _read_object(url: str, start: int, stop: int) -> bytes:
-    import fsspec
-
-    try:
-        return fsspec.filesystem("gs").cat_file(url, start, stop)
-    except Exception as error:  # A bucket's client has no common error type.
-        raise UserError(f"{url} cannot be read ({error}); check the network and retry.") from error
+    @contextlib.contextmanager
+    def _explained(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # A bucket's client has no common error type.
+            raise UserError(
+                f"{self.folder / file} cannot be read ({error}); check that you can reach it."
+            ) from error
 
 
 def read_header(files: Files, file: str) -> tuple[dict[str, Stored], int]:

@@ -1,19 +1,25 @@
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file
 
 import k3jax
 from k3jax.checkpoints import export, mxfp4
-from k3jax.checkpoints.hf_config import describe, read_config
+from k3jax.checkpoints.hf_config import describe, read_config, says_thinking
+from k3jax.checkpoints.hf_origin import after_run, training_of
 from k3jax.cli.main import main
+from k3jax.cli.models import thinks_by_default
 from k3jax.errors import UserError
+from k3jax.files import json_bytes
+from k3jax.model.origin import Origin
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
 from k3jax.training.presets import freeze
@@ -99,7 +105,11 @@ def test_a_written_config_has_the_releases_values(preset, tmp_path, outside_data
     written = describe(config, None, "bfloat16")
     (tmp_path / "config.json").write_text(json.dumps(written))
     assert read_config(tmp_path) == config
-    [folder] = (outside_data / "golden" / "released").glob(f"*{preset.replace('_', '-')}*/")
+    names = {"k3": ["KimiK3LinearForCausalLM"], "kimi_linear": []}[preset]
+    assert written.pop("architectures") == [*names, "KimiLinearForCausalLM"]
+    assert written["max_position_embeddings"] == written["model_max_length"] == 1_048_576
+    name = {"k3": "kimi-k3", "kimi_linear": "kimi-linear-48b-a3b"}[preset]
+    folder = outside_data / "golden" / "released" / name
     released = config_in(folder).get("text_config", config_in(folder))
     for key in written.keys() & released.keys() - {"bos_token_id", "linear_attn_config"}:
         assert written[key] == released[key], key
@@ -123,10 +133,54 @@ def test_the_tokenizer_and_the_other_files_go_along_unrun(tmp_path):
     (first / "modeling_kimi.py").write_text("raise SystemExit")
     (first / "notes.txt").write_text("Not the model's.")
     k3jax.save(jax.jit(lambda model: model)(k3jax.load(first)), second)
-    assert k3jax.load_tokenizer(second).to_files() == tokenizer.to_files()
+    again = k3jax.load_tokenizer(second)
+    assert (again.fingerprint, again.chat_template) == (tokenizer.fingerprint, "Hi")
+    assert again.config["bos_token"] == "[BOS]"
+    assert all(x.read_bytes() == (first / x.name).read_bytes() for x in second.iterdir())
     assert {x.name for x in first.iterdir()} - {x.name for x in second.iterdir()} == {"notes.txt"}
     with pytest.raises(UserError, match="512 ids, but the model only 64"):
         k3jax.save(toy_model(), tmp_path / "third", tokenizer=byte_tokenizer())
+
+
+def test_a_generation_configs_stop_ids_are_used_and_kept_true(tmp_path, caplog):
+    source = shutil.copytree(GOLDEN / "kimi-linear", tmp_path / "source")
+    generation = {"eos_token_id": 7, "temperature": 0.6, "bos_token_id": 92}
+    (source / "generation_config.json").write_text(json.dumps(generation))
+    model = k3jax.load(source)
+    assert model.config.stop_ids == (93, 7) and "suggests temperature=0.6, but" in caplog.text
+    k3jax.save(model, tmp_path / "again")
+    written = json.loads((tmp_path / "again" / "generation_config.json").read_text())
+    assert written == generation | {"eos_token_id": [93, 7]}
+
+
+def test_an_export_remembers_its_runs_mode_and_length(tmp_path):
+    shutil.unpack_archive(ROOT / "tests" / "formats" / "version-1-lora.zip", tmp_path)
+    data = json.loads((tmp_path / "run" / "run.json").read_text())["config"]["data"]
+    assert data["thinking"] is False
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "first")]) == 0
+    assert main(["export", str(tmp_path / "first"), str(tmp_path / "second")]) == 0
+    assert not thinks_by_default(str(tmp_path / "second"))
+    assert thinks_by_default(str(GOLDEN / "k3-text"))
+    assert config_in(tmp_path / "second")["max_position_embeddings"] == data["sequence_length"]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "second")
+    hi = [{"role": "user", "content": "Hi"}]
+    want = k3jax.load_tokenizer(tmp_path / "run").encode_chat(hi, thinking=False)
+    assert theirs.apply_chat_template(hi, add_generation_prompt=True)["input_ids"] == want
+
+
+def test_a_later_run_decides_the_mode_and_can_only_lengthen_the_context():
+    def described(origin, length, **rl):
+        data = {"sequence_length": length, "thinking": True}
+        origin = after_run(origin, {"config": {"data": data, "rl": rl}})
+        original = json.loads(origin.files["config.json"])
+        return describe(config, original, "bfloat16", *training_of(origin)[:2])
+
+    config = k3jax.ModelConfig(vocab_size=64)
+    instruct = Origin({"config.json": json_bytes(describe(config, None, "bfloat16", 512, False))})
+    assert not training_of(instruct).thinking
+    assert says_thinking(described(instruct, 128))
+    assert not says_thinking(described(instruct, 128, tasks=["edit"], efforts=["none"]))
+    assert [described(instruct, n)["model_max_length"] for n in (128, 1024)] == [512, 1024]
 
 
 def test_a_folder_appears_whole_or_not_at_all(tmp_path, monkeypatch):

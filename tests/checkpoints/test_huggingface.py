@@ -5,19 +5,22 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import transformers
 from safetensors.numpy import load_file, save_file
 
 import k3jax
-from k3jax.checkpoints import mxfp4
+from k3jax.checkpoints import hf_identity, mxfp4
+from k3jax.checkpoints.hf_config import read_config
+from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves
-from tests.helpers import GOLDEN, assert_trees_close, golden
+from tests.helpers import GOLDEN, assert_trees_close, config_in, golden, tensors_in
 
 NORM = "model.layers.1.block_sparse_moe.routed_expert_norm.weight"
-MXFP4_OF_16 = {
-    "format": "mxfp4-pack-quantized",
-    "config_groups": {"a": {"weights": {"group_size": 16}}},
-}
+MXFP4 = {"format": "mxfp4-pack-quantized"}
+MXFP4_OF_16 = MXFP4 | {"config_groups": {"a": {"weights": {"group_size": 16}}}}
+INT4 = {"a": {"weights": {"type": "int"}}}
+LINEAR = config_in(GOLDEN / "k3-text")["linear_attn_config"]
 
 
 @pytest.fixture
@@ -93,6 +96,17 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
         ({"hidden_act": "gelu"}, "situ or silu"),
         ({"num_hidden_layers": 10}, "each of layers 1 to 10"),
         ({"latent_moe_use_norm": False}, "no use for .*routed_expert_norm"),
+        ({"dsa_config": {"index_topk": 2048}}, "does not implement dsa_config"),
+        ({"text_config": {"sliding_window": 8, "use_qk_norm": False}}, "sliding_window, use_qk"),
+        ({"linear_attn_config": LINEAR | {"allow_neg_eigval": True}}, "config.allow_neg_eigval"),
+        ({"rope_scaling": {"type": "yarn", "mscale_all_dim": 1}}, "has the type 'yarn'"),
+        ({"topk_method": "greedy"}, "topk_method must be noaux_tc"),
+        ({"attention_bias": True}, "attention_bias is True"),
+        ({"num_experts_per_tok": 2}, "num_experts_per_tok is 2, but .* with 3"),
+        ({"layer_types": ["full_attention"] * 9}, "layer_types is"),
+        ({"quantization_config": MXFP4 | {"transform_config": {"a": 1}}}, "has transform_config"),
+        ({"quantization_config": MXFP4 | {"config_groups": INT4}}, "type=int, not float"),
+        ({"default_chat_template_kwargs": {"thinking": "no"}}, "only thinking, as true or false"),
     ],
 )
 def test_a_wrong_config_is_named(folder, changes, message):
@@ -100,6 +114,69 @@ def test_a_wrong_config_is_named(folder, changes, message):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     with pytest.raises(UserError, match=message):
         k3jax.load(folder)
+
+
+@pytest.mark.parametrize("name", ["k3-text", "kimi-linear"])
+def test_a_config_that_transformers_saved_reads_the_same(name, tmp_path):
+    config = transformers.AutoConfig.from_pretrained(GOLDEN / name)
+    config.update({"some_trainer_version": "1.0", "sliding_window": None})
+    config.to_json_file(tmp_path / "config.json", use_diff=False)
+    assert read_config(tmp_path) == read_config(GOLDEN / name)
+
+
+def test_the_released_configs_are_read_but_not_with_sparse_attention(outside_data, tmp_path):
+    released = outside_data / "golden" / "released"
+    for name, layers in {"kimi-k3": 93, "kimi-linear-48b-a3b": 27}.items():
+        assert len(read_config(released / name).layers) == layers
+    sparse = config_in(released / "kimi-k3.1-pro") | {"model_type": "kimi_k3"}
+    (tmp_path / "config.json").write_text(json.dumps(sparse))
+    with pytest.raises(UserError, match="does not implement dsa_config, so"):
+        read_config(tmp_path)
+
+
+def test_a_config_gives_its_dtype(folder):
+    assert read_config(folder).dtype == "bfloat16"
+    (folder / "config.json").write_text(json.dumps(config_in(folder) | {"dtype": "float32"}))
+    assert read_config(folder).dtype == "float32"
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [("model.safetensors", "holds two models"), ("adapter_config.json", "holds a PEFT adapter")],
+)
+def test_weights_that_would_go_unread_are_refused(file, message, tmp_path):
+    folder = shutil.copytree(GOLDEN / "kimi-linear", tmp_path / "model")
+    (folder / file).write_text("{}")
+    with pytest.raises(UserError, match=message):
+        k3jax.load(folder)
+
+
+@pytest.mark.parametrize("most_bytes", [hf_identity.SAMPLE_BYTES, 20_000])
+def test_a_folder_is_known_by_its_contents(most_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(hf_identity, "SAMPLE_BYTES", most_bytes)
+    source = GOLDEN / "kimi-linear"
+    tensors, config = tensors_in(source), config_in(source)
+
+    def identity(changes, **settings):
+        save_file(tensors | changes, tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_text(json.dumps(config | settings, sort_keys=True))
+        return hf_identity.content_id(tmp_path)
+
+    known = hf_identity.content_id(source)
+    assert identity({}) == known != identity({}, rms_norm_eps=1e-3)
+    for name in ("lm_head.weight", "model.layers.2.block_sparse_moe.experts.3.w2.weight"):
+        assert identity({name: -tensors[name]}) != known
+
+
+def test_a_large_folders_identity_reads_little(monkeypatch):
+    sizes, read = [], Files.read
+    monkeypatch.setattr(Files, "read", lambda *x: sizes.append(x[3] - x[2]) or read(*x))
+    monkeypatch.setattr(hf_identity, "SAMPLE_BYTES", 20_000)
+    monkeypatch.setattr(hf_identity, "SAMPLED_EXPERT_TENSORS", 5)
+    hf_identity.content_id(GOLDEN / "kimi-linear")
+    of_tensors = sizes[4:]  # Each of the two headers takes two reads.
+    others = [name for name in tensors_in(GOLDEN / "kimi-linear") if ".experts." not in name]
+    assert len(of_tensors) == len(others) + 5 and sum(of_tensors) <= 20_000
 
 
 def test_dense_layers_named_as_transformers_saves_them_read_the_same(folder):

@@ -5,24 +5,19 @@ import subprocess
 import sys
 import types
 
-import huggingface_hub.constants
 import jax
 import pytest
 
 import k3jax
 from benchmarks.checkpoints import write_release
 from benchmarks.loading import map_release
-from k3jax import hub
 from k3jax.checkpoints import hf_reading
 from k3jax.checkpoints.hf_names import places_of
 from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.shard_files import Files
-from k3jax.errors import UserError
 from k3jax.model.accounting import abstract_model
 from k3jax.model.trees import named_leaves, on_devices
-from k3jax.text.tokenizer import byte_tokenizer
 from k3jax.training.presets import freeze
-from tests.checkpoints.fake_hub import fake_hub
 from tests.helpers import GOLDEN, assert_trees_close
 from tests.training.bucket import bucket
 
@@ -74,46 +69,6 @@ def test_a_host_with_one_device_in_eight_reads_an_eighth_of_the_large_weights(mo
     assert sum(read) == pytest.approx(
         sum(x.size * x.dtype.itemsize for x in large.values()) / 8, 0.02
     )
-
-
-@pytest.fixture
-def served(tmp_path, monkeypatch):
-    with fake_hub(PACKED) as server:
-        server.files |= byte_tokenizer().to_files() | {"modeling_kimi_k3.py": b"raise SystemExit"}
-        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.chdir(tmp_path)
-        hub._snapshot.cache_clear()
-        yield server
-        hub._snapshot.cache_clear()
-
-
-def test_a_hub_model_is_announced_and_downloaded_once(served, caplog):
-    assert_trees_close(k3jax.load("owner/model"), k3jax.load(PACKED), 0)
-    assert "Downloading 1.4 MB of owner/model, in 2 file(s)." in caplog.text
-    assert "expected.safetensors" not in dict(served.sent)
-    served.sent.clear(), caplog.clear(), hub._snapshot.cache_clear()
-    k3jax.load("hf://owner/model@main")
-    assert k3jax.load_tokenizer("owner/model").vocab_size == 512
-    assert not served.sent and "Downloading" not in caplog.text
-
-
-def test_a_broken_hub_model_is_refused_before_its_weights_are_fetched(served, tmp_path):
-    last = "model-00002-of-000002.safetensors"
-    served.files[last] = served.files[last][:-1]
-    with pytest.raises(UserError, match=f"owner/model/{last} is truncated"):
-        k3jax.load("owner/model")
-    del served.files[last]
-    with pytest.raises(UserError, match=f"{last} is missing"):
-        k3jax.load("owner/model")
-    assert sum(size for name, size in served.sent if name.endswith(".safetensors")) < 100_000
-    with pytest.raises(UserError, match="no folder owner/other, and the hub gave no such model"):
-        k3jax.load("owner/other")
-    (tmp_path / "owner").mkdir()  # Now it reads as a mistyped path, and the hub is not asked.
-    with pytest.raises(UserError, match="There is no folder owner/model; give"):
-        k3jax.load("owner/model")
 
 
 @pytest.mark.slow

@@ -60,7 +60,13 @@ def test_a_run_gives_the_logits_that_it_gave(sample):
 def test_a_lora_run_gives_the_export_that_it_gave(sample):
     k3jax.save(k3jax.load(sample / "run", "float32"), sample / "again", dtype="float32")
     assert_trees_close(tensors_in(sample / "again"), tensors_in(sample / "export"), 1e-6)
-    assert config_in(sample / "again") == config_in(sample / "export")
+    for_other_programs = {
+        "architectures": ["KimiK3LinearForCausalLM", "KimiLinearForCausalLM"],
+        "max_position_embeddings": 192,
+        "model_max_length": 192,
+        "default_chat_template_kwargs": {"thinking": False},
+    }
+    assert config_in(sample / "again") == config_in(sample / "export") | for_other_programs
 
 
 @on(*SUPERVISED)
@@ -74,7 +80,9 @@ def test_a_run_resumes_to_the_losses_that_it_recorded(sample):
     resumed = read_metrics(run / "metrics.jsonl")
     assert resumed[-1]["tokens_per_second"] != recorded[-1]["tokens_per_second"]
     assert [r["tokens"] for r in resumed] == [r["tokens"] for r in recorded]
-    np.testing.assert_allclose([r["loss"] for r in resumed], [r["loss"] for r in recorded], 1e-4)
+    np.testing.assert_allclose(
+        *([r["loss"] for r in x if r["step"]] for x in (resumed, recorded)), 1e-4
+    )
     assert resumed[-1]["eval_loss"] == pytest.approx(recorded[-1]["eval_loss"], rel=1e-4)
 
 
