@@ -8,7 +8,7 @@ import grain
 import numpy as np
 import tensorstore as ts
 
-from k3jax.data.store import read_tokens
+from k3jax.data.store import read_spans
 
 BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
 Batch = dict[str, np.ndarray]  # Those arrays, each [B, T].
@@ -27,29 +27,49 @@ def empty_row(length: int) -> Batch:
 
 
 class Windows:
-    """The stream cut into rows of `length` tokens. Every token but the first is a target once."""
+    """The stream cut into rows of `length` tokens. Every token but the first is a target once.
 
-    def __init__(self, stream: ts.TensorStore, length: int, eos_id: int):
+    Given `spans`, [S, 2] starts and stops, only those are read, end to end. Each then begins as the
+    stream does: its first token is no target, and no token attends to the span before.
+    """
+
+    def __init__(
+        self, stream: ts.TensorStore, length: int, eos_id: int, spans: np.ndarray | None = None
+    ):
         self._stream = stream.translate_to[0]
         self.length = length
         self._eos_id = eos_id
+        self._spans = np.array([[0, stream.shape[0]]]) if spans is None else spans
+        # Where each span begins once they are joined, and where the last one ends.
+        self._offsets = np.append(0, np.cumsum(self._spans[:, 1] - self._spans[:, 0]))
 
     def __len__(self) -> int:
-        return -(-(self._stream.shape[0] - 1) // self.length)
+        return -(-(int(self._offsets[-1]) - 1) // self.length)
 
     def __getitem__(self, index: int) -> Batch:
-        start = index * self.length
-        stop = min(start + self.length + 1, self._stream.shape[0])
-        ids = read_tokens(self._stream, start, stop).astype(np.int32)
+        parts = self._parts(index * self.length, (index + 1) * self.length + 1)
+        ids = np.concatenate(parts).astype(np.int32)
+        after_gap = np.zeros(len(ids), bool)
+        after_gap[np.cumsum([len(part) for part in parts])[:-1]] = True
+        # An [EOS] is the last target of one document and the first input of the next, so the
+        # model also learns how documents begin.
+        begins_segment = (ids == self._eos_id) | after_gap
         row = {
             "tokens": ids[:-1],
             "targets": ids[1:],
-            # An [EOS] is the last target of one document and the first input of the next, so the
-            # model also learns how documents begin.
-            "segment_ids": 1 + np.cumsum(ids[:-1] == self._eos_id, dtype=np.int32),
-            "weights": np.ones(len(ids) - 1, np.float32),
+            "segment_ids": 1 + np.cumsum(begins_segment[:-1], dtype=np.int32),
+            "weights": (~after_gap[1:]).astype(np.float32),
         }
         return {name: np.pad(x, (0, self.length - len(x))) for name, x in row.items()}
+
+    def _parts(self, start: int, stop: int) -> list[np.ndarray]:
+        """What each span has of the joined tokens from `start` to `stop`."""
+        inside = np.clip(self._offsets, start, stop)
+        touched = np.flatnonzero(np.diff(inside))
+        shifts = self._spans[touched, :1] - self._offsets[touched, None]
+        return read_spans(
+            self._stream, np.stack([inside[touched], inside[touched + 1]], 1) + shifts
+        )
 
 
 def _read(row: Callable[[int, int], Batch], steps: range, rows: Sequence[int]) -> Iterator[Batch]:

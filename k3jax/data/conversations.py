@@ -1,79 +1,137 @@
-"""Reads conversations in OpenAI's JSON Lines form, and renders them for fine-tuning."""
+"""Reads conversations in OpenAI's form, and renders them for fine-tuning."""
 
-import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3jax.data.readers import is_json_lines, read_records
+from k3jax.data.kinds import kind_of
+from k3jax.data.readers import NO_TEXT
+from k3jax.data.records import Record, read_json_records
 from k3jax.data.store import TRAINED
+from k3jax.data.tally import Tally
+from k3jax.data.thinking import reasoning_of, stated_options, without_think_tags
 from k3jax.errors import UserError, require
 from k3jax.text.arguments import split_arguments
-from k3jax.text.messages import IMAGE_PARTS, Message, effort_options, function_of, is_trained
+from k3jax.text.messages import IMAGE_PARTS, Message, check_conversation, function_of, is_trained
 from k3jax.text.tokenizer import Tokenizer
 
-log = logging.getLogger(__name__)
-
-# These are fields of their own, or belong to one request and not to a whole conversation.
-_NOT_OPTIONS = ("messages", "tools", "tool_choice", "response_format", "image_prompts")
+LONGEST_CONVERSATION = 16_000_000  # Characters. Unlike a document, it is tokenized in one piece.
 _OTHER_NAMES = {"function_call": "tool_calls", "thinking": "reasoning_content"}
+_RECORD_FIELDS = {"messages", "tools", "reasoning_effort", "thinking", "chat_template_kwargs"}
+_MESSAGE_FIELDS = {  # Besides the role, the content and a name.
+    "system": {"tools"},
+    "user": set(),
+    "assistant": {"reasoning_content", "reasoning", "tool_calls", "weight"},
+    "tool": {"tool_call_id", "id", "tool"},
+}
 
 
-def holds_conversations(files: Iterable[Path], text_field: str) -> bool:
-    """Whether the first record has `messages`, and no other field that is named as its text."""
-    records = (record for path in files if is_json_lines(path) for _, record in read_records(path))
-    first = next(records, {})
-    return "messages" in first and (text_field == "messages" or text_field not in first)
+class Conversation(NamedTuple):
+    ids: np.ndarray  # Up to the last that the model writes. Those have the bit `TRAINED` set.
+    thinking: bool
+
+
+def read_conversations(
+    files: Iterable[Path],
+    tokenizer: Tokenizer,
+    thinking: bool,
+    encoding: str | None = None,
+    tally: Tally | None = None,
+) -> Iterator[Conversation]:
+    """One that does not state its mode thinks if it has reasoning, and `thinking` allows it."""
+    tally = tally or Tally()
+    for path in files:
+        is_json = kind_of(path, "messages", encoding) == "json"
+        require(is_json, f"{path} is text among conversations; train on one kind.")
+        where = None
+        for where, record in read_json_records(path, encoding, LONGEST_CONVERSATION):
+            try:
+                conversation, remarks = _render(record, tokenizer, thinking)
+            except UserError as error:
+                raise UserError(f"{where}: {error}") from None
+            for remark in remarks:
+                tally.add(remark, where)
+            yield conversation
+        if where is None:
+            tally.add(NO_TEXT, path)
 
 
 def encode_conversations(
-    files: Iterable[Path], tokenizer: Tokenizer, thinking: bool
+    files: Iterable[Path], tokenizer: Tokenizer, thinking: bool, encoding: str | None = None
 ) -> Iterator[np.ndarray]:
-    """Each one's ids, up to the last that the model writes. Those have the bit `TRAINED` set."""
-    broken, first = 0, ""
-    for path in files:
-        require(is_json_lines(path), f"{path} is text among conversations; train on one kind.")
-        for where, record in read_records(path):
-            try:
-                yield _encode(record, tokenizer, thinking)
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            calls = (call for x in record["messages"] for call in x.get("tool_calls") or ())
-            for text in (function_of(call).get("arguments") for call in calls):
-                if isinstance(text, str) and split_arguments(text) is None:
-                    broken, first = broken + 1, first or where
-    if broken:
-        log.warning("The arguments of %d call(s) are not a JSON object, from %s on.", broken, first)
+    """Just the ids of each."""
+    return (each.ids for each in read_conversations(files, tokenizer, thinking, encoding))
 
 
-def _options(record: dict[str, Any], thinking: bool) -> dict[str, Any]:
-    """As a request would give them."""
-    options: dict[str, Any] = {"thinking": thinking}
-    if (effort := record.get("reasoning_effort")) is not None:
-        options = effort_options(effort)
-    given = {key: value for key, value in record.items() if value is not None}
-    mode, extra = given.get("thinking", {}), given.get("chat_template_kwargs", {})
-    require(isinstance(mode, dict), 'thinking must be an object, like {"type": "disabled"}.')
-    require(isinstance(extra, dict), "chat_template_kwargs must be an object.")
-    if mode:
-        options["thinking"] = mode.get("type") != "disabled"
-        options |= {"thinking_effort": mode["effort"]} if mode.get("effort") else {}
-    for key in _NOT_OPTIONS:
-        require(key not in extra, f"chat_template_kwargs cannot hold {key} here; remove it.")
-    return options | extra
-
-
-def _encode(record: dict[str, Any], tokenizer: Tokenizer, thinking: bool) -> np.ndarray:
-    require("messages" in record, f"there is no field 'messages', only {list(record)}.")
-    options = _options(record, thinking)
-    ids, mask = tokenizer.encode_for_training(record["messages"], record.get("tools"), **options)
-    for message in record["messages"]:
-        _check_nothing_is_lost(message)
+def _render(record: Record, tokenizer: Tokenizer, thinking: bool) -> tuple[Conversation, list[str]]:
+    """The conversation, and sentences for the tally about what it was not taken to say."""
+    _check_record(record)
+    messages, template = record["messages"], tokenizer.chat_template
+    can_reason = template is None or "reasoning" in template
+    if can_reason:  # If not, tags in the answer are the only way for this model to think.
+        messages = list(map(without_think_tags, messages))
+    stated, has_reasoning = stated_options(record), any(map(reasoning_of, messages))
+    wants_to_think = has_reasoning or stated.get("thinking_effort") is not None
+    options: dict[str, Any] = {"thinking": thinking and wants_to_think} | stated
+    ids, mask = tokenizer.encode_for_training(messages, record.get("tools"), **options)
     require(any(mask[1:]), "there is no assistant message to learn from; mend or remove the line.")
     marked = np.array(ids, np.uint32) | np.array(mask, np.uint32) * TRAINED
-    return marked[: np.flatnonzero(mask)[-1] + 1]
+    thinks = bool(options["thinking"])
+
+    happened = {
+        "Read <think> tags as reasoning in # conversation(s)": messages != record["messages"],
+        "Rendered # conversation(s) with no reasoning in instruct mode": (
+            thinking and can_reason and not thinks and "thinking" not in stated
+        ),
+        "Left out the reasoning of # conversation(s), which their mode or template does not show": (
+            has_reasoning and not (thinks and can_reason)
+        ),
+        "Teaching empty thinking in # conversation(s) that ask to think but have no reasoning": (
+            thinks and can_reason and not has_reasoning
+        ),
+        "Left out what follows the last answer of # conversation(s)": not is_trained(messages[-1]),
+        "Left out the content of a message that declares tools, in # conversation(s)": (
+            template is None and any(x.get("tools") and x.get("content") for x in messages)
+        ),
+    }
+    remarks = [sentence for sentence, is_so in happened.items() if is_so]
+    remarks += _unused_fields(record) + _broken_calls(messages)
+    return Conversation(marked[: np.flatnonzero(mask)[-1] + 1], thinks), remarks
+
+
+def _unused_fields(record: Record) -> list[str]:
+    unused = [repr(k) for k, x in record.items() if k not in _RECORD_FIELDS and x is not None]
+    for message in record["messages"]:
+        known = {"role", "content", "name", *_MESSAGE_FIELDS[message["role"]]}
+        others = [k for k, x in message.items() if k not in known and x not in (None, "", [])]
+        unused += [f"{key!r} of {message['role']} messages" for key in others]
+    return [f"In # conversation(s), left out the field {name}" for name in dict.fromkeys(unused)]
+
+
+def _broken_calls(messages: list[Message]) -> list[str]:
+    calls = (call for message in messages for call in message.get("tool_calls") or ())
+    return [
+        "The arguments of # call(s) are not a JSON object"
+        for text in (function_of(call).get("arguments") for call in calls)
+        if isinstance(text, str) and split_arguments(text) is None
+    ]
+
+
+def _check_record(record: Record) -> None:
+    require("messages" in record, f"there is no field 'messages', only {list(record)}.")
+    messages = record["messages"]
+    check_conversation(messages, record.get("tools"))
+    require(
+        record.get("tools") or not record.get("functions"), "a record has functions; use tools."
+    )
+    require(
+        not record.get("system") or any(x["role"] == "system" for x in messages),
+        "a record has system; make it the first of messages, with the role system.",
+    )
+    for message in messages:
+        _check_nothing_is_lost(message)
 
 
 def _check_nothing_is_lost(message: Message) -> None:

@@ -1,8 +1,8 @@
 """Tokenizes raw files into a token store."""
 
 import concurrent.futures
-import hashlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,39 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from k3jax.data.conversations import encode_conversations, holds_conversations
+from k3jax.data.conversations import encode_conversations, read_conversations
+from k3jax.data.kinds import holds_conversations
+from k3jax.data.provenance import (
+    Source,
+    check_unchanged,
+    describe_source,
+    has_contents,
+    is_same_source,
+)
 from k3jax.data.readers import Piece, read_documents
-from k3jax.data.store import TRAINED, open_store, read_manifest, write_store
+from k3jax.data.store import TRAINED, digest_of, open_store, read_manifest, write_store
+from k3jax.data.tally import Tally
 from k3jax.errors import name_some, require
 from k3jax.text.bpe import train_bpe
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer, find_tokenizer, load_tokenizer
+
+log = logging.getLogger(__name__)
 
 _TASK_CHARACTERS = 200_000
 _THREADS = 16
 
 
-def make_tokenizer(choice: str, vocab_size: int, files: list[Path], text_field: str) -> Tokenizer:
+def make_tokenizer(
+    choice: str, vocab_size: int, files: list[Path], text_field: str, encoding: str | None = None
+) -> Tokenizer:
     """`choice` is "bytes", "bpe", or where to find a tokenizer."""
     if choice == "bytes":
         return byte_tokenizer()
     if choice == "bpe":
-        if holds_conversations(files, text_field):
-            return train_bpe(_rendered(files), vocab_size)
-        return train_bpe((piece.text for piece in read_documents(files, text_field)), vocab_size)
+        if holds_conversations(files, text_field, encoding):
+            return train_bpe(_rendered(files, encoding), vocab_size)
+        pieces = read_documents(files, text_field, encoding)
+        return train_bpe((piece.text for piece in pieces), vocab_size)
     if choice.startswith("gs://") and read_manifest(choice):
         return open_store(choice).tokenizer
     require(
@@ -38,23 +52,11 @@ def make_tokenizer(choice: str, vocab_size: int, files: list[Path], text_field: 
     return load_tokenizer(choice)
 
 
-def _rendered(files: list[Path]) -> Iterator[str]:
+def _rendered(files: list[Path], encoding: str | None) -> Iterator[str]:
     """The conversations' text, tags included, with a line break for each control token."""
-    for marked in encode_conversations(files, byte_tokenizer(), thinking=True):
+    for marked in encode_conversations(files, byte_tokenizer(), thinking=True, encoding=encoding):
         ids = marked & ~TRAINED
         yield np.where(ids < 256, ids, ord("\n")).astype(np.uint8).tobytes().decode()
-
-
-def describe_source(
-    files: list[Path], text_field: str, tokenizer: Tokenizer, thinking: bool = True
-) -> dict[str, Any]:
-    """Changes whenever the tokens would."""
-    stats = [[str(path), path.stat().st_size, path.stat().st_mtime_ns] for path in files]
-    source = {"files": stats, "text_field": text_field, "tokenizer": tokenizer.fingerprint}
-    if holds_conversations(files, text_field):
-        template = hashlib.sha256((tokenizer.chat_template or "").encode()).hexdigest()
-        return source | {"thinking": thinking, "template": template}
-    return source
 
 
 def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -83,31 +85,77 @@ def _tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndar
                 yield ids
 
 
+class _Reading:
+    """One pass over the files of a source, and what it finds in them."""
+
+    def __init__(self, source: Source, tokenizer: Tokenizer, tally: Tally):
+        self._source, self._tokenizer, self._tally = source, tokenizer, tally
+        self._files = [Path(name) for name, *_ in source["files"]]
+        self._thinking = 0
+        self.has_conversations = "thinking" in source
+
+    def ids(self) -> Iterator[np.ndarray]:
+        """Refuses a data set with no text at once, before anything is written."""
+        if self.has_conversations:
+            return self._conversations()
+        field, encoding = self._source["text_field"], self._source["encoding"]
+        pieces = read_documents(self._files, field, encoding, self._tally)
+        first, names = list(itertools.islice(pieces, 1)), name_some(list(map(str, self._files)))
+        require(first, f"The data set is empty: there is no text in {names}.")
+        return _tokenize(itertools.chain(first, pieces), self._tokenizer)
+
+    def _conversations(self) -> Iterator[np.ndarray]:
+        options = (self._source["thinking"], self._source["encoding"], self._tally)
+        read = read_conversations(self._files, self._tokenizer, *options)
+        for each in tqdm(read, "Tokenizing", unit=" conversations", disable=None, leave=False):
+            self._thinking += each.thinking
+            yield each.ids
+
+    def findings(self) -> dict[str, Any]:
+        check_unchanged(self._source)
+        mode = {"thinking_conversations": self._thinking} if self.has_conversations else {}
+        return mode | {"notes": self._tally.lines()}
+
+
+def make_store(location: str, source: Source, tokenizer: Tokenizer, tally: Tally) -> None:
+    """Does nothing if the store is up to date, and never replaces another finished one.
+
+    `tally` has the files that were left out. Those and the records are logged either way.
+    """
+    reading, existing = _Reading(source, tokenizer, tally), read_manifest(location)
+    if not (existing and existing["complete"]):
+        conversations = reading.has_conversations
+        write_store(location, reading.ids(), tokenizer, source, conversations, reading.findings)
+        log_notes(tally.lines())
+        return
+    made_from = existing["source"]
+    if has_contents(made_from):
+        is_same = is_same_source(made_from, source)
+    else:  # With no checksums of its files, only its tokens can tell.
+        digest = digest_of(reading.ids(), tokenizer, reading.has_conversations)
+        is_same = (existing["sha256"], made_from["tokenizer"]) == (digest, source["tokenizer"])
+    require(
+        is_same,
+        f"{location} already holds a token store, made from other or older files or with other "
+        "options, or by an earlier k3jax that read them otherwise. If a run uses it, keep it and "
+        "skip this step; if not, delete it or use a new folder.",
+    )
+    log_notes([*tally.lines(), *existing.get("notes", ())])
+
+
+def log_notes(notes: Iterable[str]) -> None:
+    for note in dict.fromkeys(notes):
+        log.warning("%s", note)
+
+
 def prepare(
     files: list[Path],
     location: str,
     tokenizer: Tokenizer,
     text_field: str = "text",
     thinking: bool = True,
+    encoding: str | None = None,
+    tally: Tally | None = None,
 ) -> None:
-    """Does nothing if the store is up to date, and never replaces another finished one."""
-    source = describe_source(files, text_field, tokenizer, thinking)
-    existing = read_manifest(location)
-    if existing and existing["complete"]:
-        require(
-            existing["source"] == source,
-            f"{location} already holds a token store, made from other or older files or with other "
-            "options; delete it or use a new folder.",
-        )
-        return
-    if holds_conversations(files, text_field):
-        encoded = encode_conversations(files, tokenizer, thinking)
-        bar = tqdm(encoded, "Tokenizing", unit=" conversations", disable=None, leave=False)
-        write_store(location, bar, tokenizer, source, conversations=True)
-        return
-    pieces = read_documents(files, text_field)
-    first = list(itertools.islice(pieces, 1))
-    require(
-        first, f"The data set is empty: there is no text in {name_some(list(map(str, files)))}."
-    )
-    write_store(location, _tokenize(itertools.chain(first, pieces), tokenizer), tokenizer, source)
+    source = describe_source(files, text_field, tokenizer, thinking, encoding)
+    make_store(location, source, tokenizer, tally or Tally())

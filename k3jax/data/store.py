@@ -3,19 +3,19 @@
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorstore as ts
 
+from k3jax.data.claim import MANIFEST, Claim, claimed
 from k3jax.errors import UserError, require
-from k3jax.files import check_bucket, check_version, is_remote, json_bytes, parse_json
+from k3jax.files import LOCK, check_bucket, check_version, is_remote, json_bytes, parse_json
 from k3jax.text.tokenizer import FILES, RANKS_FILE, Tokenizer, parse_tokenizer
 
 FORMAT_VERSION = 1
-MANIFEST = "store.json"
 FILE_TOKENS = 2**23  # Written at once, as one file.
 READ_TOKENS = 2**13  # The least that a read fetches.
 TRAINED = np.uint32(2**31)  # In a conversation, the bit that marks an id as the assistant's.
@@ -80,12 +80,21 @@ def _open_array(place: ts.KvStore) -> ts.TensorStore:
 
 
 def read_tokens(stream: ts.TensorStore, start: int, stop: int) -> np.ndarray:
+    return read_spans(stream, np.array([[start, stop]]))[0]
+
+
+def read_spans(stream: ts.TensorStore, spans: np.ndarray) -> list[np.ndarray]:
+    """The tokens from each start to its stop, fetched all at once."""
     with storage_errors(stream.kvstore.url if stream.kvstore else "in memory"):
-        return stream[start:stop].read().result()
+        reads = [stream[start:stop].read() for start, stop in spans.tolist()]
+        return [read.result() for read in reads]
 
 
 def delete_store(location: str) -> None:
-    """It is marked as unfinished first, so that a half-deleted one never opens."""
+    """For a store in a run folder, which has one writer already, so any claim on it is stale.
+
+    It is marked as unfinished first, so that a half-deleted one never opens.
+    """
     with storage_errors(location):
         folder = _folder(location)
         manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
@@ -109,9 +118,10 @@ def _regroup(arrays: Iterable[np.ndarray], size: int) -> Iterator[np.ndarray]:
 
 
 def _write_array(
-    place: ts.KvStore, pieces: Iterable[np.ndarray], dtype: Any
+    place: ts.KvStore, pieces: Iterable[np.ndarray], dtype: Any, claim: Claim
 ) -> Iterator[np.ndarray]:
     """Writes the pieces end to end, and yields each block once it is stored."""
+    claim.check()
     array = ts.open(
         {"driver": "zarr3", "store_data_equal_to_fill_value": True},
         kvstore=place,
@@ -125,10 +135,26 @@ def _write_array(
         codec=ts.CodecSpec({"driver": "zarr3", "codecs": ["zstd", "crc32c"]}),
     ).result()
     for block in _regroup((piece.astype(dtype) for piece in pieces), FILE_TOKENS):
+        claim.check()
         start = array.shape[0]
         array = array.resize(exclusive_max=[start + len(block)]).result()
         array[start:].write(block).result()
         yield block
+
+
+def _dtype(tokenizer: Tokenizer, conversations: bool) -> Any:
+    return np.uint16 if tokenizer.vocab_size <= 2**16 and not conversations else np.uint32
+
+
+def digest_of(ids: Iterable[np.ndarray], tokenizer: Tokenizer, conversations: bool) -> str:
+    """The `sha256` that a store of these ids would have."""
+    digest, lengths = hashlib.sha256(), []
+    for piece in ids:
+        digest.update(piece.astype(_dtype(tokenizer, conversations)))
+        lengths.append(len(piece))
+    if conversations:
+        digest.update(np.cumsum(lengths, dtype=np.int64).tobytes())
+    return digest.hexdigest()
 
 
 def write_store(
@@ -137,13 +163,15 @@ def write_store(
     tokenizer: Tokenizer,
     source: dict[str, Any],
     conversations: bool = False,
+    findings: Callable[[], dict[str, Any]] = dict,
 ) -> None:
     """Writes to an empty folder, or over an unfinished store. It opens only once it is whole.
 
-    With `conversations`, each of `ids` is one.
+    With `conversations`, each of `ids` is one. `findings` is called after the last of them, and
+    gives more for the manifest.
     """
     manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": source}
-    dtype = np.uint16 if tokenizer.vocab_size <= 2**16 and not conversations else np.uint32
+    dtype = _dtype(tokenizer, conversations)
     lengths: list[int] = []
 
     def measured() -> Iterator[np.ndarray]:
@@ -154,22 +182,23 @@ def write_store(
     with storage_errors(location):
         folder = _folder(location)
         require(
-            read_manifest(location) or not folder.list().result(),
+            set(folder.list().result()) <= {LOCK.encode()} or read_manifest(location),
             f"{location} holds other files; write the token store to a new folder.",
         )
-        folder.write(MANIFEST, json_bytes(manifest)).result()
-        files = tokenizer.to_files()
-        for name in FILES:
-            folder.write(name, files.get(name)).result()  # None deletes an earlier attempt's.
-        count, documents, digest = 0, 0, hashlib.sha256()
-        for block in _write_array(folder / "tokens/", measured() if conversations else ids, dtype):
-            count += len(block)
-            documents += int(np.count_nonzero(block == tokenizer.eos_id))
-            digest.update(block)
-        totals: dict[str, Any] = {"tokens": count, "documents": documents}
-        if conversations:
-            for block in _write_array(folder / "ends/", [np.cumsum(lengths)], np.int64):
+        with claimed(folder, location, manifest) as claim:
+            files = tokenizer.to_files()
+            for name in FILES:
+                folder.write(name, files.get(name)).result()  # None deletes an earlier attempt's.
+            count, documents, digest = 0, 0, hashlib.sha256()
+            pieces = measured() if conversations else ids
+            for block in _write_array(folder / "tokens/", pieces, dtype, claim):
+                count += len(block)
+                documents += int(np.count_nonzero(block == tokenizer.eos_id))
                 digest.update(block)
-            totals = {"tokens": count, "conversations": len(lengths)}
-        totals |= {"sha256": digest.hexdigest(), "complete": True}
-        folder.write(MANIFEST, json_bytes(manifest | totals)).result()
+            totals: dict[str, Any] = {"tokens": count, "documents": documents}
+            if conversations:
+                for block in _write_array(folder / "ends/", [np.cumsum(lengths)], np.int64, claim):
+                    digest.update(block)
+                totals = {"tokens": count, "conversations": len(lengths)}
+            totals |= {"sha256": digest.hexdigest(), "complete": True}
+            claim.release(manifest | totals | findings())

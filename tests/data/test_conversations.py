@@ -5,14 +5,14 @@ import random
 import numpy as np
 import pytest
 
-from k3jax.data import synthetic
+from k3jax.data import conversations, synthetic
 from k3jax.data.packing import pack
 from k3jax.data.prepare import make_tokenizer, prepare
 from k3jax.data.store import open_store
 from k3jax.errors import UserError
-from k3jax.text.tokenizer import byte_tokenizer
+from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
 from k3jax.training.config import DataConfig
-from k3jax.training.splits import rows_of
+from k3jax.training.splits import learns_to_think, rows_of
 
 BYTES = byte_tokenizer()
 HI = {"role": "user", "content": "Hi"}
@@ -28,7 +28,8 @@ def store_of(folder, contents, name="chat.jsonl", **options):
 def test_each_conversation_that_fits_lies_whole_in_one_segment(tmp_path):
     records = list(synthetic.conversations(60))
     store = store_of(tmp_path, "\n".join(map(json.dumps, records)))
-    train, held_out = rows_of({"train": store}, DataConfig(sequence_length=600, holdout=0.1))
+    data = DataConfig(sequence_length=600, holdout=0.1, holdout_from="end")
+    train, held_out = rows_of({"train": store}, data)
 
     def segments(rows):
         for row in map(rows.__getitem__, range(len(rows))):
@@ -60,25 +61,82 @@ def test_packing_loses_nothing_and_wastes_little():
     assert sizes.sum() / (100 * len(rows)) > 0.97
 
 
-def test_a_record_chooses_its_mode_or_else_the_config_does(tmp_path):
-    def length(name, thinking, /, **fields):
-        store = store_of(tmp_path, json.dumps(json.loads(GOOD) | fields), name, thinking=thinking)
-        return store.manifest["tokens"]
-
-    def want(**options):
-        return len(BYTES.encode_for_training(json.loads(GOOD)["messages"], **options)[0])
-
-    assert length("a.jsonl", True) == want()
-    assert length("b.jsonl", False) == want(thinking=False)
-    assert length("c.jsonl", True, reasoning_effort="none") == want(thinking=False)
-    assert length("e.jsonl", True, thinking={"type": "disabled"}) == want(thinking=False)
-    assert length("d.jsonl", False, reasoning_effort="high") == want(thinking_effort="high")
+def answered(content, **fields):
+    return {"messages": [HI, {"role": "assistant", "content": content, **fields}]}
 
 
-def test_a_record_with_text_too_is_text_unless_messages_are_named(tmp_path):
-    both = json.dumps(json.loads(GOOD) | {"text": "Hi"})
-    assert store_of(tmp_path, both).manifest["tokens"] == 3
-    assert store_of(tmp_path, both, "b.jsonl", text_field="messages").manifest["conversations"] == 1
+def ids_of(folder, record, **options):
+    marked = store_of(folder, json.dumps(record), **options).tokens.read().result()
+    return [token % 2**31 for token in marked.tolist()]
+
+
+PLAIN, REASONED = answered("1"), answered("1", reasoning_content="add one")
+INSTRUCT = {"thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("record", "thinking", "options", "note"),
+    [
+        (REASONED, True, {}, None),
+        (REASONED, False, INSTRUCT, "Left out the reasoning of 1"),
+        (REASONED | {"reasoning_effort": "none"}, True, INSTRUCT, "Left out the reasoning"),
+        (REASONED | {"thinking": {"type": "disabled"}}, True, INSTRUCT, "Left out the reasoning"),
+        (REASONED | {"reasoning_effort": "high"}, False, {"thinking_effort": "high"}, None),
+        (PLAIN, True, INSTRUCT, "1 conversation(s) with no reasoning in instruct mode"),
+        (PLAIN, False, INSTRUCT, None),
+        (PLAIN | {"thinking": {"type": "enabled"}}, True, {}, "Teaching empty thinking in 1"),
+        (PLAIN | {"text": "Hi 1"}, False, INSTRUCT, "left out the field 'text'"),
+        (answered("1", loss=False), False, INSTRUCT, "the field 'loss' of assistant messages"),
+    ],
+)
+def test_a_conversation_is_in_the_mode_that_it_states_or_shows(
+    tmp_path, caplog, record, thinking, options, note
+):
+    want, _ = BYTES.encode_for_training(record["messages"], **options)
+    assert ids_of(tmp_path, record, thinking=thinking) == want
+    assert note in caplog.text if note else not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        (answered("<think>add one</think>1"), REASONED),
+        (answered("\n<think>\nadd one\n</think>\n\n1", reasoning_content=None), REASONED),
+        (answered([{"type": "text", "text": "<think>add one</think> 1"}]), REASONED),
+        (answered("<think>add one</think>1", reasoning_content="add one"), REASONED),
+        (answered("<think>\n\n</think>\n\n1"), PLAIN),
+        (answered("Use <think> and </think>."), answered("Use <think> and </think>.")),
+        (answered("Use </think>.", reasoning_content=""), answered("Use </think>.")),
+    ],
+)
+def test_think_tags_that_begin_an_answer_hold_its_reasoning(tmp_path, given, meant):
+    want, _ = BYTES.encode_for_training(meant["messages"], thinking=meant is REASONED)
+    assert ids_of(tmp_path, given) == want
+
+
+def test_a_template_with_no_place_for_reasoning_keeps_the_tags(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}[EOS]{% endfor %}"
+    tokenizer = Tokenizer({bytes([i]): i for i in range(256)}, chat_template=template)
+    (tmp_path / "a.jsonl").write_text(json.dumps(answered("<think>a</think>1")))
+    [ids] = conversations.encode_conversations([tmp_path / "a.jsonl"], tokenizer, thinking=True)
+    assert tokenizer.decode(ids % 2**31) == "Hi[EOS]<think>a</think>1[EOS]"
+
+
+def test_a_store_says_whether_any_of_it_thinks(tmp_path):
+    assert not learns_to_think(store_of(tmp_path, GOOD), DataConfig())
+    mixed = store_of(tmp_path, f"{GOOD}\n{json.dumps(REASONED)}", "mixed.jsonl")
+    assert learns_to_think(mixed, DataConfig())
+    assert not learns_to_think(mixed, DataConfig(thinking=False))
+
+
+def test_another_field_beside_messages_is_text_if_it_is_named(tmp_path):
+    assert ids_of(tmp_path, PLAIN | {"prompt": "Hi"}, text_field="prompt") == [72, 105, 257]
+
+
+def test_a_conversation_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(conversations, "LONGEST_CONVERSATION", 200)
+    with pytest.raises(UserError, match="line 2: a record may have 200 characters"):
+        store_of(tmp_path, f"{GOOD}\n{json.dumps(answered('a' * 200))}")
 
 
 def test_arguments_that_teach_nothing_are_counted(tmp_path, caplog):
@@ -114,6 +172,14 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
         ),
         (json.loads(GOOD) | {"chat_template_kwargs": {"tool_choice": "none"}}, "cannot hold"),
         (json.loads(GOOD) | {"chat_template_kwargs": {"self": 1}}, "no chat option self"),
+        (PLAIN | {"thinking": {"type": "Disabled"}}, "enabled or disabled, not 'Disabled'"),
+        (PLAIN | {"thinking": {"enabled": False}}, "remove enabled"),
+        (PLAIN | {"reasoning_effort": "low", "chat_template_kwargs": INSTRUCT}, "contradicts"),
+        (PLAIN | {"system": "Be brief."}, "with the role system"),
+        (PLAIN | {"functions": [{"name": "f"}]}, "use tools"),
+        (answered("<think>add one"), "<think> with no </think>"),
+        (answered("add one</think>1"), "</think> with no <think>"),
+        (answered("<think>a</think>1", reasoning_content="b"), "keep one"),
         ({"messages": [HI]}, "no assistant message"),
         ({"messages": [{"role": "human"}]}, r"messages\[0\]: the role must be"),
         (json.loads(GOOD) | {"reasoning_effort": "medium"}, "thinking_effort must be"),

@@ -1,4 +1,5 @@
 import json
+import os
 import tracemalloc
 
 import numpy as np
@@ -66,6 +67,38 @@ def test_an_unfinished_store_never_opens_and_a_finished_one_is_never_replaced(tm
     assert BYTES.decode(open_store(location).tokens.read().result()) == "one[EOS]"
     with pytest.raises(UserError, match="holds other files"):
         prepare([source], str(tmp_path), BYTES)
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+@pytest.mark.parametrize(
+    "contents", ["one two\n", '{"messages": [{"role": "assistant", "content": "one"}]}']
+)
+def test_a_store_knows_its_files_by_their_contents(tmp_path, contents, has_checksums):
+    source, copy, location = tmp_path / "a.txt", tmp_path / "b.txt", str(tmp_path / "store")
+    source.write_text(contents)
+    prepare([source], location, BYTES)
+    if not has_checksums:
+        manifest = open_store(location).manifest
+        del manifest["source"]["contents"], manifest["source"]["encoding"], manifest["notes"]
+        (tmp_path / "store" / "store.json").write_text(json.dumps(manifest))
+    copy.write_text(contents)
+    prepare([copy], location, BYTES)
+    before = source.stat()
+    source.write_text(contents.replace("one", "six"))
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(UserError, match="already holds a token store"):
+        prepare([source], location, BYTES)
+
+
+def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path, monkeypatch):
+    def growing(files, *options):
+        yield from readers.read_documents(files, *options)
+        files[0].write_text("one, and more\n")
+
+    monkeypatch.setattr(prepare_module, "read_documents", growing)
+    (tmp_path / "a.txt").write_text("one\n")
+    with pytest.raises(UserError, match="changed while it was being read"):
+        prepare([tmp_path / "a.txt"], str(tmp_path / "store"), BYTES)
 
 
 def test_no_text_is_an_error_that_leaves_nothing_behind(tmp_path):

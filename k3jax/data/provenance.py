@@ -1,0 +1,65 @@
+"""What a token store was made from. Files are known by their contents, wherever they lie."""
+
+import concurrent.futures
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from k3jax.data.kinds import holds_conversations, kind_of
+from k3jax.errors import require
+from k3jax.text.tokenizer import Tokenizer
+
+Source = dict[str, Any]  # The `source` of a store's manifest.
+
+
+def _stats(path: Path) -> list[Any]:
+    stats = path.stat()
+    return [str(path), stats.st_size, stats.st_mtime_ns]
+
+
+def describe_source(
+    files: list[Path],
+    text_field: str,
+    tokenizer: Tokenizer,
+    thinking: bool = True,
+    encoding: str | None = None,
+) -> Source:
+    """All of it but `files` changes only when the tokens might."""
+
+    def contents(path: Path) -> list[str]:
+        kind = kind_of(path, text_field, encoding)
+        with path.open("rb") as file:
+            return [kind, hashlib.file_digest(file, "sha256").hexdigest()]
+
+    source: Source = {"files": list(map(_stats, files))}
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        source["contents"] = list(pool.map(contents, files))
+    source |= {"text_field": text_field, "encoding": encoding, "tokenizer": tokenizer.fingerprint}
+    if holds_conversations(files, text_field, encoding):
+        template = hashlib.sha256((tokenizer.chat_template or "").encode()).hexdigest()
+        return source | {"thinking": thinking, "template": template}
+    return source
+
+
+def is_same_source(one: Source | None, other: Source) -> bool:
+    return one is not None and one | {"files": None} == other | {"files": None}
+
+
+def has_contents(source: Source) -> bool:
+    """The first stores recorded only their files' names, sizes and times."""
+    return "contents" in source
+
+
+def has_names_and_sizes(source: Source, files: list[Path]) -> bool:
+    """Whether `files` have, among them, the name and the size of each file of `source`."""
+    found = {(path.name, path.stat().st_size) for path in files}
+    return all((Path(name).name, size) in found for name, size, _ in source["files"])
+
+
+def check_unchanged(source: Source) -> None:
+    """A file that is still being downloaded would give tokens that its checksum does not name."""
+    for stats in source["files"]:
+        require(
+            _stats(Path(stats[0])) == stats,
+            f"{stats[0]} changed while it was being read; try again once it is whole.",
+        )
