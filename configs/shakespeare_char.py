@@ -11,6 +11,7 @@ import k3jax
 def get_config() -> ConfigDict:
     config = k3jax.get_config()
     config.steps = 750
+    config.data.holdout_from = "end"  # As the usual split does, if there is no data.eval.
     config.model.update(dense_hidden=256, query_rank=48, kv_rank=48)
     config.optimizer.update(learning_rate=6e-3, final_fraction=0.02)
     return config

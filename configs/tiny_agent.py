@@ -16,6 +16,7 @@ def get_config() -> ConfigDict:
         tokenizer="bpe", vocab_size=1024, thinking=False, batch_size=8, sequence_length=448
     )
     config.optimizer.update(learning_rate=3e-4, momentum=0.9, weight_decay=0.01)
+    config.optimizer.update(warmup_fraction=0.01, balance_experts=True)
     config.rl.update(
         tasks=("sample:edit",), harnesses=("tools=shell|terminal+prompt=none|brief|terse",)
     )

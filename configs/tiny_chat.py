@@ -13,6 +13,9 @@ def get_config() -> ConfigDict:
     config.data.update(
         train="sample:chat", eval="sample:chat_held_out", batch_size=2, sequence_length=1280
     )
-    config.optimizer.update(weight_decay=0.01)
+    # It has a whole new format to learn and little to forget, so it trains as hard as at first.
+    config.optimizer.update(
+        learning_rate=6e-3, warmup_fraction=0.01, weight_decay=0.01, balance_experts=True
+    )
     config.mesh.update(data=1, context=-1)  # Two rows cannot be shared out, but their tokens can.
     return config

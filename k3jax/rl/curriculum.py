@@ -25,7 +25,9 @@ class Curriculum:
     def __init__(self, config: TrainConfig):
         self._seed, self._rl, self._efforts = config.seed, config.rl, config.efforts
         self._tasks, patterns = TaskSet(config.rl.tasks), held_out_patterns(config)
-        self._held_out = TaskSet(patterns).first(config.rl.eval_count) if patterns else []
+        held_out = TaskSet(patterns) if patterns else None
+        self._held_out = held_out.first(config.rl.eval_count) if held_out else []
+        self.digests = self._tasks.digests | (held_out.digests if held_out else {})
         self._check()
 
     def group(self, number: int) -> Work:

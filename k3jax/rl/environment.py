@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.groups import Arena, Group
+from k3jax.agents.judge import count_void_games
 from k3jax.agents.policy import Policy
 from k3jax.agents.services import open_services
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.errors import require
-from k3jax.files import json_bytes, read_json, write_atomically
+from k3jax.errors import name_some, require
+from k3jax.files import is_there, json_bytes, read_json, write_atomically
 from k3jax.rl.curriculum import Curriculum
 from k3jax.rl.rewards import Grader, Typical, measure_typical
 from k3jax.rl.rollouts import Position, Rollouts
@@ -50,6 +51,7 @@ class Environment:
 
     def begin(self, policy: Policy, run: RunFolder, position: Position) -> None:
         rl = self._config.rl
+        note_tasks(run, self._curriculum.digests, is_new=not position.begun)
         self._judged = Arena(policy, *self.services)
         self._unjudged = Arena(policy, *self.services._replace(judge=None))
         self._rollouts = Rollouts(self._start, rl.groups, rl.finished_fraction, position)
@@ -74,6 +76,10 @@ class Environment:
         trajectories = [each for group in groups.values() for each in group]
         sound, position = self._sound(trajectories), self._rollouts.position
         counts = {"episodes": len(sound), "errors": len(trajectories) - len(sound)}
+        if self.services.judge:
+            counts["void_games"] = void = count_void_games(trajectories)
+            if void:
+                log.warning("The judge gave no verdict in %d game(s), which are void.", void)
         metrics = self._grader.metrics(sound) | counts | {"paused_groups": len(position.unfinished)}
         described = [{"group": number, **self._grader.describe(x)} for number, x in groups.items()]
         return Harvest(samples, metrics, described, position)
@@ -91,7 +97,9 @@ class Environment:
         """Measured once, since a budget that followed the model would not hold it."""
         if is_new:
             log.info("Measuring the model's typical effort and answers.")
-            found = measure_typical(self._unjudged.run(self._curriculum.survey(), self._parallel))
+            survey = self._unjudged.run(self._curriculum.survey(), self._parallel)
+            found = measure_typical(survey)
+            _warn_of_errors(survey)
             write_atomically(run.typical, json_bytes({k: x._asdict() for k, x in found.items()}))
         return {kind: Typical(**x) for kind, x in read_json(run.typical).items()}
 
@@ -101,12 +109,32 @@ class Environment:
         require(
             sound, f"All of the last {len(trajectories)} episodes failed: {trajectories[0].error}"
         )
-        errors = collections.Counter(each.error for each in trajectories if each.error)
-        for error, count in errors.most_common(3):
-            log.warning("%d episode(s) were left out: %s", count, error)
+        _warn_of_errors(trajectories)
         require(
             any(each.turns for each in sound),
             "The prompts alone fill a rollout's context, which is data.sequence_length="
             f"{self._config.data.sequence_length}; raise it.",
         )
         return sound
+
+
+def note_tasks(run: RunFolder, digests: dict[str, str], is_new: bool) -> None:
+    """Warns of tasks that have changed since the run last had them.
+
+    They are not refused, since a verifier that crashes must be mended for the run to go on.
+    """
+    if not is_new and is_there(run.tasks):
+        before = read_json(run.tasks)
+        changed = sorted({(before | digests)[x] for x in before.keys() ^ digests.keys()})
+        if changed:
+            log.warning("Tasks were changed, added or removed: %s.", name_some(changed))
+    write_atomically(run.tasks, json_bytes(digests))
+
+
+def _warn_of_errors(trajectories: list[Trajectory]) -> None:
+    errors = collections.Counter(each.error for each in trajectories if each.error)
+    commonest = errors.most_common(3)
+    for error, count in commonest:
+        log.warning("%d episode(s) were left out: %s", count, error)
+    if rest := errors.total() - sum(count for _, count in commonest):
+        log.warning("%d more were left out, for other errors.", rest)

@@ -40,13 +40,14 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
         with failing_together():
             config = with_absolute_paths(config)
             is_new = not (run.exists() and run.latest_step())
-            if is_first_host():
-                environment = Environment(config, held)
             # These fail now, and not after the warm-up's scripts.
             for _, source in map(split_teacher, config.rl.teachers):
                 Checkpoint(source)
             with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))):
                 check_fit(config, resuming=not is_new)
+            config = _with_efforts(config, run, is_new)
+            if is_first_host():
+                environment = Environment(config, held)
         if not config.init_from:
             if is_new:
                 warm_up(config, run, environment and environment.services.backend)
@@ -60,6 +61,18 @@ def train_on_tasks(config: TrainConfig, run: RunFolder) -> TrainResult:
     return TrainResult(
         model=model, tokenizer=job.tokenizer, eval_success=rates[-1] if rates else None
     )
+
+
+def _with_efforts(config: TrainConfig, run: RunFolder, is_new: bool) -> TrainConfig:
+    """Unless they are given, a model goes on in the mode that it was trained in."""
+    if config.rl.efforts:
+        return config
+    if is_new:
+        thinks = not config.init_from or Checkpoint(config.init_from).thinks()
+        efforts = ["max" if thinks else "none"]
+    else:
+        efforts = run.read()["config"]["rl"]["efforts"]
+    return dataclasses.replace(config, rl=dataclasses.replace(config.rl, efforts=tuple(efforts)))
 
 
 def _make_engine(job: Job, model: Model) -> Engine:
@@ -94,7 +107,7 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState, environment: Any) ->
         sampler.serving(lambda: environment.begin(sampler, run, position))
         if not job.start and (first := sampler.serving(lambda: environment.evaluate())):
             recorder.write({"step": 0, **first}, _summary(first))
-        with step_endings(config, run, recorder) as endings:
+        with step_endings(config, run, recorder, state) as endings:
             for step in range(job.start + 1, config.last_step + 1):
                 started = time.perf_counter()
                 harvest: Harvest = sampler.serving(lambda: environment.harvest())

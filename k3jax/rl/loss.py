@@ -34,3 +34,8 @@ class PolicyLoss:
         advantages = jnp.where(batch["is_taught"], taught, batch["advantages"])
         ratio = jnp.exp(jnp.clip(drift, self.low, self.high))
         return self.drift_penalty * drift**2 - ratio * advantages
+
+    def has_signal(self, batches: Arrays) -> Array:
+        """Not if every group's rewards are equal, but for rounding, and there is no teacher."""
+        is_telling = batches["is_taught"] | (jnp.abs(batches["advantages"]) > 1e-9)
+        return jnp.any(is_telling & (batches["weights"] > 0))

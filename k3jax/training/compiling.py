@@ -1,6 +1,7 @@
 """A config's training step, compiled from shapes alone, for the devices here or absent ones."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -61,14 +62,19 @@ def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruc
     return abstract_array(shape, np.int32, None, BATCH, SEQUENCE)
 
 
-def lower_step(
+def trace_step(
     config: TrainConfig,
     model: ModelConfig,
     objective: Objective | None = None,
     dtypes: Mapping[str, str] = BATCH_DTYPES,
-) -> jax.stages.Lowered:
-    """Once compiled, it maps (state, micro-batches, step) to (state, metrics)."""
+) -> jax.stages.Traced:
+    """Once lowered and compiled, it maps (state, micro-batches, step) to (state, metrics)."""
     layout = batch_layout(config, model)
     batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
     state = abstract_state(model, config.optimizer)
-    return train_step.lower(state, batches, 0, config.optimizer, config.steps, objective)
+    return train_step.trace(state, batches, 0, config.optimizer, config.steps, objective)
+
+
+def lower_step(config: TrainConfig, model: ModelConfig, *options: Any) -> jax.stages.Lowered:
+    """Takes what `trace_step` takes."""
+    return trace_step(config, model, *options).lower()

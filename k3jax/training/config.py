@@ -11,31 +11,43 @@ from k3jax.settings import flatten
 from k3jax.text.xtml import EFFORTS
 
 
+class Default(float):
+    """A value for pre-training that no user chose. training/defaults.py says what replaces it."""
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: str = SAMPLE
-    eval: str | None = None  # None: the end of the training data is held out.
+    eval: str | None = None  # None: a part of the training data is held out.
     holdout: float = 0.02
+    holdout_from: str | None = None  # "everywhere" or "end". None is the first, in a new run.
     text_field: str = "text"
+    encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
     tokenizer: str = "bytes"
     vocab_size: int = 4096  # Of a BPE tokenizer that is trained on the data.
     batch_size: int = 16
     sequence_length: int = 128
 
+    def __post_init__(self) -> None:
+        require(
+            self.holdout_from in (None, "everywhere", "end"),
+            f"data.holdout_from must be everywhere or end, not {self.holdout_from!r}.",
+        )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    learning_rate: float = 3e-3
-    warmup_fraction: float = 0.01
+    learning_rate: float = Default(3e-3)
+    warmup_fraction: float = Default(0.01)
     final_fraction: float = 0.1
-    weight_decay: float = 0.1
+    weight_decay: float = Default(0.1)
     momentum: float = 0.95
     adam_b1: float = 0.9
     adam_b2: float = 0.95
     clip_norm: float | None = 1.0
     qk_clip: float | None = 100.0
-    balance_experts: bool = True
+    balance_experts: bool | None = None  # None: on, but in tuning.
     offload: bool = False
 
 
@@ -69,7 +81,7 @@ class RLConfig:
     clip_low: float = -0.2
     clip_high: float = 0.2
     drift_penalty: float = 0.1
-    efforts: tuple[str, ...] = ("max",)
+    efforts: tuple[str, ...] = ()  # With none, "max", or "none" for a model in instruct mode.
     effort_limits: tuple[float, ...] = ()
     teachers: tuple[str, ...] = ()
     teacher_clip: float = 5.0
@@ -87,11 +99,11 @@ class RLConfig:
     def __post_init__(self) -> None:
         require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
         require(
-            self.efforts and set(self.efforts) <= {"none", *EFFORTS},
+            set(self.efforts) <= {"none", *EFFORTS},
             f"rl.efforts must be some of none, {', '.join(EFFORTS)}, not {self.efforts}.",
         )
         require(
-            len(self.effort_limits) in (0, len(self.efforts))
+            len(self.effort_limits) in (0, len(self.efforts) or 1)
             and all(limit > 0 for limit in self.effort_limits),
             "rl.effort_limits must be empty, or have a positive number for each of rl.efforts.",
         )
@@ -148,7 +160,7 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         for key, value in flatten(dataclasses.asdict(self)).items():
-            if type(value) in (int, float) and not key.startswith(("model.", "mesh.")):
+            if type(value) in (int, float, Default) and not key.startswith(("model.", "mesh.")):
                 description, holds = _RANGES.get(key, _POSITIVE)
                 require(holds(value), f"{key} must be {description}, not {value}.")
         require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
@@ -163,8 +175,13 @@ class TrainConfig:
         return min(self.steps, self.stop_at or self.steps)
 
     @property
+    def is_tuning(self) -> bool:
+        """Whether it starts from a trained model. RL always does, if only from its warm-up's."""
+        return bool(self.init_from or self.rl.tasks)
+
+    @property
     def efforts(self) -> tuple[str, ...]:
-        return self.rl.efforts if self.data.thinking else ("none",)
+        return (self.rl.efforts or ("max",)) if self.data.thinking else ("none",)
 
     def is_due(self, step: int, every: int) -> bool:
         """What is done `every` so many steps, or never for 0, is also done after the last."""

@@ -4,30 +4,41 @@ import dataclasses
 import hashlib
 import json
 import logging
+import operator
 
 import numpy as np
 
+from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows
-from k3jax.data.prepare import make_tokenizer
-from k3jax.data.sources import find_files
+from k3jax.data.provenance import has_contents
 from k3jax.data.store import open_store, read_manifest
 from k3jax.errors import require
 from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
 from k3jax.model.origin import Origin
 from k3jax.parallel.hosts import failing_together, from_every_host, is_first_host
 from k3jax.settings import flatten, from_dict
-from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
+from k3jax.text.tokenizer import FAST_FILE, Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.config import TrainConfig
+from k3jax.training.defaults import OPTIMIZER_KEYS, as_stored, for_a_new_run, left_alone
+from k3jax.training.origins import identify_sources, with_true_sources
 from k3jax.training.resuming import (
     PATH_KEYS,
     check_agreement,
     is_new_stage,
     with_absolute_paths,
 )
-from k3jax.training.splits import open_split, patterns_of, prepare_split, rows_of
+from k3jax.training.splits import (
+    learns_to_think,
+    new_tokenizer,
+    open_split,
+    patterns_of,
+    prepare_split,
+    rows_of,
+)
 from k3jax.training.stages import Stage, as_of_step, end_stage, present_stage
+from k3jax.training.unused_keys import unused_keys
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +90,8 @@ def open_job(config: TrainConfig, run: RunFolder) -> Job:
             f"{run.path} is not there; the workdir must be in gs://, or on a disk that all share.",
         )
         job = _read_job(config, run)
-    settings = {k: v for k, v in flatten(dataclasses.asdict(config)).items() if k not in PATH_KEYS}
+    settings = flatten(dataclasses.asdict(job.config))
+    settings = {key: value for key, value in settings.items() if key not in PATH_KEYS}
     digest = hashlib.sha256(json.dumps([settings, job.start, run.read()]).encode()).digest()
     digests = from_every_host(np.frombuffer(digest, np.uint8))
     require(
@@ -98,18 +110,23 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
     kept = set(patterns) if start else set()  # The splits that must hold the tokens that they did.
     if start:
         stored = from_dict(TrainConfig, manifest["config"])
+        config = as_stored(config, stored)
         check_agreement(config, stored, run, start)
+        sources, defaults = manifest.get("sources", {}), manifest.get("defaults", [])
+        config = with_true_sources(config, stored, sources, run)
         tokenizer = load_tokenizer(run.tokenizer)
         model = _executed_as(from_dict(ModelConfig, manifest["model"], "model."), config)
         if is_new_stage(config, stored):
             manifest = end_stage(manifest, start)
-            same_field = config.data.text_field == stored.data.text_field
-            kept = {k for k in kept if same_field and patterns[k] == getattr(stored.data, k)}
+            reading = operator.attrgetter("text_field", "encoding")
+            is_read_alike = reading(config.data) == reading(stored.data)
+            kept = {k for k in kept if is_read_alike and patterns[k] == getattr(stored.data, k)}
             folders |= {k: f"{k}-{len(manifest['stages'])}" for k in patterns.keys() - kept}
     else:
         origin = Checkpoint(config.init_from).origin() if config.init_from else Origin()
         tokenizer = _choose_tokenizer(config)
         model = _fit_to_tokenizer(initial_model_config(config), tokenizer, config.init_from)
+        sources, defaults = identify_sources(config), left_alone(config)
 
     digests = {
         k: prepare_split(
@@ -117,21 +134,71 @@ def _update_folder(config: TrainConfig, run: RunFolder) -> None:
         )
         for k in patterns
     }
+    store = None if config.rl.tasks else open_split(config.data.train, run, folders["train"])
+    has_chats = store is not None and store.ends is not None
+    thinking = config.data.thinking and manifest.get("thinking", True)
     if not start:
-        if config.rl.tasks or open_split(config.data.train, run, folders["train"]).ends is not None:
+        config = _with_defaults(config, model, digests.get("train"))
+        if has_chats or not store:
             model = _stopping_at(model, tokenizer.stop_ids)
+        elif config.init_from:  # Plain text teaches neither mode.
+            thinking = thinking and Checkpoint(config.init_from).thinks()
         run.write_origin(origin, tokenizer)
+    else:
+        config = _without_unchecked_paths(config, stored, run, {k: folders[k] for k in kept})
     run.write(
         config=dataclasses.asdict(config),
         model=dataclasses.asdict(model),
         data=digests,
         stores=folders,
         stages=manifest.get("stages", []),
+        sources=sources,
+        defaults=defaults,
+        thinking=learns_to_think(store, config.data) if store and has_chats else thinking,
     )
+
+
+def _with_defaults(config: TrainConfig, model: ModelConfig, digest: str | None) -> TrainConfig:
+    """Settles a new run's settings, and says what tuning uses and what will not be read."""
+    has_tokenizer = _own_tokenizer(config) is not None
+    for line in unused_keys(config, initial_model_config(config), has_tokenizer):
+        log.warning(line)
+    if config.init_from:
+        source = Checkpoint(config.init_from)
+        if source.config.quantize_experts and not model.uses_mxfp4:
+            log.warning(
+                "%s was trained with model.quantize_experts, and this run is not.", config.init_from
+            )
+        # On the source's own data, hold out what it never saw.
+        holdout_from = config.data.holdout_from or source.holdout_for(digest)
+        data = dataclasses.replace(config.data, holdout_from=holdout_from)
+        config = dataclasses.replace(config, data=data)
+    settled = for_a_new_run(config, model)
+    if config.is_tuning:
+        values = (
+            f"{key}={getattr(settled.optimizer, key)}" + " (default)" * (key in left_alone(config))
+            for key in OPTIMIZER_KEYS
+        )
+        log.info("Tuning with %s", ", ".join(values))
+    return settled
+
+
+def _without_unchecked_paths(
+    config: TrainConfig, stored: TrainConfig, run: RunFolder, folders: dict[str, str]
+) -> TrainConfig:
+    """A store with no checksums of its files cannot vouch for new ones, so the old path stays."""
+    unchecked = {
+        split: getattr(stored.data, split)
+        for split, folder in folders.items()
+        if not read_manifest(getattr(config.data, split))
+        and not has_contents(open_store(str(run.tokens / folder)).manifest["source"])
+    }
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **unchecked))
 
 
 def _read_job(config: TrainConfig, run: RunFolder) -> Job:
     manifest, tokenizer = run.read(), load_tokenizer(run.tokenizer)
+    config = as_stored(config, from_dict(TrainConfig, manifest["config"]))
     stores = {}
     for split, pattern in patterns_of(config).items():
         stores[split] = open_split(pattern, run, manifest["stores"].get(split, split))
@@ -154,13 +221,24 @@ def _executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
     return dataclasses.replace(model, **{key: getattr(config.model, key) for key in EXECUTION_KEYS})
 
 
-def _choose_tokenizer(config: TrainConfig) -> Tokenizer:
-    data = config.data
-    if config.init_from and find_tokenizer(config.init_from):
-        return load_tokenizer(config.init_from)
+def _own_tokenizer(config: TrainConfig) -> Tokenizer | None:
+    """The one that comes with `init_from`, or else with a token store."""
+    source, data = config.init_from, config.data
+    if source and find_tokenizer(source):
+        return load_tokenizer(source)
     if read_manifest(data.train):
         return open_store(data.train).tokenizer
-    return make_tokenizer(data.tokenizer, data.vocab_size, find_files(data.train), data.text_field)
+    if source and data.tokenizer in ("bytes", "bpe"):  # Which would give its ids other meanings.
+        require(
+            not (hub.small_files(source) / FAST_FILE).is_file(),
+            f"{source} has only a {FAST_FILE}, which k3jax does not read; set data.tokenizer to "
+            "the tiktoken file that it was made from.",
+        )
+    return None
+
+
+def _choose_tokenizer(config: TrainConfig) -> Tokenizer:
+    return _own_tokenizer(config) or new_tokenizer(config.data)
 
 
 def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | None) -> ModelConfig:

@@ -94,9 +94,14 @@ def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState,
 
     with (
         open_recorder(run, job.start, config.steps) as recorder,
-        step_endings(config, run, recorder) as endings,
+        step_endings(config, run, recorder, state) as endings,
         contextlib.ExitStack() as profiler,
     ):
+        if job.eval and config.init_from and not job.start:  # So that any harm to the model shows.
+            before = _evaluate(state.model, job)
+            recorder.write(
+                {"step": 0, "tokens": 0, "eval_loss": before}, f"held-out loss {before:.4f}"
+            )
         for step in range(job.start + 1, config.last_step + 1):
             if step - job.start in profiled[:1]:
                 profiler.enter_context(jax.profiler.trace(run.tensorboard))

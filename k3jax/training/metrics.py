@@ -17,7 +17,7 @@ from tensorboardX.summary import scalar
 from tqdm.auto import tqdm
 
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.files import write_atomically
+from k3jax.files import is_there, write_atomically
 from k3jax.parallel.hosts import is_first_host
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ PUBLISH_SECONDS = 60
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """Leaves out a line that a crash cut short."""
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines() if is_there(path) else []:
         with contextlib.suppress(ValueError):
             records.append(json.loads(line))
     return records
@@ -74,10 +74,7 @@ class Recorder:
     def sync(self) -> None:
         """Puts the records on disk, so that no checkpoint is ahead of them."""
         os.fsync(self._file.fileno())
-        try:
-            self._run.publish_logs()
-        except OSError as error:
-            log.warning("The logs could not be copied to %s for now: %s", self._run.path, error)
+        self._run.publish_logs()
         self._published = time.monotonic()
 
     def _plot(self, step: int, **contents: Any) -> None:

@@ -61,21 +61,21 @@ def apply_gradients(
     gradients: Any,
     state: OptimizerState,
     rate: Array,
-    finite: Array | bool = True,
+    applies: Array | bool = True,
 ) -> tuple[Model, OptimizerState]:
-    """Changes nothing unless `finite`."""
+    """Changes nothing unless it `applies`."""
     variables, grads = named_variables(model), named_leaves(gradients)
 
     def stepped(name: str, weight: Array, update: Array) -> Array:
         # Zero is no neutral value for a gain, a filter or a decay rate, so they are not decayed.
         decay = config.weight_decay if isinstance(variables[name], Matrix | Table) else 0.0
-        return jnp.where(finite, weight - rate * (update + decay * weight), weight)
+        return jnp.where(applies, weight - rate * (update + decay * weight), weight)
 
     def muon_step(name: str, weight: Array, old: Array, gradient: Array) -> tuple[Array, Array]:
         if config.offload:
             old = jax.device_put(old, jax.memory.Space.Device)
         weight, old, gradient = row_major((weight, old, gradient))
-        new = jnp.where(finite, config.momentum * old + gradient, old)
+        new = jnp.where(applies, config.momentum * old + gradient, old)
         nesterov = config.momentum * new + gradient
         update = row_major(muon_update(nesterov, variables[name].heads, model.config.dtype))
         if config.offload:
@@ -91,7 +91,7 @@ def apply_gradients(
     updates, adam = optax.scale_by_adam(config.adam_b1, config.adam_b2).update(
         {name: grads[name] for name in state.mean}, before
     )
-    adam = optax.tree.where(finite, adam, before)
+    adam = optax.tree.where(applies, adam, before)
     weights |= {k: stepped(k, variables[k][...], update) for k, update in updates.items()}
     return with_leaves(model, weights), OptimizerState(momentum, adam.mu, adam.nu, adam.count)
 

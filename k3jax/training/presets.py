@@ -7,6 +7,7 @@ import runpy
 from collections.abc import Mapping
 from typing import Any
 
+import yaml
 from ml_collections import ConfigDict
 
 from k3jax import configs
@@ -14,9 +15,11 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require, users_code
 from k3jax.files import as_path
 from k3jax.settings import field_types, from_dict, parse_value, unknown_key
-from k3jax.training.config import (
-    TrainConfig,
-)
+from k3jax.training.config import Default, TrainConfig
+from k3jax.training.defaults import marked_as_defaults
+
+for _dumper in (yaml.Dumper, yaml.SafeDumper):  # So that a config is written as plain numbers.
+    _dumper.add_representer(Default, _dumper.yaml_representers[float])
 
 
 def preset_names() -> list[str]:
@@ -28,10 +31,14 @@ def get_config(preset: str | os.PathLike[str] | None = None, /) -> ConfigDict:
     if preset is None:
         return _config_dict(dataclasses.asdict(TrainConfig())).lock()
     if preset in preset_names():
-        return pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")()
+        return _as_a_base(pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")())
     path = as_path(preset)
     if (run := RunFolder(path)).exists() and (stored := run.read().get("config")):
-        return _config_dict(dataclasses.asdict(freeze(stored))).lock()
+        config = _config_dict(dataclasses.asdict(freeze(stored))).lock()
+        # What a tuning run chose for itself is chosen anew in another workdir.
+        marked = marked_as_defaults(config.optimizer.to_dict()) | {"balance_experts": None}
+        config.optimizer.update({key: marked[key] for key in run.read().get("defaults", [])})
+        return _as_a_base(config)
     require(
         path.is_file(),
         f"The config {preset} is neither a file nor a preset ({', '.join(preset_names())}).",
@@ -44,6 +51,13 @@ def get_config(preset: str | os.PathLike[str] | None = None, /) -> ConfigDict:
         f"{preset} must be a Python file with a get_config() that returns the config.",
     )
     return _config_dict(dataclasses.asdict(freeze(config))).lock()
+
+
+def _as_a_base(config: ConfigDict) -> ConfigDict:
+    """What a preset or a run chose for pre-training is no choice for tuning."""
+    if not (config.init_from or config.rl.tasks):
+        config.optimizer.update(marked_as_defaults(config.optimizer.to_dict()))
+    return config
 
 
 def _config_dict(values: dict[str, Any]) -> ConfigDict:

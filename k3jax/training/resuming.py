@@ -11,7 +11,7 @@ from k3jax import hub
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import name_some, require
 from k3jax.files import is_remote
-from k3jax.model.config import EXECUTION_KEYS
+from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS
 from k3jax.settings import flatten
 from k3jax.training.config import TrainConfig, split_teacher
 from k3jax.training.stages import STAGE_KEYS, as_of_step
@@ -65,10 +65,8 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
 def _may_have_moved(key: str, before: Any, now: Any) -> bool:
     if not (before and now):
         return False
-    if key in ("data.train", "data.eval"):  # Data is then known by its contents.
-        return True
-    if key in ("data.tokenizer", "init_from"):  # These are no longer read.
-        return Path(before).name == Path(now).name
+    if key in ("data.train", "data.eval", "data.tokenizer", "init_from"):
+        return True  # These are then known by their contents.
     if key in ("rl.tasks", "rl.teachers"):
         return len(before) == len(now) and all(map(_is_same_or_moved, before, now))
     return False
@@ -90,6 +88,9 @@ def _name(path: str) -> tuple[str, ...]:
 
 def check_agreement(config: TrainConfig, stored: TrainConfig, run: RunFolder, start: int) -> None:
     changeable = (*CHANGEABLE, *(STAGE_KEYS if is_new_stage(config, stored) else ()))
+    unread = () if stored.rl.tasks else [f"rl.{key}" for key in vars(stored.rl) if key != "tasks"]
+    shape = vars(stored.model).keys() - set(TUNING_KEYS) if stored.init_from else ()
+    changeable = (*changeable, *unread, *(f"model.{key}" for key in shape))
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
     differences = [
         f"{key}={before[key]} (not {now[key]})"

@@ -16,6 +16,7 @@ from k3jax.model.layout import check_mesh
 from k3jax.model.model import create_model
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.mesh import describe_mesh, make_mesh
+from k3jax.training.compilation_cache import compiled_programs_in
 from k3jax.training.compiling import (
     abstract_state,
     check_batch,
@@ -42,6 +43,7 @@ def opened(config: TrainConfig, run: RunFolder) -> Iterator[Job]:
                 held.enter_context(run.locked())
                 held.enter_context(run_log(run))
         job = open_job(config, run)
+        held.enter_context(compiled_programs_in(run))
         _describe(job, run)
         yield job
 
@@ -100,7 +102,7 @@ def initial_state(job: Job, run: RunFolder) -> TrainState:
             log.info("The run ended at step %d.", job.start)
         return TrainState(**run.restore(job.start, **targets._asdict()))
     if config.init_from:
-        log.info("Starting from the model in %s, whose sizes replace model.*.", config.init_from)
+        log.info("Starting from the model in %s.", config.init_from)
         model = Checkpoint(config.init_from).read(job.model, weight_dtype(job.model), config.seed)
         run.write_frozen(model)
     else:

@@ -8,17 +8,24 @@ import numpy as np
 
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows, Windows
+from k3jax.data.holdout import MOST_HELD_OUT, choose_conversations, held_out_tokens, split_tokens
 from k3jax.data.packing import PackedConversations
-from k3jax.data.prepare import describe_source, prepare
+from k3jax.data.prepare import log_notes, make_store, make_tokenizer
+from k3jax.data.provenance import (
+    Source,
+    describe_source,
+    has_contents,
+    has_names_and_sizes,
+    is_same_source,
+)
 from k3jax.data.sources import find_files
 from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest, read_tokens
+from k3jax.data.tally import Tally
 from k3jax.errors import UserError, require
 from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.config import DataConfig, TrainConfig
 
 log = logging.getLogger(__name__)
-
-MOST_HELD_OUT = 2**22  # Tokens.
 
 
 def patterns_of(config: TrainConfig) -> dict[str, str]:
@@ -29,6 +36,17 @@ def patterns_of(config: TrainConfig) -> dict[str, str]:
 def open_split(pattern: str, run: RunFolder, folder: str) -> TokenStore:
     """The store that `pattern` names, or else the one made from it in the run's `folder`."""
     return open_store(pattern if read_manifest(pattern) else str(run.tokens / folder))
+
+
+def new_tokenizer(data: DataConfig) -> Tokenizer:
+    """The one that `data.tokenizer` asks for, when the training data is raw files."""
+    files = _raw_files("train", data, Tally())
+    return make_tokenizer(data.tokenizer, data.vocab_size, files, data.text_field, data.encoding)
+
+
+def learns_to_think(store: TokenStore, data: DataConfig) -> bool:
+    """Whether a model that is trained on it should be prompted in thinking mode by default."""
+    return data.thinking and store.manifest.get("thinking_conversations") != 0
 
 
 def prepare_split(
@@ -46,28 +64,18 @@ def prepare_split(
     pattern, location = getattr(data, split), str(run.tokens / folder)
     made = read_manifest(location) or {}
     if read_manifest(pattern):
-        store = open_store(pattern)
-        require(
-            store.tokenizer.fingerprint == tokenizer.fingerprint
-            and (store.ends is None or store.tokenizer.chat_template == tokenizer.chat_template),
-            f"The token store {pattern} has another tokenizer than this run; prepare it again "
-            "with --tokenizer set to the run's, or to the training store's.",
-        )
+        _check_store(pattern, data, tokenizer)
     elif resumed and made.get("complete") and made["sha256"] == resumed["data"][split]:
-        if not _looks_like(pattern, made["source"]):
-            trained_on = resumed["config"]["data"][split]
-            require(
-                pattern == trained_on,
-                f"{run.path} was trained with data.{split}={trained_on}, and {pattern} does not "
-                "hold the same files; name those, or use another workdir.",
-            )
-            log.warning("%s has changed or gone; the run keeps the tokens it began with.", pattern)
+        trained_on = resumed["config"]["data"][split]
+        if doubt := _doubt_about_files(split, data, tokenizer, made["source"], trained_on, run):
+            log.warning("%s %s; the run keeps the tokens it began with.", pattern, doubt)
+        log_notes(made.get("notes", ()))
     else:
-        files = find_files(pattern)
-        source = describe_source(files, data.text_field, tokenizer, data.thinking)
-        if made and made["source"] != source:
+        tally = Tally()
+        source = _describe(_raw_files(split, data, tally), data, tokenizer)
+        if made and not (made["complete"] and is_same_source(made["source"], source)):
             delete_store(location)
-        prepare(files, location, tokenizer, data.text_field, data.thinking)
+        make_store(location, source, tokenizer, tally)
     digest = open_split(pattern, run, folder).manifest["sha256"]
     require(
         not resumed or resumed["data"][split] == digest,
@@ -77,13 +85,73 @@ def prepare_split(
     return digest
 
 
-def _looks_like(pattern: str, source: dict[str, Any]) -> bool:
-    """Whether the files have the same names and sizes, as they do after a copy or a move."""
+def _raw_files(split: str, data: DataConfig, tally: Tally) -> list[Path]:
+    """Held-out files often lie in the folder of the training files, and are not trained on."""
+    files = find_files(getattr(data, split), data.text_field, data.encoding, tally)
+    if split == "eval" or not data.eval or read_manifest(data.eval):
+        return files
     try:
-        found = [(path.name, path.stat().st_size) for path in find_files(pattern)]
-    except UserError:
-        return False
-    return found == [(Path(path).name, size) for path, size, _ in source["files"]]
+        held_out = {path.resolve() for path in _raw_files("eval", data, Tally())}
+    except UserError:  # That split reports it, unless it has its tokens already.
+        return files
+    shared = {path for path in files if path.resolve() in held_out}
+    if len(shared) == len(files):  # Evaluating on the training data is then what was asked for.
+        tally.add("# file(s) of data.eval are trained on too, being all of data.train", files[0])
+        return files
+    for path in sorted(shared):
+        tally.add("Left out of training # file(s) of data.eval", path)
+    return [path for path in files if path not in shared]
+
+
+def _describe(files: list[Path], data: DataConfig, tokenizer: Tokenizer) -> Source:
+    return describe_source(files, data.text_field, tokenizer, data.thinking, data.encoding)
+
+
+def _check_store(location: str, data: DataConfig, tokenizer: Tokenizer) -> None:
+    store = open_store(location)
+    require(
+        store.tokenizer.fingerprint == tokenizer.fingerprint
+        and (store.ends is None or store.tokenizer.chat_template == tokenizer.chat_template),
+        f"The token store {location} has another tokenizer than this run; prepare it again "
+        "with --tokenizer set to the run's, or to the training store's.",
+    )
+    source = store.manifest["source"]
+    for key in ("text_field", "encoding", "thinking"):
+        asked = getattr(data, key)
+        if asked not in (getattr(DataConfig, key), source.get(key, asked)):
+            log.warning(
+                f"data.{key}={asked} does not change the token store {location}, which was "
+                f"prepared with {source[key]}."
+            )
+    log_notes(store.manifest.get("notes", ()))
+
+
+def _doubt_about_files(
+    split: str,
+    data: DataConfig,
+    tokenizer: Tokenizer,
+    source: Source,
+    trained_on: str,
+    run: RunFolder,
+) -> str | None:
+    """None if a resumed run's files are those of `source`. Others by a new path are refused."""
+    pattern = getattr(data, split)
+    try:
+        if has_contents(source):
+            files = _raw_files(split, data, Tally())
+            if _describe(files, data, tokenizer)["contents"] == source["contents"]:
+                return None
+        elif has_names_and_sizes(source, find_files(pattern, data.text_field, data.encoding)):
+            return "has files of the right names and sizes, but the run has no checksums of them"
+        cause = ""
+    except (UserError, OSError) as error:  # The run needs the files no more.
+        cause = f" ({str(error).rstrip('.')})"
+    require(
+        pattern == trained_on,
+        f"{run.path} was trained with data.{split}={trained_on}, and {pattern} does not hold the "
+        f"same files{cause}; name those, or use another workdir.",
+    )
+    return f"has changed or gone{cause}"
 
 
 def rows_of(stores: dict[str, TokenStore], data: DataConfig) -> tuple[Rows, Rows | None]:
@@ -100,8 +168,11 @@ def _windows(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows,
     tokens, row = store.tokens, (data.sequence_length, store.tokenizer.eos_id)
     if not holdout:
         return Windows(tokens, *row), None
+    if data.holdout_from != "end":
+        train, held_out = split_tokens(tokens, holdout, store.tokenizer.eos_id)
+        return Windows(tokens, *row, train), Windows(tokens, *row, held_out)
     count = tokens.shape[0]
-    border = count - min(max(round(count * holdout), 2), MOST_HELD_OUT)
+    border = count - held_out_tokens(count, holdout)
     require(border >= 2, f"The data set has only {count} tokens, too few to hold some out.")
     return Windows(tokens[:border], *row), Windows(tokens[border:], *row)
 
@@ -111,16 +182,22 @@ def _conversations(store: TokenStore, data: DataConfig, holdout: float) -> tuple
     assert store.ends is not None
     ends = read_tokens(store.ends, 0, store.ends.shape[0])
     starts, length = np.append(0, ends[:-1]), data.sequence_length
-    most = int(np.sum(starts >= ends[-1] - MOST_HELD_OUT))
-    border = len(ends) - min(int(len(ends) * holdout), most)
-    if np.all(ends[border:] - starts[border:] - 1 > length):  # There is nothing to evaluate on.
-        border = len(ends)
-    train = PackedConversations(store.tokens, starts[:border], ends[:border], length)
+    held = np.zeros(len(ends), bool)
+    if data.holdout_from == "end":
+        most = int(np.sum(starts >= ends[-1] - MOST_HELD_OUT))
+        held[len(ends) - min(int(len(ends) * holdout), most) :] = True
+    else:
+        held[choose_conversations(len(ends), int(ends[-1]), holdout)] = True
+    if np.all(ends[held] - starts[held] - 1 > length):  # There is nothing to evaluate on.
+        held[:] = False
+    train = PackedConversations(store.tokens, starts[~held], ends[~held], length)
     require(
         len(train),
         f"All {train.count:,} conversations are longer than data.sequence_length={length}; raise "
         f"it, to {train.longest} for the longest.",
     )
-    if border == len(ends):
-        return train, None
-    return train, PackedConversations(store.tokens, starts[border:], ends[border:], length)
+    if held.any():
+        return train, PackedConversations(store.tokens, starts[held], ends[held], length)
+    if holdout:
+        log.info("Too few conversations fit a row to hold any out; data.eval can name some.")
+    return train, None

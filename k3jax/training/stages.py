@@ -8,7 +8,8 @@ from typing import Any
 
 # The settings that a new stage may change, besides those that any resumed run may.
 STAGE_KEYS = tuple(
-    f"data.{key}" for key in ("sequence_length", "batch_size", "train", "eval", "text_field")
+    f"data.{key}"
+    for key in ("sequence_length", "batch_size", "train", "eval", "text_field", "encoding")
 )
 
 

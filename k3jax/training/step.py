@@ -1,7 +1,6 @@
 """One training step, and one evaluation step."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +19,16 @@ from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import OptimizerState, apply_gradients, learning_rate
 from k3jax.training.qk_clip import clip_heads
 
-# Maps the targets' log-probabilities [B, T], and their batch, to each token's loss.
-Objective = Callable[[Array, Arrays], Array]
+
+class Objective(Protocol):
+    """What replaces the next-token loss."""
+
+    def __call__(self, logprobs: Array, batch: Arrays) -> Array:
+        """Maps the targets' log-probabilities [B, T], and their batch, to each token's loss."""
+
+    def has_signal(self, batches: Arrays) -> Array:
+        """Whether there is anything to learn. If not, the gradient is rounding error, which Muon
+        and AdamW would scale up to a full step."""
 
 
 class TrainState(NamedTuple):
@@ -103,13 +110,14 @@ def train_step(
     loss, gradients, statistics, logprobs = loss_and_gradients(state.model, batches, objective)
     norm = optax.tree.norm(gradients)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    applies = finite & objective.has_signal(batches) if objective else finite
     if config.clip_norm:
         gradients = optax.tree.scale(
             config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients
         )
     rate = learning_rate(config, step, steps)
     model, optimizer = apply_gradients(
-        config, state.model, gradients, state.optimizer, rate, finite
+        config, state.model, gradients, state.optimizer, rate, applies
     )
     metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
     if logprobs is not None:
@@ -119,16 +127,16 @@ def train_step(
     if "mla" in statistics:
         metrics["max_logit"] = statistics["mla"]["max_logit"].max()
         if config.qk_clip and not is_frozen:
-            peaks = jnp.where(finite, statistics["mla"]["max_logit"], 0)
+            peaks = jnp.where(applies, statistics["mla"]["max_logit"], 0)
             model = clip_heads(model, peaks, config.qk_clip)
     if "moe" in statistics:
         load, histogram = statistics["moe"]["load"], statistics["moe"]["histogram"]
         relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
         metrics |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
-        if config.balance_experts and not is_frozen:
+        if config.balance_experts is not False and not is_frozen:
             bias = model.stack.moe.body.router.bias[...]
             balanced = balanced_bias(bias, histogram, model.config.experts_per_token)
-            bias = jnp.where(finite, balanced, bias)
+            bias = jnp.where(applies, balanced, bias)
             model = with_leaves(model, {"stack.moe.body.router.bias": bias})
 
     return TrainState(model, optimizer), metrics | {"skipped": ~finite}

@@ -53,11 +53,11 @@ class StepEndings:
 
 @contextlib.contextmanager
 def step_endings(
-    config: TrainConfig, run: RunFolder, recorder: Recorder | Silent
+    config: TrainConfig, run: RunFolder, recorder: Recorder | Silent, state: TrainState
 ) -> Iterator[StepEndings]:
     """Inside, a signal waits for the step's end. Leaving waits for the last checkpoint."""
     with (
         deferred_stop() as stop_requested,
-        orbax_io.Saver(run.checkpoints, config.checkpoint.keep) as saver,
+        orbax_io.Saver(run.checkpoints, config.checkpoint.keep, state) as saver,
     ):
         yield StepEndings(config, recorder, saver, stop_requested)

@@ -10,9 +10,20 @@ import threading
 import urllib.parse
 
 
+class Objects(dict):
+    """Each one's bytes and generation. `faults` has the status of each call that is to fail."""
+
+    def __init__(self):
+        self.calls, self.faults = [], {}
+
+
 class Handler(http.server.BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # gcsfs hangs up on the loser of two look-ups.
+            super().handle()
 
     def handle_any(self):
         url = urllib.parse.urlsplit(self.path)
@@ -20,7 +31,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         name = urllib.parse.unquote(url.path.partition("/o/")[2])
         with self.server.lock:
-            if url.path.startswith("/upload"):
+            calls, faults = self.server.objects.calls, self.server.objects.faults
+            calls.append(f"{self.command} {urllib.parse.unquote(self.path)}")
+            if status := faults.get(len(calls) - 1):
+                reply = (status, {"error": {"code": status, "message": "A made-up failure"}})
+            elif url.path.startswith("/upload"):
                 reply = self.upload(body)
             elif name:
                 reply = self.refusal(name) or self.read_or_delete(name)
@@ -117,7 +132,7 @@ def bucket():
     """Yields the objects of gs://bucket, and the environment for its clients."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         host = f"127.0.0.1:{server.server_port}"
-        server.url, server.objects = f"http://{host}", {}
+        server.url, server.objects = f"http://{host}", Objects()
         server.lock, server.generations = threading.Lock(), itertools.count(1)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server.objects, clients_of(host)

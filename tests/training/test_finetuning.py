@@ -95,7 +95,7 @@ def test_lora_from_a_packed_model_to_a_merged_export(job, tmp_path):
     shutil.rmtree(base)
     resumed = k3jax.train(config, tmp_path / "broken")
     assert_trees_close(resumed.model.stack.mla.lora, result.model.stack.mla.lora, 0)
-    assert records(tmp_path / "broken")[3:] == records(tmp_path / "whole")[3:]
+    assert records(tmp_path / "broken")[4:] == records(tmp_path / "whole")[4:]
 
     k3jax.save(result.model, tmp_path / "saved")
     assert main(["export", str(tmp_path / "whole"), str(tmp_path / "exported")]) == 0

@@ -1,5 +1,7 @@
 """Which tokenizer and which tokens a run gets."""
 
+import json
+import os
 import shutil
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.cli.main import main
 from k3jax.errors import UserError
+from k3jax.training.defaults import for_a_new_run
 from k3jax.training.job import open_job
 from k3jax.training.presets import freeze
 from k3jax.training.stages import Stage
@@ -30,8 +33,8 @@ def text(job, windows):
     return job.tokenizer.decode([row["tokens"][0], *row["targets"][row["weights"] > 0]])
 
 
-def test_with_no_eval_data_the_end_is_held_out_and_not_trained_on():
-    opened = job(train="a.txt", holdout=0.01)
+def test_the_end_can_be_held_out_and_is_then_not_trained_on():
+    opened = job(train="a.txt", holdout=0.01, holdout_from="end")
     assert text(opened, opened.train) == "abcdefghi " * 99
     assert text(opened, opened.eval) == "the end!\n[EOS]"
     assert job(train="a.txt", holdout=0).eval is None
@@ -89,6 +92,73 @@ def test_data_may_move_but_not_change(tmp_path, kind):
         job(train="there/store", eval="b.txt")
 
 
+def overwrite_in_disguise(path):
+    """Other contents, with the same name, size and time."""
+    before = path.stat()
+    path.write_text(path.read_text().upper())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_files_are_known_by_their_contents(tmp_path, caplog):
+    job(train="b.txt", holdout=0)
+    overwrite_in_disguise(tmp_path / "b.txt")
+    opened = job(train="b.txt", holdout=0)
+    assert text(opened, opened.train) == "SOMETHING ELSE\n[EOS]"
+    checkpoint(tmp_path, 5)
+    shutil.copy("b.txt", "renamed.txt")
+    job(train="renamed.txt", holdout=0)
+    assert not caplog.text
+    (tmp_path / "other").mkdir()
+    for name in ("renamed.txt", "other/renamed.txt"):
+        (tmp_path / name).write_text("something else\n")
+    with pytest.raises(UserError, match="does not hold the same files"):
+        job(train="other/renamed.txt", holdout=0)
+    opened = job(train="renamed.txt", holdout=0)
+    assert "has changed or gone" in caplog.text
+    assert text(opened, opened.train) == "SOMETHING ELSE\n[EOS]"
+
+
+def test_a_run_with_no_checksums_of_its_files_resumes_and_says_so(tmp_path, caplog):
+    job(train="a.txt")
+    checkpoint(tmp_path, 5)
+    stored = tmp_path / "run" / "tokens" / "train" / "store.json"
+    manifest = json.loads(stored.read_text())
+    del manifest["source"]["contents"], manifest["source"]["encoding"], manifest["notes"]
+    stored.write_text(json.dumps(manifest))
+    with pytest.raises(UserError, match="does not hold the same files"):
+        job(train="b.txt")
+    (tmp_path / "moved").mkdir()
+    shutil.move("a.txt", "moved")
+    assert job(train="moved/a.txt").start == 5
+    assert "no checksums" in caplog.text
+
+
+def test_held_out_files_in_the_training_folder_are_not_trained_on(caplog):
+    opened = job(train=".", eval="a.txt")
+    assert text(opened, opened.train) == "something else\n[EOS]"
+    assert "Left out of training 1 file(s) of data.eval" in caplog.text
+
+
+def test_what_is_left_out_is_told_by_prepare_and_by_each_run_of_those_tokens(tmp_path, caplog):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / "a.jsonl").write_bytes('{"text": "café"}\n{"text": ""}'.encode("cp1252"))
+    (tmp_path / "in" / "b.png").write_bytes(b"\x89PNG")
+
+    def is_told():
+        told = caplog.text
+        caplog.clear()
+        return told.count("b.png") == told.count("a.jsonl, line 2") == 1
+
+    for _ in range(2):
+        assert main(["prepare", "in", "--output=store", "--encoding=cp1252"]) == 0
+        assert is_told()
+    for source in ("store", "in", "in"):
+        opened = job(train=source, encoding="cp1252", holdout=0)
+        assert is_told() and text(opened, opened.train) == "café[EOS]"
+    job(train="store", text_field="body", holdout=0)
+    assert "data.text_field=body does not change the token store" in caplog.text
+
+
 @pytest.mark.parametrize("pattern", [".", "**"])
 def test_runs_and_stores_among_the_data_are_not_data(tmp_path, pattern):
     main(["prepare", "a.txt", "--output=store"])
@@ -101,7 +171,8 @@ def test_runs_and_stores_among_the_data_are_not_data(tmp_path, pattern):
 
 def test_a_run_folder_serves_as_its_own_config(tmp_path):
     config = job(train="a.txt", batch_size=2).config
-    assert freeze(tmp_path / "run") == config
+    stored = freeze(tmp_path / "run")
+    assert for_a_new_run(stored, stored.model) == config
 
 
 def checkpoint(tmp_path, step):

@@ -68,7 +68,8 @@ def test_the_loaded_model_has_the_held_out_loss_that_was_reported(workspace, unb
         records(unbroken[0])[-1]["eval_loss"], abs=1e-5
     )
 
-    rounded, name = named_leaves(k3jax.load(unbroken[0])), "stack.moe.body.router.bias"
+    assert k3jax.load(unbroken[0]).head.dtype == jnp.float32  # The run's own.
+    rounded, name = named_leaves(k3jax.load(unbroken[0], "bfloat16")), "stack.moe.body.router.bias"
     assert rounded["head"].dtype == jnp.bfloat16
     assert np.asarray(rounded[name]).any()
     np.testing.assert_array_equal(rounded[name], named_leaves(model)[name])
@@ -154,7 +155,7 @@ def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
     monkeypatch.setattr(loop, "training_batches", poisoned)
     with pytest.raises(UserError, match="diverged"):
         k3jax.train(workspace.config(**{"mesh.fsdp": 4, "init_from": unbroken[0]}), tmp_path)
-    assert [record["loss"] for record in records(tmp_path)] == [None] * 10
+    assert [record["loss"] for record in records(tmp_path)[1:]] == [None] * 10
     assert_trees_close(k3jax.load(tmp_path, jnp.float32), k3jax.load(unbroken[0], jnp.float32), 0)
 
 
@@ -230,3 +231,13 @@ def test_shakespeare_char_beats_nanogpt(outside_data, tmp_path):
     config.data.train.write_text(text[:1_003_854])
     config.data.eval.write_text(text[1_003_854:])
     assert k3jax.train(config, tmp_path / "run").eval_loss <= 1.70
+
+
+def test_a_restart_finds_its_compiled_step_in_the_run_folder(workspace, monkeypatch):
+    monkeypatch.delitem(workspace.environment, "JAX_COMPILATION_CACHE_DIR")
+    options = ["--config.steps=3", "--config.model.layers=M", "--config.checkpoint.every=2"]
+    finish(workspace.train("cached", *options))
+    shutil.rmtree(workspace.path / "cached" / "checkpoints" / "3")
+    output = finish(workspace.train("cached", *options, JAX_LOG_COMPILES="1"))
+    assert "Persistent compilation cache hit for 'jit_train_step'" in output
+    assert "cpu_aot_loader" not in output

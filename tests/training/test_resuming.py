@@ -28,7 +28,8 @@ def test_only_a_move_is_taken(tmp_path, key, before, now, agrees):
     run = RunFolder(tmp_path)
     run.write()
     stored, config = (
-        freeze({"rl": {key: [x.format(tmp_path) for x in text.split()]}}) for text in (before, now)
+        freeze({"rl": {"tasks": ["sample:edit"], key: [x.format(tmp_path) for x in text.split()]}})
+        for text in (before, now)
     )
     try:
         check_agreement(config, stored, run, start=1)
