@@ -14,12 +14,12 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device, on_devices
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from k3jax.settings import check_types
+from pallas_kernels.arrays import ceil_div
 from pallas_kernels.devices import target_platform
 
 GIB = 2**30
 LONGEST_CONTEXT = 2**20  # K3's, and Kimi Linear's.
 CPU_CONTEXT = 2**15
-WORKING_SHARE = 0.1  # Of an accelerator's memory, left for a step's activations.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,11 +65,21 @@ def unit_bytes(model: ModelConfig, page_size: int) -> tuple[int, int]:
     return bytes_per_device(cache), block
 
 
+def cache_bytes(sizes: Sizes, model: ModelConfig) -> int:
+    """What the slots and the pool take of each device."""
+    slot_bytes, block_bytes = unit_bytes(model, sizes.page_size)
+    return sizes.slots * slot_bytes + sizes.blocks * block_bytes
+
+
+def _blocks_for_all(model: ModelConfig, slots: int, context: int, page_size: int) -> int:
+    slot_bytes, block_bytes = unit_bytes(model, page_size)
+    return slots * (ceil_div(context, page_size) + 2 * ceil_div(slot_bytes, block_bytes))
+
+
 def tokens_for_all(model: ModelConfig, slots: int, context: int) -> int:
     """The `cache_tokens` at which every slot can fill its context and keep two checkpoints."""
     page_size = _page_size(EngineConfig())
-    slot_bytes, block_bytes = unit_bytes(model, page_size)
-    return slots * page_size * (-(-context // page_size) + 2 * -(-slot_bytes // block_bytes))
+    return page_size * _blocks_for_all(model, slots, context, page_size)
 
 
 def host_share() -> int:
@@ -93,11 +103,13 @@ def choose_sizes(
         wanted = 4 * -(-context // page_size) + 4 * options.slots * checkpoint_blocks
         blocks = min(wanted, host_room // block_bytes)
     else:
-        blocks = (room - options.slots * slot_bytes) // block_bytes
+        usable = _blocks_for_all(model, options.slots, context, page_size)
+        blocks = min(usable, (room - options.slots * slot_bytes) // block_bytes)
     require(
         blocks >= 1,
-        f"The weights and {options.slots} slots of {slot_bytes / GIB:.2f} GiB leave no memory for "
-        "the cache; use more devices, or fewer slots.",
+        f"The weights, {options.slots} slots of {slot_bytes / GIB:.2f} GiB and a step's working "
+        "space leave no memory for the cache; use more devices, fewer slots, or a smaller "
+        "prefill_chunk.",
     )
     require(
         not options.context or context <= blocks * page_size,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -9,14 +10,15 @@ import jax
 
 from k3jax.errors import UserError, require
 from k3jax.inference import placement
-from k3jax.inference.config import EngineConfig, choose_sizes, host_share
+from k3jax.inference.config import EngineConfig
 from k3jax.inference.generation import Generation
 from k3jax.inference.pacing import Pacer
 from k3jax.inference.prefix import extend_hashes
 from k3jax.inference.requests import Request, check_request, check_stop_ids
 from k3jax.inference.runner import Runner
-from k3jax.inference.sampling import NOT_FINITE
+from k3jax.inference.sampling import NOT_FINITE, new_seed
 from k3jax.inference.scheduler import Row, Scheduler
+from k3jax.inference.sizing import fit_cache, measure_room
 from k3jax.model.accounting import attention_break_even
 from k3jax.model.model import Model
 from k3jax.parallel.sharding import mesh_of
@@ -46,10 +48,10 @@ class Engine:
         self._tokenizer = tokenizer
         with mesh_of(model):
             model = placement.resident(model)
-            room = placement.measure_room(model, host_share())
-            self.sizes = choose_sizes(settings, model.config, *room)
-            self.runner = Runner(model, self.sizes)
+            self.sizes, programs = fit_cache(model, settings, measure_room(model))
+            self.runner = Runner(model, self.sizes, programs)
             self._pacer = Pacer(self.sizes, attention_break_even(model.config))
+        self._seeds = random.Random(new_seed(model))
         self.lanes = [Scheduler(self.sizes) for _ in range(self.runner.lanes)]
         self._lane_of: dict[Generation, Scheduler] = {}
 
@@ -103,12 +105,14 @@ class Engine:
         stop_ids = check_stop_ids(request.stop_ids, self.config)
         generation = Generation(request, prompt, stop_ids, constraint)
         if self.sizes.prefix_cache:
-            extend_hashes(generation.hashes, prompt, self.sizes.hash_block_size)
+            extend_hashes(generation.hashes, prompt, self.sizes.hash_block_size, generation.salt)
         return generation
 
     def submit(self, request: Request | Generation) -> Generation:
         """Queues it in the lane where it will start soonest, counting what each has cached."""
         generation = request if isinstance(request, Generation) else self.prepare(request)
+        if generation.seed is None:  # Here, since only submissions have one order on all processes.
+            generation.seed = self._seeds.getrandbits(32)
 
         def cost(lane: Scheduler) -> int:
             backlog = sum(job.remaining + self.sizes.prefill_chunk // 4 for job in lane.jobs)

@@ -27,7 +27,7 @@ def generate(
     temperature: float = 0.0,
     *,
     top_p: float = 1.0,
-    seed: int = 0,
+    seed: int | None = None,
     stop_ids: Iterable[int] | None = None,
 ) -> list[list[int]]:
     """Continues each prompt, and returns the new ids.
@@ -38,7 +38,8 @@ def generate(
         max_new_tokens: The most ids to add to each.
         temperature: 0 always takes the likeliest id.
         top_p: Samples only from the likeliest ids whose probabilities add up to this.
-        seed: The same seed, prompts and settings give the same result.
+        seed: The same seed, prompts and settings give the same result. With none, each call
+            gets a new one.
         stop_ids: A row ends with the first of these that it produces. By default they are the
             model's end-of-text ids; pass () never to stop early.
     """
@@ -49,6 +50,8 @@ def generate(
     if not rows or not max_new_tokens:
         return results
 
+    if seed is None:
+        seed = sampling.new_seed(model) if temperature else 0
     running = list(range(len(rows)))
     with mesh_of(model):
         rows += [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))

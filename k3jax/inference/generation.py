@@ -28,6 +28,7 @@ class Generation(Job):
         ids: The new ids, with the stop id if one ended it.
         scores: One for each of `ids`.
         prompt_scores: With `score_prompt`, one for each of the prompt's ids but the first.
+        seed: The request's, or else the one that it was given when it was submitted.
         cached_tokens: How much of the prompt was not computed again.
         finish_reason: None until it ends, and then "stop", "length", "cancelled" or "error".
         error: What went wrong, in that last case.
@@ -40,8 +41,9 @@ class Generation(Job):
         stop_ids: frozenset[int],
         constraint: "Constraint | None",
     ):
-        super().__init__(prompt, tuple(request.turn_ends), request.bulk)
+        super().__init__(prompt, tuple(request.turn_ends), request.bulk, request.cache_salt or "")
         self.request, self.prompt_length = request, len(prompt)
+        self.seed = request.seed
         self.ids: list[int] = []
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
@@ -74,7 +76,7 @@ class Generation(Job):
                 penalty = request.presence_penalty + count * request.frequency_penalty
                 bias[token] = bias.get(token, 0) - penalty
         allowed = self._constraint.allowed() if self._constraint else None
-        return Steering(request, len(self.ids), bias, allowed)
+        return Steering(request, self.seed or 0, len(self.ids), bias, allowed)
 
     def add_token(self, picks: Picks, place: int) -> str | None:
         """Returns the reason to finish, if there is one now."""

@@ -1,26 +1,21 @@
-"""Where the weights lie for serving, and the memory that they leave."""
+"""Where the weights lie for serving."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
-from k3jax.inference.config import WORKING_SHARE
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
-from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import cast
-from k3jax.parallel.hosts import from_every_host
 from k3jax.parallel.mesh import count_slices
 from k3jax.parallel.sharding import axis_names, is_variable, spec_of
 from pallas_kernels.arrays import LANES
 from pallas_kernels.experts.mxfp4 import GROUP
 
 MOST_TENSOR = 8  # Beyond this, its sums at every sublayer cost more than it saves.
-_MIB = 2**20
 
 
 def serving_mesh(config: ModelConfig, devices: Sequence[Any]) -> dict[str, int]:
@@ -62,18 +57,3 @@ def _resharded(x: jax.Array, wanted: jax.P) -> jax.Array:
             parts = [part.data for part in x.addressable_shards]
             return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
     return jax.reshard(x, wanted)
-
-
-def room_for_cache(memory: int, taken: int) -> int:
-    return int(memory * (1 - WORKING_SHARE)) - taken
-
-
-def measure_room(model: Model, host_room: int) -> tuple[int | None, int]:
-    """What the cache may take of a device, or None on a CPU, and of the host. All hosts agree."""
-    device = jax.tree.leaves(model)[0].addressable_shards[0].device
-    memory = {} if device.platform == "cpu" else device.memory_stats() or {}
-    # Rounded, so that the next start has the same shapes and finds its programs on disk.
-    others = max(memory.get("bytes_in_use", 0) - bytes_per_device(model), 0) >> 28 << 28
-    room = room_for_cache(memory.get("bytes_limit", 0), bytes_per_device(model) + others)
-    least = from_every_host(np.array([room // _MIB, host_room // _MIB], np.int32)).min(0).tolist()
-    return least[0] * _MIB if memory else None, least[1] * _MIB

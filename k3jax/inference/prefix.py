@@ -11,11 +11,13 @@ from typing import NamedTuple
 from k3jax.inference.pool import Entry, Pool
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], size: int) -> None:
-    """Adds the missing whole blocks. Each hash covers the last, and so the whole prefix."""
+def extend_hashes(hashes: list[bytes], tokens: list[int], size: int, salt: str = "") -> None:
+    """Adds the missing whole blocks. Each hash covers the last, and so the whole prefix and the
+    salt. The salt has another hash function, so that none can stand for some prefix."""
     for start in range(len(hashes) * size, len(tokens) - size + 1, size):
         block = array("i", tokens[start : start + size]).tobytes()
-        hashes.append(hashlib.sha256((hashes[-1] if hashes else bytes(32)) + block).digest())
+        last = hashes[-1] if hashes else hashlib.sha3_256(ascii(salt).encode()).digest()
+        hashes.append(hashlib.sha256(last + block).digest())
 
 
 class Hit(NamedTuple):

@@ -80,17 +80,25 @@ def pick(logits: Array, bias: Array, banned: Array, table: Array) -> Picks:
     return _for_all(local, Picks(0, 0, Scores(0, 0, 0)), logits, bias, banned, table)
 
 
-def lower_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Lowered]:
-    """`model` may be abstract. The programs take its leaves, which saves walking it each step."""
+def trace_programs(
+    model: Model, sizes: Sizes, only_largest: bool = False
+) -> dict[Any, jax.stages.Traced]:
+    """`model` may be abstract. The programs take its leaves, which saves walking it each step.
+
+    With `only_largest`, there is one of each kind that needs working space.
+    """
     config, lanes = model.config, shards(BATCH)
+    lengths, batches = prefill_sizes(sizes), decode_sizes(sizes)
+    if only_largest:
+        lengths, batches = lengths[-1:], batches[-1:]
     assert config.vocab_size
     leaves, structure = jax.tree.flatten(model)
 
     def abstract(shape: tuple[int, ...], dtype: Any = jnp.int32, *axes: Any) -> Any:
         return abstract_array(shape, dtype, *axes)
 
-    def lower(function: Callable[..., Any], *arguments: Any, donate: Any = ()) -> Any:
-        return jax.jit(function, donate_argnums=donate).lower(*arguments)
+    def trace(function: Callable[..., Any], *arguments: Any, donate: Any = ()) -> Any:
+        return jax.jit(function, donate_argnums=donate).trace(*arguments)
 
     pages = -(-sizes.context // sizes.page_size)
 
@@ -113,33 +121,41 @@ def lower_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Lowered]:
         jax.eval_shape(lambda: empty_cache(config, sizes.slots, sizes.blocks, sizes.page_size))
     )
     programs: dict[Any, Any] = {}
-    shapes = [(1, n) for n in prefill_sizes(sizes)[::-1]] + [(n, 1) for n in decode_sizes(sizes)]
+    shapes = [(1, n) for n in lengths[::-1]] + [(n, 1) for n in batches]
     for rows, length in shapes:
         table = abstract((lanes * rows, FIRST_TOKEN + length + pages))
-        programs["forward", rows, length] = lower(forward, leaves, cache, table, donate=1)
-    for rows in decode_sizes(sizes):
+        programs["forward", rows, length] = trace(forward, leaves, cache, table, donate=1)
+    for rows in batches:
         logits = abstract((lanes * rows, config.vocab_size), jnp.float32, BATCH)
         banned = abstract((lanes * rows, -(-config.vocab_size // 32)), jnp.int32, BATCH)
         table = abstract((lanes * rows, PICK_COLUMNS))
-        programs["pick", rows] = lower(pick, logits, logits, banned, table)
-    for length in prefill_sizes(sizes):
+        programs["pick", rows] = trace(pick, logits, logits, banned, table)
+    for length in lengths:
         hidden = abstract((lanes, length, config.width), config.dtype, BATCH)
-        programs["score", length] = lower(score, leaves, hidden, abstract((lanes, length)))
-    if sizes.prefix_cache:
+        programs["score", length] = trace(score, leaves, hidden, abstract((lanes, length)))
+    if sizes.prefix_cache and not only_largest:
         two, several = abstract((3,)), abstract((2 + sizes.checkpoint_blocks,))
         block = on_devices(jax.eval_shape(moves.read_block, cache, two))
         programs |= {
-            "copy": lower(moves.copy, cache, two, donate=0),
-            "save": lower(moves.save, cache, several, donate=0),
-            "restore": lower(moves.restore, cache, several, donate=0),
-            "spill": lower(moves.read_block, cache, two),
-            "fetch": lower(moves.write_block, cache, two, block, donate=0),
+            "copy": trace(moves.copy, cache, two, donate=0),
+            "save": trace(moves.save, cache, several, donate=0),
+            "restore": trace(moves.restore, cache, several, donate=0),
+            "spill": trace(moves.read_block, cache, two),
+            "fetch": trace(moves.write_block, cache, two, block, donate=0),
         }
     return programs
 
 
-def compile_programs(model: Model, sizes: Sizes) -> dict[Any, jax.stages.Compiled]:
-    lowered = lower_programs(model, sizes)
+def lower_programs(
+    model: Model, sizes: Sizes, only_largest: bool = False
+) -> dict[Any, jax.stages.Lowered]:
+    return {key: x.lower() for key, x in trace_programs(model, sizes, only_largest).items()}
+
+
+def compile_programs(
+    model: Model, sizes: Sizes, only_largest: bool = False
+) -> dict[Any, jax.stages.Compiled]:
+    lowered = lower_programs(model, sizes, only_largest)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         compiled = threads.map(jax.stages.Lowered.compile, lowered.values())
         return dict(zip(lowered, compiled, strict=True))

@@ -16,6 +16,13 @@ from k3jax.text.grammar import Grammar
 MOST_TOP_LOGPROBS = 20
 
 
+class ContextExceeded(UserError):
+    """Clients know this error by its first words, which are OpenAI's, and then compact."""
+
+    def __init__(self, context: int, cause: str):
+        super().__init__(f"This model's maximum context length is {context} tokens. {cause}")
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """docs/engine.md describes the fields."""
@@ -26,7 +33,7 @@ class Request:
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
-    seed: int = 0
+    seed: int | None = None
     stop_ids: Sequence[int] | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -36,6 +43,7 @@ class Request:
     grammar: Grammar | None = None
     turn_ends: Sequence[int] = ()
     bulk: bool = False
+    cache_salt: str | None = None
 
 
 def _check_whole(name: str, value: Any, most: int) -> None:
@@ -55,9 +63,9 @@ def check_prompt(prompt: Any, config: ModelConfig) -> np.ndarray:
     return ids.astype(np.int32)
 
 
-def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int) -> None:
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int | None) -> None:
     _check_whole("max_new_tokens", max_new_tokens, 2**32 - 1)
-    _check_whole("seed", seed, 2**32 - 1)
+    _check_whole("seed", 0 if seed is None else seed, 2**32 - 1)
     require(0 <= temperature < 1e30, f"temperature must be 0 or more, not {temperature}.")
     require(0 < top_p <= 1, f"top_p must be above 0 and at most 1, not {top_p}.")
 
@@ -70,11 +78,13 @@ def check_stop_ids(stop_ids: Iterable[int] | None, config: ModelConfig) -> froze
 
 
 def check_room(length: int, max_new_tokens: int, context: int) -> None:
-    require(
-        length + max_new_tokens <= context,
-        f"The prompt's {length:,} tokens and the {max_new_tokens:,} new ones that were asked for "
-        f"exceed the context length of {context:,}; shorten either.",
-    )
+    if length + max_new_tokens > context:
+        raise ContextExceeded(
+            context,
+            f"However, you requested {length + max_new_tokens} tokens ({length} in the prompt, "
+            f"{max_new_tokens} for the completion); shorten either to fit the context length of "
+            f"{context:,}.",
+        )
 
 
 def check_request(request: Request, config: ModelConfig, context: int) -> np.ndarray:
@@ -85,6 +95,7 @@ def check_request(request: Request, config: ModelConfig, context: int) -> np.nda
     check_sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)
     _check_whole("top_k", request.top_k, 2**31 - 1)
     _check_whole("top_logprobs", request.top_logprobs, MOST_TOP_LOGPROBS)
+    require(isinstance(request.cache_salt, str | None), "cache_salt must be text.")
     bias = request.logit_bias or {}
     for token in bias:
         _check_whole("Each id in logit_bias", token, config.vocab_size - 1)

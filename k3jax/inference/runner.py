@@ -31,6 +31,7 @@ class Steering(NamedTuple):
     """How one row is to be sampled."""
 
     request: Request
+    seed: int
     draw: int
     bias: dict[int, float]
     allowed: np.ndarray | None  # A bit for each id.
@@ -41,12 +42,12 @@ def _from_host(x: np.ndarray, layout: Any) -> Array:
 
 
 class Runner:
-    """Must be made on the model's mesh. Nothing compiles after that."""
+    """Must be made on the model's mesh. `compiled` holds the programs for these `sizes`."""
 
-    def __init__(self, model: Model, sizes: Sizes):
+    def __init__(self, model: Model, sizes: Sizes, compiled: dict[Any, Any]):
         self.weights = jax.tree.leaves(model)
         self.lanes, self._sizes = shards(BATCH), sizes
-        self._programs: dict[Any, Any] = programs.compile_programs(model, sizes)
+        self._programs = compiled
         self.cache = empty_cache(model.config, sizes.slots, sizes.blocks, sizes.page_size)
         if sizes.prefix_cache:
             self._host = HostPool(self._programs["spill"].out_info, sizes.host_blocks)
@@ -97,8 +98,8 @@ class Runner:
         table = np.zeros((len(batch.logits), programs.PICK_COLUMNS), np.int32)
         floats, unsigned = table.view(np.float32), table.view(np.uint32)
         floats[:, programs.TOP_P] = 1
-        for place, (request, draw, _, _) in steering.items():
-            unsigned[place, programs.SEED] = request.seed
+        for place, (request, seed, draw, _, _) in steering.items():
+            unsigned[place, programs.SEED] = seed
             floats[place, programs.TEMPERATURE] = request.temperature
             floats[place, programs.TOP_P] = request.top_p
             table[place, programs.TOP_K :] = request.top_k, draw, request.top_logprobs

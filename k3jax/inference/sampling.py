@@ -1,5 +1,6 @@
 """Picks each row's next token from its logits."""
 
+import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from k3jax.model.model import Model
+from k3jax.parallel.hosts import from_every_host
 
 NOT_FINITE = "The model's logits are not finite; check its weights."
 
@@ -16,8 +20,8 @@ class Settings(NamedTuple):
 
     seed: Any
     temperature: Any  # 0 takes the likeliest id.
-    top_p: Any  # Only the fewest likeliest ids whose probability reaches this can be drawn.
-    top_k: Any  # And only this many of them, unless it is 0.
+    top_p: Any  # Of those that `top_k` leaves, the fewest whose share of the probability is this.
+    top_k: Any  # Only so many of the likeliest ids can be drawn, unless it is 0.
 
     @classmethod
     def of(cls, rows: Sequence[tuple[int, float, float, int]]) -> "Settings":
@@ -25,23 +29,33 @@ class Settings(NamedTuple):
         return cls(*map(np.array, zip(*rows, strict=True), dtypes))
 
 
-def _least_kept(probabilities: Array, top_p: Array, top_k: Array) -> Array:
-    """[B, V] -> [B, 1]: the highest threshold that leaves enough ids.
+def new_seed(model: Model) -> int:
+    """If the model lies on several processes, all must call this, and all get the same."""
+    seed = np.array(secrets.randbits(32), np.uint32)
+    is_local = all(x.is_fully_addressable for x in jax.tree.leaves(model) if isinstance(x, Array))
+    return int(seed if is_local else from_every_host(seed)[0])
 
-    Positive floats are ordered as their bits are, so it is found bit by bit. That is far cheaper
-    than sorting a large vocabulary.
+
+def _fewest_best(gaps: Array, weights: Array, wanted: Array) -> Array:
+    """Marks the fewest ids whose `weights` [B, V] add up to `wanted` [B], and at least one.
+
+    They are taken by `gaps` [B, V], how far each logit is below the best, and in a tie by id.
+    Such floats are ordered as their bits are, so the last one's gap is found bit by bit. That is
+    far cheaper than sorting a large vocabulary.
     """
+    bits, wanted = jax.lax.bitcast_convert_type(gaps, jnp.int32), wanted[:, None]
 
-    def try_bit(turn: Array, bits: Array) -> Array:
-        trial = bits | 1 << 29 - turn
-        kept = probabilities >= jax.lax.bitcast_convert_type(trial, jnp.float32)[:, None]
-        has_mass = (top_p < 1) & (jnp.sum(probabilities, -1, where=kept) >= top_p)
-        has_count = (top_k > 0) & (kept.sum(-1) >= top_k)
-        return jnp.where(has_mass | has_count, trial, bits)
+    def weight_before(gap: Array) -> Array:
+        return jnp.sum(weights, -1, where=bits < gap, keepdims=True)
 
-    bits = jax.lax.fori_loop(0, 30, try_bit, jnp.zeros_like(top_k))
-    least = jax.lax.bitcast_convert_type(bits, jnp.float32)[:, None]
-    return jnp.minimum(least, probabilities.max(-1, keepdims=True))
+    def try_bit(turn: Array, gap: Array) -> Array:
+        trial = gap | 1 << 30 - turn
+        return jnp.where(weight_before(trial) < wanted, trial, gap)
+
+    last = jax.lax.fori_loop(0, 31, try_bit, jnp.zeros_like(bits[:, :1]))
+    earlier_ties = jnp.cumsum(bits == last, -1) - 1
+    is_needed = (earlier_ties == 0) | (weight_before(last) + earlier_ties * weights < wanted)
+    return (bits < last) | ((bits == last) & is_needed)
 
 
 def sample(logits: Array, settings: Settings, draws: Array) -> Array:
@@ -49,18 +63,26 @@ def sample(logits: Array, settings: Settings, draws: Array) -> Array:
     seed, temperature, top_p, top_k = settings
     likeliest = jnp.argmax(logits, -1).astype(jnp.int32)
 
-    def narrowed(scaled: Array) -> Array:
-        probabilities = jax.nn.softmax(scaled)
-        least = _least_kept(probabilities, top_p, top_k)
-        return jnp.where(probabilities >= least, scaled, -jnp.inf)
+    def within_top_k(gaps: Array) -> Array:
+        kept = _fewest_best(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k, jnp.inf))
+        return jnp.where(kept, gaps, jnp.inf)
 
-    def draw_one(seed: Array, draw: Array, scaled: Array) -> Array:
+    def within_top_p(gaps: Array) -> Array:
+        probabilities = jax.nn.softmax(scaled(gaps))
+        kept = _fewest_best(gaps, probabilities, jnp.where(top_p < 1, top_p, jnp.inf))
+        return jnp.where(kept, gaps, jnp.inf)
+
+    def scaled(gaps: Array) -> Array:
+        return -gaps / jnp.maximum(temperature, 1e-30)[:, None]
+
+    def draw_one(seed: Array, draw: Array, row: Array) -> Array:
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), draw)
-        return jax.random.categorical(key, scaled).astype(jnp.int32)
+        return jax.random.categorical(key, row).astype(jnp.int32)
 
     def drawn() -> Array:
-        scaled = (logits - logits.max(-1, keepdims=True)) / jnp.maximum(temperature, 1e-30)[:, None]
-        scaled = jax.lax.cond(jnp.any((top_p < 1) | (top_k > 0)), narrowed, lambda x: x, scaled)
-        return jnp.where(temperature > 0, jax.vmap(draw_one)(seed, draws, scaled), likeliest)
+        gaps = jnp.abs(logits.max(-1, keepdims=True) - logits).astype(jnp.float32)
+        gaps = jax.lax.cond(jnp.any(top_k > 0), within_top_k, lambda x: x, gaps)
+        gaps = jax.lax.cond(jnp.any(top_p < 1), within_top_p, lambda x: x, gaps)
+        return jnp.where(temperature > 0, jax.vmap(draw_one)(seed, draws, scaled(gaps)), likeliest)
 
     return jax.lax.cond(jnp.any(temperature > 0), drawn, lambda: likeliest)

@@ -36,6 +36,7 @@ class Job:
     tokens: list[int]  # The prompt, and then what has been generated.
     turn_ends: tuple[int, ...] = ()  # Where a later request is likely to leave this one.
     is_bulk: bool = False  # Such jobs take half of the slots at most.
+    salt: str = ""  # Only jobs with the same one share a prefix.
     most_reused: float = math.inf
     cached_tokens: int | None = None  # How many it did not have to compute, once it has begun.
 
@@ -75,7 +76,7 @@ class Scheduler:
         if not self.sizes.prefix_cache:
             return MISS
         size = self.sizes.hash_block_size
-        extend_hashes(job.hashes, job.tokens, size)
+        extend_hashes(job.hashes, job.tokens, size, job.salt)
         return self.cache.find(job.hashes[: int(min(len(job.tokens) - 1, job.most_reused)) // size])
 
     def add(self, job: Job) -> None:
@@ -147,7 +148,7 @@ class Scheduler:
         before, job.computed = job.computed, job.computed + row.count
         if not self.sizes.prefix_cache or before // size == job.computed // size:
             return
-        extend_hashes(job.hashes, job.tokens, size)
+        extend_hashes(job.hashes, job.tokens, size, job.salt)
         for block in range(before // size, job.computed // size):
             page = job.pages[block * size // page_size]
             if len(page.hashes) == block * size % page_size // size:  # Unless it was discarded.

@@ -10,6 +10,7 @@ from k3jax.inference.requests import Request
 from k3jax.server.config import Served
 from k3jax.server.errors import ApiError
 from k3jax.server.fields import Json, field
+from k3jax.server.known_fields import check_keys
 from k3jax.text.reply import Delta, ReplyParser
 from k3jax.text.tokenizer import Tokenizer
 
@@ -44,7 +45,7 @@ class Choice:
             # After the last closing tag comes the id that ends the turn, which counts too.
             was_done, self.count = parser.done, self.count + 1
             deltas += parser.feed([token])
-            if is_over := was_done or parser.met_stop_string:
+            if is_over := was_done or (parser.met_stop_string and not parser.awaits_call):
                 break
         if reason or is_over:
             deltas += parser.finish()
@@ -65,6 +66,7 @@ class Answer(abc.ABC):
     def __init__(self, body: Json, served: Served):
         self.served, self.stream = served, field(body, "stream", bool, False)
         options = field(body, "stream_options", dict, {})
+        check_keys(options, ("include_usage", "include_obfuscation"), "stream_options")
         self._sends_usage = field(options, "include_usage", bool, False, "stream_options.")
         self.returns_ids = field(body, "return_token_ids", bool, False)
         self._head = {

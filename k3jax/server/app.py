@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import importlib.resources
 import time
+from collections.abc import Sequence
 
 import fastapi
 import prometheus_client
@@ -29,23 +30,26 @@ _PAGE_HEADERS = {
 }
 
 
-def _is_key(header: str, key: str) -> bool:
-    """Compares digests, in constant time, so that not even the key's length shows."""
+def _find_key(header: str, keys: Sequence[str]) -> int | None:
+    """Compares every key's digest, in constant time, so that not even a key's length shows."""
     scheme, _, given = header.partition(" ")
-    both = (given.strip().encode("latin-1"), key.encode(errors="surrogateescape"))
-    digests = [hashlib.sha256(each).digest() for each in both]
-    return hmac.compare_digest(*digests) and scheme.lower() == "bearer"
+    sent = hashlib.sha256(given.strip().encode("latin-1")).digest()
+    digests = (hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys)
+    matches = [hmac.compare_digest(sent, digest) for digest in digests]
+    return matches.index(True) if any(matches) and scheme.lower() == "bearer" else None
 
 
 def make_app(service: Service) -> fastapi.FastAPI:
     served, started = service.served, int(time.time())
 
     async def authorize(request: fastapi.Request) -> None:
-        key = served.config.api_key
-        if key and not _is_key(request.headers.get("authorization", ""), key):
+        keys, headers = served.config.api_keys, request.headers
+        client = _find_key(headers.get("authorization", ""), keys) if keys else 0
+        if client is None:
             raise ApiError(401, "The API key is missing or wrong; send Authorization: Bearer KEY.")
-        if not key and request.headers.get("sec-fetch-site") == "cross-site":
+        if not keys and headers.get("sec-fetch-site") == "cross-site":
             raise ApiError(403, "Another site's page may not use a server that has no API key.")
+        request.state.client = client
 
     app = fastapi.FastAPI(openapi_url=None)
     api = fastapi.APIRouter(dependencies=[fastapi.Depends(authorize)])

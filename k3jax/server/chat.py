@@ -6,6 +6,7 @@ from k3jax.server import chat_options
 from k3jax.server.answers import Answer, Choice, spelling
 from k3jax.server.config import Served
 from k3jax.server.fields import Json, field, in_range, sampling, stop_strings
+from k3jax.server.known_fields import CHAT, check_fields
 from k3jax.text.messages import partial_message, text_of
 from k3jax.text.reply import Delta, ReplyParser
 
@@ -19,7 +20,7 @@ class ChatAnswer(Answer):
         super().__init__(body, served)
         if served.tokenizer is None:
             raise UserError("This model has no tokenizer; send token ids to /v1/completions.")
-        require(not body.get("functions"), "functions is obsolete; declare them as tools.")
+        check_fields(body, CHAT)
         tokenizer = self._tokenizer = served.tokenizer
         messages, tools = chat_options.read_messages(body, served.context), body.get("tools")
         choice = chat_options.read_tool_choice(body, messages)
@@ -32,10 +33,10 @@ class ChatAnswer(Answer):
         if served.config.strict_sampling:
             body = chat_options.check_strict_sampling(body, thinking)
         each_choice, self._stop = sampling(body, served), stop_strings(body, 5, 32)
-        if options["tool_choice"] == "required":
-            self._stop = []  # One could only match before the call, and so prevent it.
+        self._needs_call = options["tool_choice"] == "required"
         self._has_logprobs = field(body, "logprobs", bool, False)
         top_logprobs = in_range(body, "top_logprobs", int, 0, 0, MOST_TOP_LOGPROBS)
+        require(self._has_logprobs or not top_logprobs, "top_logprobs needs logprobs to be true.")
         parallel = field(body, "parallel_tool_calls", bool, True)
 
         prompt = tokenizer.encode_chat(messages, tools, thinking_effort=effort, **options)
@@ -62,7 +63,9 @@ class ChatAnswer(Answer):
         return limit
 
     def parser(self, request: Request) -> ReplyParser:
-        return self._tokenizer.reply_parser(self._thinking, self._stop)
+        parser = self._tokenizer.reply_parser(self._thinking, self._stop)
+        parser.awaits_call = self._needs_call
+        return parser
 
     def pieces(self, choice: Choice, deltas: list[Delta], start: int) -> list[Json]:
         first = [] if choice.has_begun else [{"role": "assistant", "content": ""}]

@@ -5,7 +5,9 @@ import re
 from typing import Any
 
 from k3jax.errors import UserError, require
+from k3jax.inference.requests import ContextExceeded
 from k3jax.server.fields import Json, field
+from k3jax.server.known_fields import check_keys, check_message_fields
 from k3jax.text.messages import IMAGE_PARTS, check_conversation, declared_tools
 from k3jax.text.xtml import EFFORTS
 
@@ -18,13 +20,12 @@ _TEMPLATE_KEYS = ("thinking", "enable_thinking", "thinking_effort", "preserve_th
 def read_messages(body: Json, context: int) -> list[Json]:
     messages = field(body, "messages", list)
     require(messages, "messages must be a list of at least one message.")
-    require(
-        len(messages) <= context // 2,
-        f"{len(messages):,} messages exceed the context length of {context:,}; send fewer.",
-    )
+    if len(messages) > context // 2:
+        raise ContextExceeded(context, f"{len(messages):,} messages exceed it; send fewer.")
     check_conversation(messages, body.get("tools"))
     for number, message in enumerate(messages):
         where, role, content = f"messages[{number}]", message["role"], message.get("content")
+        check_message_fields(message, where)
         require(
             message.get("tools") is None or (role == "system" and not content),
             f"{where}: tools can be declared only in a system message with no content.",
@@ -64,6 +65,8 @@ def read_tool_choice(body: Json, messages: list[Json]) -> Any:
             f'A tool must be like {{"type": "function", "function": {{...}}}}, not {tool!r:.80}.',
         )
         assert isinstance(function, dict)
+        check_keys(tool, ("type", "function", "cache_control"), "A tool")
+        require("input_schema" not in function, "A function's schema goes in its parameters.")
         name = function.get("name")
         require(
             isinstance(name, str) and _TOOL_NAME.fullmatch(name),
@@ -96,8 +99,14 @@ def read_response_format(body: Json) -> Json | None:
         kind in ("text", "json_object", "json_schema"),
         f"response_format.type must be text, json_object or json_schema, not {kind!r:.60}.",
     )
+    check_keys(
+        wanted,
+        ("type", "json_schema") if kind == "json_schema" else ("type",),
+        "This response_format",
+    )
     if kind == "json_schema":
         described = field(wanted, "json_schema", dict, {}, "response_format.")
+        check_keys(described, ("name", "description", "schema", "strict"), inside[:-1])
         schema = field(described, "schema", dict, inside=inside)
         require(
             field(described, "name", str, inside=inside) and schema is not None,
@@ -133,6 +142,12 @@ def read_thinking(body: Json, by_default: bool) -> tuple[bool, str]:
     ]
     if not next((wish for wish in wishes if wish is not None), by_default):
         return False, "max"
+    for key, value in own.items():
+        require(
+            value is None or key in ("type", "effort") or (key, value) == ("keep", "all"),
+            f"thinking.{key:.60} cannot be {value!r:.60}; thinking takes a type, an effort, and a "
+            'keep of "all".',
+        )
     chosen = next((x for x in efforts if x is not None and x is not False), "max")
     require(chosen in EFFORTS, f"The effort must be {' or '.join(EFFORTS)}, not {chosen!r:.60}.")
     return True, chosen

@@ -8,10 +8,9 @@ from k3jax.inference.requests import MOST_TOP_LOGPROBS, Request, check_room
 from k3jax.server.answers import Answer, Choice, spelling
 from k3jax.server.config import Served
 from k3jax.server.fields import MOST_CHOICES, Json, field, id_list, in_range, sampling, stop_strings
+from k3jax.server.known_fields import COMPLETION, check_fields
 from k3jax.text.parsers import PlainParser
 from k3jax.text.reply import Delta, ReplyParser
-
-_UNSUPPORTED = {"suffix": "", "best_of": 1, "response_format": {"type": "text"}}  # But for these.
 
 
 class TextAnswer(Answer):
@@ -19,8 +18,7 @@ class TextAnswer(Answer):
 
     def __init__(self, body: Json, served: Served):
         super().__init__(body, served)
-        for name, harmless in _UNSUPPORTED.items():
-            require(body.get(name) in (None, harmless), f"This route does not take {name}.")
+        check_fields(body, COMPLETION)
         each_choice, self._stop = sampling(body, served), stop_strings(body, 16, 256)
         require(served.tokenizer or not self._stop, "With no tokenizer, use stop_token_ids.")
         self._echoes = field(body, "echo", bool, False)

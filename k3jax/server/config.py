@@ -15,7 +15,8 @@ MOONSHOT_MAX_TOKENS = 131_072
 class ServerConfig:
     """None picks by the engine's sizes. docs/serving.md describes every field."""
 
-    api_key: str | None = dataclasses.field(default=None, repr=False)
+    api_keys: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    allow_no_key: bool = False
     strict_sampling: bool = False
     default_max_tokens: int | None = None
     long_prompt: int | None = None
@@ -25,7 +26,10 @@ class ServerConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "")
-        require(self.api_key != "", "The API key is empty; give one, or leave the option out.")
+        require(
+            all(map(str.strip, self.api_keys)),
+            "The API key is empty; give one, or leave the option out.",
+        )
         for name, value in vars(self).items():
             is_number = type(value) in (int, float)
             require(not is_number or value > 0, f"{name} must be positive, not {value}.")
@@ -40,6 +44,7 @@ class Served(NamedTuple):
     thinks: bool  # By default.
     context: int
     config: ServerConfig
+    client: int = 0  # Which of the API keys the request came with.
 
     @property
     def most_body_bytes(self) -> int:

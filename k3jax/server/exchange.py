@@ -13,6 +13,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from k3jax.errors import UserError
+from k3jax.inference.requests import ContextExceeded
+from k3jax.server import connections
 from k3jax.server.admission import Admission
 from k3jax.server.answers import Answer
 from k3jax.server.config import Served
@@ -21,8 +23,7 @@ from k3jax.server.fields import Json, parse_body
 from k3jax.server.metrics import Metrics
 from k3jax.server.worker import Worker
 
-SILENT_SECONDS = 60  # A client that neither sends nor reads for this long is dropped.
-SMALL_BODY = 2**14  # Larger ones are read by threads of their own, and so hold up no small one.
+SMALL_BODY = 2**14  # Larger ones, and grammars, have threads of their own, to hold up no other.
 MOST_LARGE_BODIES = 16  # Of the largest size, in memory at once.
 CLIENT_LEFT = 499
 _STREAM_HEADERS = [
@@ -59,10 +60,11 @@ class Exchange(Response):
         super().__init__()
         self._service, self._route, self._arrival = service, route, time.monotonic()
         self._is_streaming = self._is_large = False
+        self._left: asyncio.Future[Any] | None = None  # Done once the client has gone.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def timely(message: Any) -> None:
-            async with asyncio.timeout(SILENT_SECONDS):
+            async with asyncio.timeout(connections.SILENT_SECONDS):
                 await send(message)
 
         self._send, status = timely, 200
@@ -81,28 +83,32 @@ class Exchange(Response):
                 await response(scope, receive, timely)
         except (ConnectionError, TimeoutError):
             status = CLIENT_LEFT
+        finally:
+            if self._left:
+                self._left.cancel()
         self._service.metrics.responses.labels(status).inc()
 
     async def _serve(self, scope: Scope, receive: Receive) -> Response | None:
         service, worker = self._service, self._service.worker
         worker.check()
+        served = service.served._replace(client=scope["state"]["client"])
         async with self._body(scope, receive) as data:
-            answer = await self._in_thread(
-                lambda: self._route(parse_body(data, service.served), service.served)
-            )
+            left = self._left = asyncio.ensure_future(receive())  # Only a disconnect can come.
+            answer = await self._in_thread(lambda: self._route(parse_body(data, served), served))
         if isinstance(answer, dict):
             return await self._in_thread(lambda: json_response(answer))
         with service.admission.hold(answer.requests) as requests:
-            prepared = await self._in_thread(lambda: list(map(worker.engine.prepare, requests)))
+            prepared = await self._in_thread(
+                lambda: list(map(worker.engine.prepare, requests)), bool(requests[0].grammar)
+            )
             answer.follow(prepared)
-            changed, left = asyncio.Event(), asyncio.ensure_future(receive())
-            left.add_done_callback(lambda _: changed.set())  # All that can come is a disconnect.
+            changed = asyncio.Event()
+            left.add_done_callback(lambda _: changed.set())
             try:
                 for generation in prepared:
                     worker.submit(generation, changed)
                 await self._follow(answer, changed, left)
             finally:
-                left.cancel()
                 for generation in prepared:
                     worker.release(generation)
                 service.metrics.count_tokens(answer)
@@ -138,9 +144,15 @@ class Exchange(Response):
         data = "".join(f"data: {event}\n\n" for event in events).encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
-    async def _in_thread[T](self, function: Callable[[], T]) -> T:
-        threads = self._service.threads[self._is_large]
-        return await asyncio.get_running_loop().run_in_executor(threads, function)
+    async def _in_thread[T](self, function: Callable[[], T], is_costly: bool = False) -> T:
+        """Work that is still queued when its client leaves is never done."""
+        assert self._left
+        threads = self._service.threads[self._is_large or is_costly]
+        work = asyncio.get_running_loop().run_in_executor(threads, function)
+        await asyncio.wait([work, self._left], return_when=asyncio.FIRST_COMPLETED)
+        if work.cancel():
+            raise ConnectionError
+        return work.result()
 
     @contextlib.asynccontextmanager
     async def _body(self, scope: Scope, receive: Receive) -> AsyncIterator[bytes]:
@@ -156,8 +168,13 @@ class Exchange(Response):
                     raise ApiError(429, "The server is reading too many requests; try again soon.")
                 if not has_more:
                     break
-                async with asyncio.timeout(SILENT_SECONDS):
-                    message = await receive()
+                try:
+                    async with asyncio.timeout(connections.SILENT_SECONDS):
+                        message = await receive()
+                except TimeoutError:
+                    raise ApiError(
+                        408, "The rest of the body did not come; send it again."
+                    ) from None
                 if message["type"] == "http.disconnect":
                     raise ConnectionError
                 parts.append(message.get("body", b""))
@@ -171,6 +188,8 @@ class Exchange(Response):
 def _as_api_error(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
+    if isinstance(error, ContextExceeded):
+        return ApiError(400, str(error), "context_length_exceeded")
     if isinstance(error, UserError):
         return ApiError(400, str(error))
     logging.getLogger(__name__).error("A request failed.", exc_info=error)

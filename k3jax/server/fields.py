@@ -2,7 +2,6 @@
 tools and arguments reach the prompt as they were sent."""
 
 import json
-import secrets
 from typing import Any, NoReturn
 
 from k3jax.errors import UserError, require
@@ -108,7 +107,11 @@ def sampling(body: Json, served: Served) -> list[Json]:
         "logit_bias": _logit_bias(body),
         "stop_ids": stop_ids if field(body, "ignore_eos", bool) else [*served.stop_ids, *stop_ids],
     }
-    seed = field(body, "seed", int, secrets.randbits(32))
+    salt = field(body, "cache_salt", str)
+    require(salt != "", "cache_salt is empty; give some text, or leave it out.")
+    settings["cache_salt"] = json.dumps([served.client, salt])
+    n, seed = in_range(body, "n", int, 1, 1, MOST_CHOICES), field(body, "seed", int)
+    if seed is None:
+        return [settings] * n
     # A large odd stride, so that the choices of one seed are not those of the next.
-    seeds = (seed + 0x9E3779B9 * i for i in range(in_range(body, "n", int, 1, 1, MOST_CHOICES)))
-    return [settings | {"seed": each % 2**32} for each in seeds]
+    return [settings | {"seed": (seed + 0x9E3779B9 * i) % 2**32} for i in range(n)]

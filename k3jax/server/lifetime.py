@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 import uvicorn
 
-from k3jax.errors import UserError, require
 from k3jax.server.app import make_app
 from k3jax.server.config import Served
+from k3jax.server.connections import ImpatientProtocol
 from k3jax.server.errors import ApiError
 from k3jax.server.exchange import Service
 from k3jax.server.worker import IDLE_SECONDS, Worker
@@ -21,21 +21,16 @@ from k3jax.server.worker import IDLE_SECONDS, Worker
 _LAST_WORDS_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Takes the port before the weights are read. Clients are refused until `serve` listens."""
-    require(0 <= port < 2**16, f"--port must be from 0 to 65535, not {port}.")
-    # Only if the protocol is named does asyncio send each small chunk at once.
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise UserError(
-            f"Cannot listen on {host}:{port} ({error.strerror}); give another --port or --host."
-        ) from None
-    return listener
+def http_server(service: Service) -> uvicorn.Server:
+    options = uvicorn.Config(
+        make_app(service),
+        http=ImpatientProtocol,
+        log_level="warning",
+        lifespan="off",
+        # Longer than clients keep an idle connection, or they may send into one that is closing.
+        timeout_keep_alive=75,
+    )
+    return uvicorn.Server(options)
 
 
 def serve(
@@ -49,11 +44,9 @@ def serve(
     sys.setswitchinterval(0.001)
     http, thread, deadline = None, None, math.inf
     if listener:
-        app = make_app(Service(worker, served))
-        # Longer than clients keep an idle connection, or they may send into one that is closing.
-        options = uvicorn.Config(app, log_level="warning", lifespan="off", timeout_keep_alive=75)
-        listener.listen(options.backlog)
-        http = uvicorn.Server(options)
+        service = Service(worker, served)
+        http = http_server(service)
+        listener.listen(http.config.backlog)
         thread = threading.Thread(target=http.run, args=([listener],), daemon=True)
         thread.start()
         on_ready()
@@ -79,4 +72,6 @@ def serve(
     if http and thread:
         http.should_exit = True
         thread.join(_LAST_WORDS_SECONDS)
+        for pool in service.threads:  # Or Python would work through their queues before it exits.
+            pool.shutdown(wait=False, cancel_futures=True)
     return is_alive

@@ -3,6 +3,7 @@
 from k3jax.errors import UserError, require
 from k3jax.server.config import Served
 from k3jax.server.fields import Json, field, id_list
+from k3jax.server.known_fields import check_fields
 from k3jax.text.tokenizer import Tokenizer
 
 
@@ -20,6 +21,7 @@ def tokenizer_info(served: Served) -> Json:
 
 def tokenize(body: Json, served: Served) -> Json:
     """Clients learn the id of `eos_token` by sending its spelling. Any other text stays text."""
+    check_fields(body, ["prompt"])
     text = field(body, "prompt", str)
     require(text is not None, "prompt must be the text to tokenize.")
     ids = _tokenizer(served).encode(text, text in tokenizer_info(served).values())
@@ -27,4 +29,5 @@ def tokenize(body: Json, served: Served) -> Json:
 
 
 def detokenize(body: Json, served: Served) -> Json:
+    check_fields(body, ["tokens"])
     return {"prompt": _tokenizer(served).decode(id_list(body.get("tokens"), "tokens"))}

@@ -26,6 +26,12 @@ _TURN_ENDS = (xtml.END, "<|im_end|>", "[EOS]")  # K3's, Kimi Linear's, and any d
 _XTML_OPTIONS = list(inspect.signature(xtml.render).parameters)[2:]
 
 
+def _has_past_reasoning(messages: Sequence[Message]) -> bool:
+    """Before the last message of the user."""
+    past = itertools.dropwhile(lambda message: message["role"] != "user", reversed(messages))
+    return any(message.get("reasoning_content") or message.get("reasoning") for message in past)
+
+
 class Chat(abc.ABC):
     special_ids: dict[str, int]
     config: dict[str, Any]
@@ -136,7 +142,13 @@ class Chat(abc.ABC):
                 partial = None if training else partial_message(messages)
                 segments = render(messages[:-1] if partial else messages, tools, **options)
                 return [*segments, Segment(text_of((partial or {}).get("content")))]
-            options.pop("preserve_thinking", None)  # Clients send it, and XTML always does so.
+            require(
+                options.pop("preserve_thinking", True) is not False
+                or options.get("thinking") is False
+                or not _has_past_reasoning(messages),
+                "XTML always keeps the reasoning of earlier turns; in place of "
+                "preserve_thinking=false, remove it from the messages.",
+            )
             self._check_xtml(options)
             return xtml.render(messages, tools, **options)
         except (TypeError, RecursionError) as error:

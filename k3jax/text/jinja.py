@@ -110,6 +110,10 @@ class Template:
 
     def _whole(self, messages: Sequence[Message], tools: Any, options: dict[str, Any]) -> str:
         text = self._text(messages, tools, options)
+        require(
+            not tools or text != self._text(messages, None, options),
+            "This model's chat template ignores tools; describe them in a system message instead.",
+        )
         if any(message.get("tools") for message in messages):
             bare = [message | {"tools": None} for message in messages]
             require(

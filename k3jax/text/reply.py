@@ -37,6 +37,7 @@ class ReplyParser(abc.ABC):
         self.stop_ids = frozenset(stop_ids)
         self.done = False  # Once the turn has ended, further ids are ignored.
         self.met_stop_string = False
+        self.awaits_call = False  # If this is set, a stop string ends the content but not the turn.
         self.reasoning_tokens = 0  # Those of its text, without the tags.
         self._bytes_of = bytes_of
         self._specials = {token: spelling for spelling, token in special_ids.items()}
@@ -112,9 +113,13 @@ class ReplyParser(abc.ABC):
             self._deltas.append({field: text})
 
     def _add_content(self, text: str) -> None:
+        if self.met_stop_string:
+            return
         text = self._held + text
         if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self._held, self.done, self.met_stop_string = text[: min(found)], True, True
+            self._held, self.met_stop_string = text[: min(found)], True
+            self.done = not self.awaits_call
+            self._release()
             return
         starts = (n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n]))
         safe = len(text) - max(starts, default=0)

@@ -4,6 +4,7 @@ import base64
 import functools
 import hashlib
 import itertools
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,14 +14,21 @@ from typing import Any
 import tiktoken
 
 from k3jax import hub
-from k3jax.errors import UserError, require
+from k3jax.errors import UserError, name_some, require
 from k3jax.files import json_bytes, parse_json
 from k3jax.text.chat import Chat
+from k3jax.text.xtml_template import is_xtml_template
 
 RANKS_FILE = "tiktoken.model"
 CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
 FILES = (RANKS_FILE, CONFIG_FILE, TEMPLATE_FILE)
+FAST_FILE = "tokenizer.json"  # Written for transformers, and never read.
+
+# Of transformers' settings, those that change the ids. Any other class splits text its own way.
+_MUST_BE_OFF = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")
+_TOKEN_FLAGS = ("lstrip", "rstrip", "single_word")
+_CLASSES = (None, "TikTokenTokenizer", "PreTrainedTokenizerFast", "TokenizersBackend")
 
 SPECIAL_COUNT = 256  # The ids after the last rank.
 SPECIAL_TOKENS = {
@@ -61,15 +69,15 @@ PATTERN = "|".join(
 
 # K3's tokenizer cuts long texts, and long runs of one kind of character, before it encodes them.
 LONGEST_PIECE = 400_000
-_LONGEST_RUN = 25_000
-_LONG_RUN = re.compile(rf"(?<!\s)\s{{{_LONGEST_RUN},}}|(?<!\S)\S{{{_LONGEST_RUN},}}")
+LONGEST_RUN = 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{LONGEST_RUN},}}|(?<!\S)\S{{{LONGEST_RUN},}}")
 
 
 def cut(text: str) -> Iterator[str]:
     for start in range(0, len(text), LONGEST_PIECE):
         piece = text[start : start + LONGEST_PIECE]
         runs = (match.span() for match in _LONG_RUN.finditer(piece))
-        cuts = [at for first, end in runs for at in range(first + _LONGEST_RUN, end, _LONGEST_RUN)]
+        cuts = [at for first, end in runs for at in range(first + LONGEST_RUN, end, LONGEST_RUN)]
         yield from (piece[a:b] for a, b in itertools.pairwise([0, *cuts, len(piece)]))
 
 
@@ -89,14 +97,14 @@ class Tokenizer(Chat):
         count = len(ranks)
         self.config, self.chat_template = dict(config or {}), chat_template
         special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
-        self._ranks = dict(ranks)
+        self.ranks = dict(ranks)
         self._spelt = dict(special)
         self.first_special_id, self.vocab_size = count, count + SPECIAL_COUNT
         self.special_ids = {
             special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
         }
         self.encoding = tiktoken.Encoding(
-            "k3", pat_str=PATTERN, mergeable_ranks=self._ranks, special_tokens=self.special_ids
+            "k3", pat_str=PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_ids
         )
 
     @property
@@ -132,7 +140,7 @@ class Tokenizer(Chat):
 
     def to_files(self) -> dict[str, bytes]:
         """The files that Moonshot's tokenizers come as."""
-        ranked = sorted(self._ranks.items(), key=lambda item: item[1])
+        ranked = sorted(self.ranks.items(), key=lambda item: item[1])
         lines = b"".join(b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranked)
         added = {str(i): {"content": name} for i, name in sorted(self._spelt.items())}
         config = json_bytes({"added_tokens_decoder": added} | self.config)
@@ -142,7 +150,7 @@ class Tokenizer(Chat):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids."""
-        contents = [token.hex() for token in sorted(self._ranks, key=self._ranks.__getitem__)]
+        contents = [token.hex() for token in sorted(self.ranks, key=self.ranks.__getitem__)]
         return hashlib.sha256("\n".join([*contents, *self.special_ids]).encode()).hexdigest()
 
 
@@ -151,15 +159,17 @@ def byte_tokenizer() -> Tokenizer:
     return Tokenizer({bytes([value]): value for value in range(256)})
 
 
-def _decoded(data: bytes) -> str:
-    is_wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-    return data.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+def _decoded(data: bytes, name: object) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))  # By its byte order mark, or else UTF-8.
+    except UnicodeDecodeError as error:
+        raise UserError(f"{name} is not UTF-8 text ({error}); save it as that.") from None
 
 
 def _parse_ranks(data: bytes, name: object) -> dict[bytes, int]:
     # tiktoken's own loader caches by path, and so returns stale ranks after a file is rewritten.
     ranks = {}
-    for number, line in enumerate(_decoded(data).splitlines(), 1):
+    for number, line in enumerate(_decoded(data, name).splitlines(), 1):
         if line.strip():
             try:
                 token, rank = line.split()
@@ -177,14 +187,15 @@ def _parse_ranks(data: bytes, name: object) -> dict[bytes, int]:
     return ranks
 
 
-def _parse_template(file: bytes | None, config: dict[str, Any], where: str) -> str | None:
+def _parse_template(file: bytes | None, config: dict[str, Any], name: object) -> str | None:
     """The file wins over the config's field, which may hold several templates by name."""
-    template = _decoded(file) if file else config.get("chat_template")
+    where = f"The chat template beside {name}"
+    template = _decoded(file, where) if file else config.get("chat_template")
     if isinstance(template, list):
         named = {each.get("name"): each for each in template if isinstance(each, dict)}
         template = named.get("default", {}).get("template", template)
-    require(isinstance(template, str | None), f"{where} has a malformed chat_template.")
-    return template or None
+    require(isinstance(template, str | None), f"{where} is malformed.")
+    return template if template and not is_xtml_template(template, name) else None
 
 
 def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
@@ -197,7 +208,7 @@ def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
         special = {int(i): str(token["content"]) for i, token in added.items()}
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(f"{where} has a malformed added_tokens_decoder.") from None
-    template = _parse_template(files.get(TEMPLATE_FILE), config, where)
+    template = _parse_template(files.get(TEMPLATE_FILE), config, name)
     tokenizer = Tokenizer(ranks, special, config, template)
     require(
         {"[EOS]", "[PAD]"} <= set(tokenizer.special_ids),
@@ -222,5 +233,36 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     """Takes a tiktoken file, or a run folder, token store, model folder or hub id that has one."""
     path = find_tokenizer(source)
     if path is None:
+        require(
+            not (hub.small_files(source) / FAST_FILE).is_file(),
+            f"{source} has only a {FAST_FILE}, which k3jax does not read; copy in the "
+            f"{RANKS_FILE} that it was made from.",
+        )
         raise UserError(f"{source} is neither a tiktoken file nor a folder with a {RANKS_FILE}.")
-    return parse_tokenizer(read_tokenizer_files(path), path)
+    tokenizer = parse_tokenizer(read_tokenizer_files(path), path)
+    # A run or a token store must go on with the ids that it began with.
+    manifests = (path.with_name("store.json"), path.parent.parent / "run.json")
+    if (unfollowed := _unfollowed_settings(tokenizer)) and not any(x.is_file() for x in manifests):
+        raise UserError(
+            f"The {CONFIG_FILE} beside {path} has {name_some(unfollowed)}, which k3jax does not "
+            "follow, so its ids could be wrong; remove that if the model does not depend on it."
+        )
+    return tokenizer
+
+
+def _unfollowed_settings(tokenizer: Tokenizer) -> list[str]:
+    """Whatever in its config would make transformers give other ids than we do."""
+    config = tokenizer.config
+    found = [f"{key}={config[key]!r}" for key in _MUST_BE_OFF if config.get(key)]
+    if (kind := config.get("tokenizer_class")) not in _CLASSES:
+        found.append(f"tokenizer_class={kind!r}")
+    for number, token in config.get("added_tokens_decoder", {}).items():
+        spelling = token["content"]
+        if tokenizer.special_ids.get(spelling) != int(number):
+            found.append(f"the added token {spelling} at id {number}")
+        found += [f"{flag} for {spelling}" for flag in _TOKEN_FLAGS if token.get(flag)]
+    templates = config.get("chat_template")
+    for each in templates if isinstance(templates, list) else ():
+        if isinstance(each, dict) and each.get("name") == "tool_use":
+            found.append("a separate chat template for tool_use")
+    return found

@@ -20,28 +20,28 @@ OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 IMAGE = "<|kimi_image_placeholder|>"
 EFFORTS = ("low", "high", "max")
 
-_TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
-_MORE_TOOLS = (
+TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
+MORE_TOOLS = (
     "## New Tools Available\nThe system dynamically extends the toolset via lazy-loading.\n"
     "You have access to all existing and extended tools.\n"
     "Here are the specs for the extended tools.\n\n"
 )
-_EFFORT = (
+EFFORT = (
     "`thinking_effort` guides on how much to think in your thinking channel (not including the "
     "response channel), supported values include `low`, `medium`, `high`, and `max`.\n"
     "Now the system is invoked with `thinking_effort={}`."
 )
-_INVOKED = "The system is invoked with `{}={}`.\n"
-_CHOICES = {
+INVOKED = "The system is invoked with `{}={}`.\n"
+CHOICES = {
     "required": "You MUST call tools in the next message.",
     "none": "You MUST NOT call any tools in the next message.",
 }
-_JSON_FORMATS = ("json_object", "json_schema")
-_RAW_JSON = (
+JSON_FORMATS = ("json_object", "json_schema")
+RAW_JSON = (
     "Your response must be raw JSON data without markdown code blocks (```json) or any additional "
     "formatting."
 )
-_SCHEMA = "\nThe JSON data must match the following schema:\n"
+SCHEMA = "\nThe JSON data must match the following schema:\n"
 
 
 def render(
@@ -57,18 +57,22 @@ def render(
 ) -> list[Segment]:
     """Takes what `check_conversation` has passed. docs/chat.md describes the options."""
     require(isinstance(thinking, bool), f"thinking must be true or false, not {thinking!r}.")
+    require(
+        isinstance(tool_choice, dict) or tool_choice in (None, "auto", *CHOICES),
+        f"tool_choice must be auto, required, none or an object, not {tool_choice!r:.60}.",
+    )
     images = _Images(image_prompts)
-    segments = _option("tool-declare", _TOOLS + _json_block(tools)) if tools else []
+    segments = _option("tool-declare", TOOLS + _json_block(tools)) if tools else []
     if thinking and thinking_effort is not None:
         require(
             thinking_effort in EFFORTS,
             f"thinking_effort must be {' or '.join(EFFORTS)}, or None, not {thinking_effort!r}.",
         )
-        segments += _option("thinking-effort", _EFFORT.format(thinking_effort))
+        segments += _option("thinking-effort", EFFORT.format(thinking_effort))
     partial = partial_message(messages) if add_generation_prompt else None
     for message, attributes in _with_attributes(messages[:-1] if partial else messages):
         if message["role"] == "system" and message.get("tools"):
-            segments += _option("tool-declare", _MORE_TOOLS + _json_block(message["tools"]))
+            segments += _option("tool-declare", MORE_TOOLS + _json_block(message["tools"]))
         elif message["role"] == "assistant":
             segments += opening("message", attributes) + _turn(message, thinking, images)
         else:
@@ -76,8 +80,8 @@ def render(
     begun = _begun(partial or {}, thinking, images)
     images.check_all_used()
     # These come last, so that they leave the ids of the history as they were.
-    if isinstance(tool_choice, str) and tool_choice in _CHOICES:
-        body = _INVOKED.format("tool_choice", tool_choice) + _CHOICES[tool_choice]
+    if isinstance(tool_choice, str) and tool_choice in CHOICES:
+        body = INVOKED.format("tool_choice", tool_choice) + CHOICES[tool_choice]
         segments += _option("tool-choice", body)
     segments += _response_format(response_format or {})
     if add_generation_prompt:
@@ -88,8 +92,8 @@ def render(
 
 def count_one_shot_messages(tool_choice: Any, response_format: Message | None) -> int:
     """Those that `render` puts after the history."""
-    is_json = (response_format or {}).get("type") in _JSON_FORMATS
-    return is_json + (isinstance(tool_choice, str) and tool_choice in _CHOICES)
+    is_json = (response_format or {}).get("type") in JSON_FORMATS
+    return is_json + (isinstance(tool_choice, str) and tool_choice in CHOICES)
 
 
 def _begun(message: Message, thinking: bool, images: "_Images") -> list[Segment]:
@@ -133,16 +137,20 @@ def _json_block(value: Any) -> str:
 def _response_format(wanted: Message) -> list[Segment]:
     require(isinstance(wanted, dict), f"response_format must be an object, not {wanted!r:.60}.")
     kind = wanted.get("type")
-    if kind not in _JSON_FORMATS:
+    if not wanted or kind == "text":
         return []
-    body = _INVOKED.format("response_format", kind) + _RAW_JSON
+    require(
+        kind in JSON_FORMATS,
+        f"response_format.type must be text, {' or '.join(JSON_FORMATS)}, not {kind!r:.60}.",
+    )
+    body = INVOKED.format("response_format", kind) + RAW_JSON
     if kind == "json_schema":
         described: Any = wanted.get("json_schema")
         require(
             isinstance(described, dict) and "schema" in described,
             "A response_format of type json_schema needs json_schema.schema.",
         )
-        body += _SCHEMA + _json_block(described["schema"])
+        body += SCHEMA + _json_block(described["schema"])
     return _option("response-format", body)
 
 

@@ -101,7 +101,7 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
             earlier = data.draw(st.sampled_from(self.histories))
             kept = len(earlier) - data.draw(st.integers(0, len(earlier)))
             prompt = (earlier[:kept] + ids(tail, len(self.histories)))[: CONTEXT - new]
-            self.generations.append(engine.submit(request(prompt, new, temperature=1.0)))
+            self.generations.append(engine.submit(request(prompt, new, temperature=1.0, seed=0)))
             self.histories.append(self.generations[-1].tokens)
 
         @stateful.rule(count=st.integers(2, 4))
@@ -136,6 +136,12 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
         max_examples=20, stateful_step_count=15, deadline=None, derandomize=True
     )
     preemptions = engine.lanes[0].preemptions
+    # Random traffic seldom returns to a prefix while that is on the host, so this does.
+    scripted = Traffic()
+    for prompt in (ids(41), ids(80, 1), ids(80, 2), ids(41)):
+        scripted.generations += engine.generate([request(prompt, 1)])
+    scripted.teardown()
+    assert seen["fetch"]
     stateful.run_state_machine_as_test(Traffic, settings=settings)
     assert seen.keys() == {"copy", "spill", "fetch", "save", "restore", "length", "cancelled"}
     assert engine.lanes[0].preemptions > preemptions
@@ -169,6 +175,19 @@ def test_a_seed_gives_the_same_ids_in_any_company_and_through_preemption(engine)
     assert [x.ids for x in engine.generate(requests)] == alone
     assert engine.lanes[0].preemptions > before
     assert list(engine.stream(request(ids(9), 80, temperature=1.0, top_p=0.9, seed=7))) != alone[0]
+
+
+def test_requests_with_no_seed_each_get_their_own(engine):
+    done = engine.generate([request(ids(3), 12, temperature=1.0)] * 8)
+    assert len({tuple(x.ids) for x in done}) == 8
+    [again] = engine.generate([request(ids(3), 12, temperature=1.0, seed=done[5].seed)])
+    assert again.ids == done[5].ids
+
+
+def test_a_prefix_is_shared_only_under_one_salt(engine):
+    salts = [None, "a", "b", "a", None]
+    done = [engine.generate([request(ids(BLOCK + 1), 1, cache_salt=x)])[0] for x in salts]
+    assert [x.cached_tokens for x in done] == [0, 0, 0, BLOCK, BLOCK]
 
 
 @pytest.mark.parametrize("where", ["prompt", "state", "checkpoint"])

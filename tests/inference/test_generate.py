@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,7 +34,10 @@ def test_the_seed_decides_a_sample(model):
         k3jax.generate(model, PROMPTS, 20, 1.0, top_p=0.9, seed=seed) for seed in (1, 1, 2)
     )
     assert first == again != other
-    assert len(set(map(tuple, k3jax.generate(model, [[5]] * 3, 20, 1.0)))) == 3
+    twice = [
+        row for _ in range(2) for row in k3jax.generate(model, [[5]] * 3, 20, 1.0, stop_ids=())
+    ]
+    assert len(set(map(tuple, twice))) == 6
 
 
 def test_a_vanishing_temperature_or_top_p_is_greedy(model):
@@ -58,7 +63,10 @@ def test_a_row_ends_with_its_first_stop_id(model):
         (0.5, 0.6, 0, [0, 1, 0, 0]),
         (1.0, 0.95, 2, [0, 5, 3, 0]),
         (1.0, 0.4, 2, [0, 1, 0, 0]),
+        (1.0, 0.6, 2, [0, 1, 0, 0]),
+        (1.0, 1.0, 3, [1, 5, 3, 0]),
         (1.0, 1.0, 9, [1, 5, 3, 1]),
+        (1e20, 1.0, 2, [0, 1, 1, 0]),
     ],
 )
 def test_samples_follow_the_distribution(temperature, top_p, top_k, want):
@@ -67,6 +75,28 @@ def test_samples_follow_the_distribution(temperature, top_p, top_k, want):
     drawn = jax.jit(sample)(logits, settings, np.arange(len(logits)))
     shares = np.bincount(drawn, minlength=4) / len(drawn)
     np.testing.assert_allclose(shares, np.divide(want, sum(want)), rtol=0.15)
+
+
+def allowed_by_sorting(logits, temperature, top_p, top_k):
+    order = np.argsort(-logits, kind="stable")[: top_k or None]
+    if np.float32(temperature) == 0:
+        return {order[0]}
+    shares = np.exp((logits[order] - logits.max()) / temperature)
+    shares /= shares.sum()
+    return set(order[(shares.cumsum() - shares < top_p) & (shares > 0)])
+
+
+@pytest.mark.parametrize(
+    "logits", [[1, 2, 2, 1, 2], [0, 0, 0, 0, 0], [-np.inf, 3, 2.5, -np.inf, 3.5]]
+)
+def test_each_option_keeps_the_ids_that_sorting_does_even_at_its_edges(logits):
+    edges = [0, 1e-50, 1e-20, 1, 1e29], [1e-50, 0.3, 0.55, 0.9999, 1], [0, 1, 2, 4, 5, 2**31 - 1]
+    cases, draws = list(itertools.product(*edges)), 200
+    settings = Settings.of([(0, *case) for case in cases for _ in range(draws)])
+    rows = np.tile(np.float32(logits), (len(cases) * draws, 1))
+    drawn = np.asarray(jax.jit(sample)(rows, settings, np.arange(len(rows))))
+    for case, ids in zip(cases, drawn.reshape(-1, draws), strict=True):
+        assert set(ids) == allowed_by_sorting(np.float64(logits), *case), case
 
 
 @pytest.mark.parametrize(

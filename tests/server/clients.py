@@ -4,7 +4,7 @@ import http.client
 import json
 import time
 
-KEY, BLOCK = "open sesame", 16
+KEY, OTHER_KEY, BLOCK = "open sesame", "swordfish", 16
 FLAGS = ("--dtype=float32", f"--hash_block_size={BLOCK}", "--slots=4", "--prefill_chunk=48")
 FLAGS += (
     "--context=16384",

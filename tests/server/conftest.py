@@ -4,7 +4,7 @@ import k3jax
 from benchmarks.serving.servers import started
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.helpers import toy_model
-from tests.server.clients import FLAGS, KEY
+from tests.server.clients import FLAGS, KEY, OTHER_KEY
 
 
 @pytest.fixture(scope="session")
@@ -20,7 +20,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(folder):
-    with started(f"--model={folder}", f"--api_key={KEY}", *FLAGS) as server:
+    with started(
+        f"--model={folder}", f"--api_key={KEY}", f"--api_key={OTHER_KEY}", *FLAGS
+    ) as server:
         yield server.wait()
         assert "Traceback" not in server.output()
 

@@ -42,6 +42,13 @@ def test_two_processes_give_moonshots_ids_and_stop_together(flags):
             _, answer = call(first, "/v1/completions", body)
             assert [x["token_ids"] for x in answer["choices"]] == expected["greedy_ids"].tolist()
             assert bool(answer["usage"]["prompt_tokens_details"]["cached_tokens"]) == is_cached
+        # With no seed, too, the processes must draw alike, or the scores are of no one reply.
+        body = options | {"prompt": [1, 2], "temperature": 1, "logprobs": 0}
+        [drawn] = call(first, "/v1/completions", body)[1]["choices"]
+        body |= {"prompt": [1, 2, *drawn["token_ids"]], "max_tokens": 0, "echo": True}
+        [scored] = call(first, "/v1/completions", body)[1]["choices"]
+        want = scored["logprobs"]["token_logprobs"][2:]
+        assert drawn["logprobs"]["token_logprobs"] == pytest.approx(want, abs=1e-3)
         assert call(first, "/v1/completions", {"prompt": "Hi"})[0] == 400
         second.process.terminate()
         for server in (first, second):

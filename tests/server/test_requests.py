@@ -20,7 +20,8 @@ BYTES = byte_tokenizer()
 
 def read(body, route=ChatAnswer, tokenizer=BYTES, **config):
     served = Served(("toy",), tokenizer, (), True, 4096, ServerConfig(**config))
-    return route(parse_body(json.dumps({"messages": HI} | body).encode(), served), served)
+    body = {"messages": HI} | body if route is ChatAnswer else body
+    return route(parse_body(json.dumps(body).encode(), served), served)
 
 
 def dynamic(tools, **more):
@@ -60,6 +61,10 @@ def as_schema(**described):
         ({"tools": [tool()], "tool_choice": tool("other")}, "not declared"),
         ({"response_format": {"type": "yaml"}}, "type must be"),
         ({"response_format": {"type": "json_schema"}}, "a name and a schema"),
+        ({"response_format": {"type": "json_object", "schema": CITY}}, "does not take schema"),
+        (as_schema(name="x", schema=CITY, grammar="y"), "does not take grammar"),
+        ({"tools": [tool() | {"strict": True}]}, "does not take strict"),
+        ({"tools": [tool(input_schema=CITY)]}, "goes in its parameters"),
         (as_schema(name="x"), "a name and a schema"),
         (as_schema(schema=CITY), "a name and a schema"),
         (as_schema(name="x", schema="object"), "must be an object"),
@@ -79,11 +84,35 @@ def as_schema(**described):
         ({"temperature": float("nan")}, "not valid JSON"),
         ({"logit_bias": {"a": 1}}, "token ids"),
         ({"stream": "yes"}, "true or false"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"cache_salt": ""}, "is empty"),
+        ({"thinking": {"type": "enabled", "budget_tokens": 9}}, "budget_tokens"),
+        ({"messages": [*HI, {"role": "assistant", "prefix": True}]}, "partial"),
+        ({"echo": True}, "echo"),
     ],
 )
 def test_bad_chat_requests_are_refused(body, message):
     with pytest.raises(UserError, match=message):
         read(body)
+
+
+ROUTES = [(ChatAnswer, {"seed": 1}), (TextAnswer, {"seed": 1, "prompt": "Hi"})]
+
+
+@pytest.mark.parametrize(("route", "body"), ROUTES)
+def test_a_field_that_could_change_the_reply_is_never_ignored(route, body):
+    asked = {"guided_json": CITY, "structured_outputs": {"regex": "a"}, "repetition_penalty": 1.1}
+    asked |= {"min_p": 0.1, "min_tokens": 3, "continue_final_message": True, "temprature": 0}
+    for name, value in (asked | {"best_of": 2, "functions": [{"name": "f"}]}).items():
+        with pytest.raises(UserError, match=f"does not take.* {name}"):
+            read(body | {name: value}, route)
+
+
+@pytest.mark.parametrize(("route", "body"), ROUTES)
+def test_what_clients_fill_in_unasked_changes_nothing(route, body):
+    filled = {"user": "u", "metadata": {"a": "b"}, "store": True, "guided_json": None}
+    filled |= {"repetition_penalty": 1.0, "min_p": 0.0, "continue_final_message": False}
+    assert read(body | filled, route).requests == read(body, route).requests
 
 
 @pytest.mark.parametrize(
@@ -109,6 +138,16 @@ def test_prompt_tokens_are_counted_as_moonshot_counts_them(outside_data, effort,
     body = {"messages": [{"role": "user", "content": "hello"}], "reasoning_effort": effort}
     answer = read(body, tokenizer=tokenizer)
     assert len(answer.requests[0].prompt) - answer.uncounted == count
+
+
+def test_a_stop_string_ends_the_content_but_not_a_required_call():
+    answer = read({"tools": [tool()], "tool_choice": "required", "stop": "."})
+    call = {"function": {"name": "weather", "arguments": '{"city": "St. Ives"}'}}
+    reply = {"role": "assistant", "content": "Wait. More.", "tool_calls": [call]}
+    parser = answer.parser(answer.requests[0])
+    parser.feed(BYTES.encode_for_training([*HI, reply])[0][len(BYTES.encode_chat(HI)) :])
+    assert (parser.message["content"], parser.finish_reason) == ("Wait", "tool_calls")
+    assert parser.message["tool_calls"][0]["function"] == call["function"]
 
 
 def test_the_default_limit_is_the_room_that_is_left():

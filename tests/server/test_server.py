@@ -26,6 +26,7 @@ from tests.server.clients import (
     FLAGS,
     HI,
     KEY,
+    OTHER_KEY,
     call,
     chat,
     eventually,
@@ -142,6 +143,29 @@ def test_a_second_conversation_finds_the_system_prompt(client):
         usage = chat(client, messages, max_tokens=1).usage
     shared = len(TOKENIZER.encode_chat([system], add_generation_prompt=False))
     assert usage.prompt_tokens_details.cached_tokens == shared - shared % BLOCK
+
+
+def test_a_prefix_is_shared_only_under_one_key_and_salt(server):
+    clients = [(key, salt) for key in (KEY, OTHER_KEY) for salt in (None, "a", "b")]
+    for cached in (0, 2 * BLOCK):
+        for key, salt in clients:
+            body = {"prompt": [77] * (2 * BLOCK + 1), "max_tokens": 1, "cache_salt": salt}
+            usage = call(server, "/v1/completions", body, Authorization=f"Bearer {key}")[1]["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] == cached
+
+
+def test_a_full_context_is_named_as_openai_names_it(client):
+    for options in ({"max_tokens": 16_384}, {"messages": HI * 9000}):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            chat(client, **options)
+        assert refusal.value.code == "context_length_exceeded"
+        assert "This model's maximum context length is 16384 tokens" in refusal.value.message
+
+
+def test_equal_prompts_with_no_seed_get_their_own_samples(server):
+    body = ENDLESS | IDS | {"prompt": [[1]] * 2, "n": 2, "temperature": 1, "max_tokens": 8}
+    choices = call(server, "/v1/completions", body)[1]["choices"]
+    assert len({tuple(choice["token_ids"]) for choice in choices}) == 4
 
 
 def test_a_stop_string_ends_the_content_and_frees_the_request(server, client):
@@ -303,7 +327,10 @@ def test_a_crowd_gets_the_answers_that_each_would_get_alone(server):
 
 
 def test_a_second_start_compiles_nothing_and_sigterm_drains(server, folder):
-    environment = os.environ | {"K3JAX_API_KEY": KEY, "JAX_EXPLAIN_CACHE_MISSES": "true"}
+    environment = os.environ | {
+        "K3JAX_API_KEY": f"{OTHER_KEY}\r\n{KEY}\n",
+        "JAX_EXPLAIN_CACHE_MISSES": "true",
+    }
     with started(
         f"--model={folder}", *FLAGS, "--drain_seconds=600", environment=environment
     ) as second:

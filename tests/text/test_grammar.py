@@ -1,8 +1,10 @@
 """Grammars, against the jsonschema library and against what the chat template would write."""
 
+import functools
 import json
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 
@@ -25,6 +27,8 @@ VALUES = {
     "short": ({"type": "string", "minLength": 2, "maxLength": 4}, "日本"),
     "code": ({"type": "string", "pattern": r"^[A-Z]{2}/\d+$"}, "AB/12"),
     "choice": ({"type": "string", "pattern": "^(ab|c[|$])$|^z"}, "c|"),
+    "listed": ({"type": "string", "pattern": "(^|,)x$", "enum": ["a,x", "ax"]}, "a,x"),
+    "anchored": ({"type": "string", "pattern": "(^x$|^y$)"}, "y"),
     "one": ({"oneOf": [{"const": "a\x7f"}, {"const": "b"}]}, "a\x7f"),
     "wrapped": ({"allOf": [{"$ref": "#/$defs/name"}]}, "Al"),
     "data": ({"const": {"$ref": "#/x"}}, {"$ref": "#/x"}),
@@ -67,9 +71,14 @@ def tool(name, parameters, strict=True):
     return {"type": "function", "function": function}
 
 
+@functools.cache
+def constraints(tokenizer):
+    return Constraints(tokenizer, tokenizer.vocab_size)
+
+
 def start(tokenizer, limit, messages=HI, tools=None, **options):
     grammar = tokenizer.reply_grammar(messages, tools, **options)
-    return Constraints(tokenizer, tokenizer.vocab_size).start(grammar, limit)
+    return constraints(tokenizer).start(grammar, limit)
 
 
 def bits(mask):
@@ -90,7 +99,11 @@ def babble(tokenizer, seed, limit=700, **options):
 
 def follows(tokenizer, message, limit=10_000, **options):
     """How much of a message a model that knows the format gets to write, and how much there is."""
-    thinking, constraint = options.get("thinking", True), start(tokenizer, limit, **options)
+    constraint = start(tokenizer, limit, **options)
+    return count_allowed(tokenizer, constraint, message, limit, options.get("thinking", True))
+
+
+def count_allowed(tokenizer, constraint, message, limit, thinking):
     ids, mask = tokenizer.encode_for_training([*HI, message], thinking=thinking)
     ids = np.array(ids)[mask].tolist()
     for count, token in enumerate(ids[:limit]):
@@ -119,9 +132,8 @@ def test_any_model_makes_a_valid_call_in_time(tokenizer, schema):
 
 @pytest.mark.parametrize("schema", SCHEMAS[-7:])
 def test_any_model_gives_valid_json_in_time(schema):
-    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
     for seed in range(2):
-        parser = babble(BYTES, seed, response_format=wanted, thinking=seed == 0)
+        parser = babble(BYTES, seed, response_format=json_format(schema), thinking=seed == 0)
         assert parser.finish_reason == "stop"
         jsonschema.validate(json.loads(parser.message["content"]), schema)
 
@@ -140,7 +152,9 @@ def test_a_call_may_be_written_just_as_the_template_writes_it():
 
 
 def test_that_holds_for_k3s_own_tokens(outside_data):
-    check_own_spelling(k3jax.load_tokenizer(outside_data / "golden/released/tokenizer"))
+    tokenizer = k3jax.load_tokenizer(outside_data / "golden/released/tokenizer")
+    check_own_spelling(tokenizer)
+    check_keys(tokenizer)
 
 
 TWO = [tool("f", object_of({"a": {"type": "integer"}})), tool("g", None)]
@@ -157,6 +171,10 @@ TWO = [tool("f", object_of({"a": {"type": "integer"}})), tool("g", None)]
         (calling("f", {"a": "1"}), {}),
         (calling("f", '{"a": 1, "a": 2}'), {}),
         (calling("g", {}, tool_calls=[{"name": "g"}] * 2), {"parallel_tool_calls": False}),
+        (
+            calling("g", {}, content="Not JSON."),
+            {"tool_choice": "required", "response_format": {"type": "json_object"}},
+        ),
         ({"role": "assistant", "content": "[]"}, {"response_format": {"type": "json_object"}}),
     ],
 )
@@ -188,6 +206,13 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced():
     for refused in (schema, {"type": "array"}):
         with pytest.raises(UserError, match="schema of f's"):
             start(BYTES, 100, tools=[tool("f", refused)])
+
+
+def test_a_tool_that_is_not_strict_may_have_a_sloppy_schema():
+    sloppy = {"type": "array", "items": {"type": "int"}, "required": True, "uniqueItems": True}
+    options = {"tools": [tool("f", object_of({"a": sloppy}), False)], "tool_choice": "required"}
+    assert len(set(follows(BYTES, calling("f", {"a": [1, 1]}), **options))) == 1
+    assert len(set(follows(BYTES, calling("f", {"a": 1}), **options))) == 2
 
 
 def test_a_tool_with_no_named_parameters_can_still_take_some():
@@ -222,3 +247,116 @@ def test_plain_requests_have_no_grammar():
 def test_a_schema_that_cannot_be_enforced_is_refused(schema):
     with pytest.raises(UserError, match="schema of f's parameter a"):
         start(BYTES, 100, tools=[tool("f", object_of({"a": schema}))], tool_choice="required")
+
+
+def json_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+
+
+def can_answer(text, schema, tokenizer=BYTES):
+    message = {"role": "assistant", "content": text}
+    allowed, length = follows(tokenizer, message, response_format=json_format(schema))
+    return allowed == length
+
+
+def can_call(arguments, schema, tokenizer=BYTES):
+    allowed, length = follows(tokenizer, calling("f", arguments), tools=[tool("f", schema)])
+    return allowed == length
+
+
+def check_keys(tokenizer):
+    times = {"start_time": {"type": "string"}, "end": {"type": "integer"}}
+    schema = object_of(times, required=[], additionalProperties=True)
+    for value, is_valid in [
+        ({"end": 2, "start_time": "noon"}, True),
+        ({"start_time": "noon", "end": 2}, True),
+        ({"start": [1], "end": 2, "start_time_zone": "UTC"}, True),
+        ({"start": [1], "end": "2"}, False),
+    ]:
+        assert can_answer(json.dumps(value), schema, tokenizer) == is_valid
+        assert can_call(value, schema, tokenizer) == is_valid
+        assert can_call({"span": value}, object_of({"span": schema}), tokenizer) == is_valid
+
+
+def test_keys_come_in_any_order_and_undeclared_ones_too():
+    check_keys(BYTES)
+
+
+def test_no_key_comes_twice_in_another_spelling():
+    schema = object_of({"a": {"type": "integer"}})
+    assert not can_answer(r'{"a": 1, "\u0061": "x"}', schema)
+    assert not can_answer('{"a": 1, "a": 2}', schema)
+
+
+@pytest.mark.parametrize("required", [3, 70])
+def test_a_wide_object_can_be_written_as_declared_or_as_shown(required):
+    keys = [f"k{i}" for i in range(72)]
+    schema = object_of(dict.fromkeys(keys, True), required=keys[:required])
+    for order in (keys, sorted(keys), keys[1:]):
+        assert can_answer(json.dumps(dict.fromkeys(order, 0)), schema) == ("k0" in order)
+
+
+def test_the_number_of_properties_is_bounded():
+    schema = object_of(dict.fromkeys("abcd", True), required=["d"], additionalProperties=False)
+    schema |= {"minProperties": 2, "maxProperties": 3}
+    for keys in ("d", "ad", "abd", "dcb", "abc", "abcd"):
+        assert can_call(dict.fromkeys(keys, 0), schema) == (keys in ("ad", "abd", "dcb"))
+
+
+def test_a_union_with_a_discriminator_is_enforced():
+    """As pydantic writes one."""
+    kinds = {"cat": {"lives": {"type": "integer"}}, "dog": {"bark": {"type": "string"}}}
+    defs = {name: object_of({"kind": {"const": name}, **own}) for name, own in kinds.items()}
+    schema = {"oneOf": [{"$ref": f"#/$defs/{name}"} for name in kinds], "$defs": defs}
+    assert can_call({"bark": "Wuf", "kind": "dog"}, schema)
+    assert not can_call({"bark": "Wuf", "kind": "cat"}, schema)
+
+
+def test_a_json_answer_is_on_one_line():
+    value = {"a": [1, {"b": "x\ny"}], "c": {}}
+    assert can_answer(json.dumps(value), {}) and can_answer(json.dumps(value, separators=",:"), {})
+    text = json.dumps(value, separators=",:")
+    for place in range(len(text) + 1):
+        assert not any(can_answer(text[:place] + x + text[place:], {}) for x in "\n\t")
+
+
+def chain(length):
+    defs = {str(i): object_of({"a": {"$ref": f"#/$defs/{i + 1}"}}) for i in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": defs | {str(length): {}}}
+
+
+def square(size):
+    union = {"anyOf": [{"type": "integer", "minimum": i} for i in range(size)]}
+    return {"anyOf": [{"$ref": "#/$defs/u"}] * size, "$defs": {"u": union}}
+
+
+def doubling(depth):
+    """Each level visits the next twice, and the last has no value."""
+    defs = {str(i): {"anyOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(depth)}
+    return {"$ref": "#/$defs/0", "$defs": defs | {str(depth): False}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "limit"),
+    [
+        (square(30), "over 256 alternatives"),
+        (square(150), "over 256 alternatives"),
+        (doubling(40), "over 50,000 parts"),
+        (object_of({str(i): {"minimum": i} for i in range(1100)}), "over 1,024 patterns"),
+        (chain(1500), "nested too deeply"),
+        ({"prefixItems": [True] * 5000}, "nested too deeply"),
+    ],
+)
+def test_a_costly_schema_meets_a_limit(schema, limit):
+    with pytest.raises(UserError, match=limit):
+        BYTES.reply_grammar(HI, response_format=json_format(schema))
+
+
+def test_the_choices_of_a_request_share_one_compiled_grammar(monkeypatch):
+    made, make = [], llguidance.LLMatcher
+    monkeypatch.setattr(llguidance, "LLMatcher", lambda *a, **k: made.append(a) or make(*a, **k))
+    grammar = BYTES.reply_grammar(HI, thinking=False, response_format={"type": "json_object"})
+    first, second = (constraints(BYTES).start(grammar, 100) for _ in range(2))
+    first.allowed()
+    first.accept(ord("{"), ord("{"))
+    assert len(made) == 1 and bits(second.allowed()).tolist() == [ord("{")]

@@ -150,6 +150,8 @@ def test_a_folders_template_is_found(form, tmp_path):
 def test_tools_in_a_message_are_not_lost_in_silence():
     with pytest.raises(ValueError, match="ignores tools in a message"):
         TOKENIZER.encode_chat([HI, {"role": "system", "tools": [{"name": "f"}]}])
+    with pytest.raises(ValueError, match="ignores tools; describe"):
+        tokenizer_with("{{ messages[0].content }}").encode_chat([HI], [{"name": "f"}])
 
 
 def test_kimi_linears_tool_calls_are_parsed():

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 import k3jax
@@ -60,6 +62,28 @@ def test_a_broken_file_is_explained(tmp_path, contents, message):
     (tmp_path / "ranks").write_text(contents)
     with pytest.raises(UserError, match=message):
         k3jax.load_tokenizer(tmp_path / "ranks")
+
+
+@pytest.mark.parametrize(
+    ("settings", "added", "message"),
+    [
+        ({"add_bos_token": True}, {}, "add_bos_token=True"),
+        ({"tokenizer_class": "QWenTokenizer"}, {}, "tokenizer_class='QWenTokenizer'"),
+        ({}, {"512": {"content": "<new>"}}, "the added token <new> at id 512"),
+        ({}, {"300": {"content": "<new>", "lstrip": True}}, "lstrip for <new>"),
+    ],
+)
+def test_a_setting_that_would_change_the_ids_is_refused(tmp_path, settings, added, message):
+    files = byte_tokenizer().to_files()
+    config = json.loads(files["tokenizer_config.json"]) | settings
+    config["added_tokens_decoder"] |= added
+    (tmp_path / "tokenizer").mkdir()
+    for name, contents in (files | {"tokenizer_config.json": json.dumps(config).encode()}).items():
+        (tmp_path / "tokenizer" / name).write_bytes(contents)
+    with pytest.raises(UserError, match=message):
+        k3jax.load_tokenizer(tmp_path)
+    (tmp_path / "run.json").write_text("{}")  # A run that began with it must still open.
+    assert k3jax.load_tokenizer(tmp_path).encode("Hi") == [72, 105]
 
 
 def test_the_released_tokenizer_has_moonshots_special_ids(outside_data):

@@ -101,6 +101,15 @@ def test_a_weight_of_zero_turns_a_messages_loss_off():
         ({"thinking": "no"}, "true or false"),
         ({"effort": "low"}, "no chat option effort"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
+        ({"response_format": {"type": "json"}}, "must be text, json_object or json_schema"),
+        ({"tool_choice": "any"}, "must be auto, required, none"),
+        (
+            {
+                "messages": [{"role": "assistant", "reasoning": "Hm"}, *HI],
+                "preserve_thinking": False,
+            },
+            "always keeps the reasoning",
+        ),
     ],
 )
 def test_bad_input_is_named(changes, message):

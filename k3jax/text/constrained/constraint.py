@@ -7,18 +7,21 @@ the markup itself, as an untrained one is, is led to the nearest end.
 """
 
 import collections
+import weakref
 
 import llguidance
 import llguidance.tiktoken
 import numpy as np
 
 from k3jax.errors import UserError, require
-from k3jax.text.constrained.endings import Endings, has
-from k3jax.text.constrained.schemas import LIMITS, cause_of
+from k3jax.text.constrained.endings import Endings, count, has
+from k3jax.text.constrained.lark import LIMITS, cause_of, hint_id
 from k3jax.text.grammar import Grammar
 from k3jax.text.tokenizer import Tokenizer
 
-_LONGEST_ENDING = 1024
+# The search for the shortest reply stops at so many tokens, or at so many with a choice, which are
+# the costly ones.
+_MOST_TOKENS, _MOST_CHOICES = 1024, 256
 
 
 class Constraints:
@@ -26,42 +29,59 @@ class Constraints:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int):
         self.end, self.endings = tokenizer.turn_end_id, Endings(tokenizer)
+        self._hint = hint_id(tokenizer)
         self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(
-            tokenizer.encoding, n_vocab=max(vocab_size, tokenizer.vocab_size), eos_token=self.end
+            tokenizer.encoding, n_vocab=max(vocab_size, self._hint + 1), eos_token=self.end
         )
+        # Each lasts only as long as its requests do, so no client's timing tells of another's.
+        self._compiled: weakref.WeakKeyDictionary[Grammar, tuple[llguidance.LLMatcher, int]]
+        self._compiled = weakref.WeakKeyDictionary()
 
     def start(self, grammar: Grammar, limit: int) -> "Constraint":
         """Raises UserError for a schema that is invalid or cannot be enforced."""
+        if grammar not in self._compiled:
+            self._compiled[grammar] = self._compile(grammar)
+        matcher, shortest = self._compiled[grammar]
+        return Constraint(self, matcher.deep_copy(), grammar, limit, shortest)
+
+    def mask(self, matcher: llguidance.LLMatcher) -> tuple[np.ndarray, bool]:
+        """The ids that a model may write next, and whether the grammar would take the hint."""
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32).copy()
+        _check(matcher)
+        if takes_hint := has(mask, self._hint):
+            mask[self._hint // 32] ^= 1 << self._hint % 32
+        return mask.view(np.int32), takes_hint
+
+    def towards_end(self, matcher: llguidance.LLMatcher, position: int) -> tuple[int, np.ndarray]:
+        """The next id of a reply that ends soon, and the mask, which this may have narrowed."""
+        mask, takes_hint = self.mask(matcher)
+        if takes_hint:
+            matcher.consume_token(self._hint)
+            mask, _ = self.mask(matcher)
+        return self.endings.next_token(matcher, mask, position), mask
+
+    def _compile(self, grammar: Grammar) -> tuple[llguidance.LLMatcher, int]:
+        """Also gives the length of a reply that ends as soon as it can, or a lower bound."""
         matcher = llguidance.LLMatcher(self._vocabulary, grammar.lark, log_level=0, limits=LIMITS)
         _check(matcher)
         require(
             matcher.consume_tokens(list(grammar.written)),
             "The partial message does not fit the response_format.",
         )
-        return Constraint(
-            self, matcher, grammar, limit, self._shortest(matcher.deep_copy(), grammar, limit)
-        )
-
-    def _shortest(self, matcher: llguidance.LLMatcher, grammar: Grammar, limit: int) -> int | None:
-        """The length of a reply that ends as soon as it can, if that is within `limit`."""
-        for length in range(1, min(limit, _LONGEST_ENDING) + 1):
-            token = self.endings.next_token(matcher, _mask(matcher), length, grammar.needed)
+        trial, length, choices = matcher.deep_copy(), 1, 0
+        while length < _MOST_TOKENS and choices < _MOST_CHOICES:
+            token, mask = self.towards_end(trial, length)
             if token == self.end:
-                return length
-            matcher.consume_token(token)
-        return None
+                break
+            trial.consume_token(token)
+            length, choices = length + 1, choices + (count(mask) > 1)
+        return matcher, length
 
 
 def _check(matcher: llguidance.LLMatcher) -> None:
     if matcher.is_error():
         cause = cause_of(matcher.get_error())
         raise UserError(f"This schema cannot be enforced ({cause}); mend or simplify it.")
-
-
-def _mask(matcher: llguidance.LLMatcher) -> np.ndarray:
-    mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
-    _check(matcher)
-    return mask
 
 
 class Constraint:
@@ -73,27 +93,25 @@ class Constraint:
         matcher: llguidance.LLMatcher,
         grammar: Grammar,
         limit: int,
-        shortest: int | None,
+        shortest: int,
     ):
         self._shared, self._matcher, self._grammar = shared, matcher, grammar
         self._markers, self._length = grammar.markers, 0
         # The lengths from which the free text, and a lost model, are led to the end. The latter
         # may have begun a second call by then.
         self._deadlines = (limit, limit)
-        if shortest:
+        if shortest <= limit:
             self._deadlines = ((limit - shortest) * 2 // 3, (limit - 2 * shortest) * 3 // 4)
         self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
         self._mask = np.zeros(0, np.int32)
 
     def allowed(self) -> np.ndarray:
         """Id `i` is allowed if bit `i % 32` of word `i // 32` is set."""
-        self._mask = _mask(self._matcher)
+        self._mask, _ = self._shared.mask(self._matcher)
         is_lost = 2 * sum(self._overruled) >= max(len(self._overruled), 1)
         if self._length < self._deadlines[self._markers == 0] or not (self._markers or is_lost):
             return self._mask
-        token = self._shared.endings.next_token(
-            self._matcher, self._mask, self._length, self._grammar.needed
-        )
+        token, _ = self._shared.towards_end(self._matcher, self._length)
         only = np.zeros(len(self._mask), np.uint32)
         only[token // 32] = 1 << token % 32
         return only.view(np.int32)

@@ -1,9 +1,7 @@
 """Finds a quick way to the end of a grammar, one token at a time."""
 
-import itertools
 import random
 import string
-from collections.abc import Sequence
 
 import llguidance
 import numpy as np
@@ -21,6 +19,10 @@ def has(mask: np.ndarray, token: int) -> bool:
     return bool(mask[token // 32] >> token % 32 & 1)
 
 
+def count(mask: np.ndarray) -> int:
+    return int(np.bitwise_count(mask.view(np.uint32)).sum())
+
+
 class Endings:
     def __init__(self, tokenizer: Tokenizer):
         def single(texts: list[str]) -> list[int]:
@@ -36,17 +38,10 @@ class Endings:
 
     def is_markup(self, mask: np.ndarray) -> bool:
         """Whether the grammar leaves little choice here, as against inside free text."""
-        return bool(np.bitwise_count(mask.view(np.uint32)).sum() < self._text_ids // 4)
+        return count(mask) < self._text_ids // 4
 
-    def next_token(
-        self,
-        matcher: llguidance.LLMatcher,
-        mask: np.ndarray,
-        position: int,
-        needed: Sequence[list[int]],
-    ) -> int:
-        """One that `mask` allows. Where there is a choice of tags, it takes a `needed` one."""
-
+    def next_token(self, matcher: llguidance.LLMatcher, mask: np.ndarray, position: int) -> int:
+        """One that `mask` allows."""
         is_markup = self.is_markup(mask)
 
         def closes_string(*before: int) -> bool:
@@ -58,9 +53,7 @@ class Endings:
             counts = (matcher.validate_tokens([character, end]) for end in ends)
             return 2 in counts or closes_string(character)
 
-        rests = (tag[i:] for tag in needed for i, x in enumerate(tag) if has(mask, x))
-        tags = (rest[0] for rest in rests if matcher.validate_tokens(rest) == len(rest))
-        for token in itertools.chain(self._tags, *((tags, self._json) if is_markup else ())):
+        for token in self._tags + (self._json if is_markup else []):
             if has(mask, token):
                 return token
         if has(mask, self._quote) and closes_string():

@@ -1,207 +1,219 @@
-"""Reads a JSON Schema far enough to spell its values in XTML. llguidance does the rest."""
+"""Reads a JSON Schema: opens up its references and unions, and leaves a list of plain branches."""
 
-import json
-import re
+import itertools
 import urllib.parse
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
-
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 
 Schema = Any  # An object, or true or false.
 
-TYPES = ("string", "number", "boolean", "null", "object", "array")
-LIMITS = LLParserLimits(verbose_errors=False)
-ANY_TEXT = "/(?s:.*)/"
-_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "$id"}
-_NOTES |= {"$defs", "definitions"}
-_COMBINING = {"$ref", "anyOf", "oneOf", "allOf", "not", "if"}
-_OF_WHOLE_OBJECT = {"enum", "const", "minProperties", "maxProperties", "patternProperties"}
-_OF_WHOLE_OBJECT |= {"propertyNames", "dependentRequired", "dependentSchemas", "dependencies"}
-_BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+MOST_BRANCHES = 256  # Of one value.
+_TYPES = frozenset({"string", "number", "integer", "boolean", "null", "object", "array"})
+_NOTES = {"title", "description", "default", "examples", "deprecated", "$comment"}
 _DATA = {"const", "enum", "default", "examples"}
-_PATTERN_PIECE = re.compile(r"\\.|\[\^?(?:\\.|[^]\\])*\]|.", re.DOTALL)
-_MOST_PROPERTIES = 64  # llguidance keeps a bit for each, in one word.
+_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
+# What each keyword's value must be.
+_FORMS: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(_COUNTS, (int,)),
+    **dict.fromkeys(("anyOf", "oneOf", "allOf", "enum", "required", "prefixItems"), (list,)),
+    **dict.fromkeys(("properties", "patternProperties"), (dict,)),
+    **dict.fromkeys(("$ref", "pattern", "format"), (str,)),
+}
+# What a grammar cannot enforce, each with the values of it that ask for nothing.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("not", "if", "contains", "$dynamicRef", "$recursiveRef"), ()),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
+    **dict.fromkeys(("unevaluatedProperties", "unevaluatedItems"), ({}, True)),
+    "propertyNames": ({}, True, {"type": "string"}),
+    "uniqueItems": (False,),
+}
 
 
-def json_rule(schema: Schema, strict: bool, root: Schema = None) -> str:
-    """Lark for the JSON that fits `schema`, whose references are into `root`, or else itself."""
-    schema = {"allOf": [schema]} if isinstance(schema, bool) else schema
-    if root is not None and '"$ref"' in json.dumps(schema):
-        base = "#/$defs/root"
-        schema = {"allOf": [_tidied(schema, base)], "$defs": {"root": _tidied(root, base)}}
-    else:
-        schema = _tidied(schema, "#")
-    # Unbounded, the whitespace would let a model pad for ever.
-    options = {"whitespace_pattern": r"[ \n\t]{1,24}", "lenient": not strict}
-    return "%json " + json.dumps(schema | {"x-guidance": options | {"coerce_one_of": not strict}})
+class NotASchema(UserError):
+    pass
 
 
-def _tidied(schema: Any, base: str) -> Any:
-    """Points references at `base`, and drops what llguidance refuses but that asks next to nothing:
-    that keys be strings, or that a number fit in 64 bits."""
-    if isinstance(schema, list):
-        return [_tidied(x, base) for x in schema]
-    if not isinstance(schema, dict):
-        return schema
-    new = {}
-    for key, value in schema.items():
-        is_vast = key in _BOUNDS and type(value) in (int, float) and abs(value) >= 2**53
-        if is_vast or (key, value) == ("propertyNames", {"type": "string"}):
-            continue
-        if key in _BY_NAME and isinstance(value, dict):
-            value = {name: _tidied(x, base) for name, x in value.items()}
-        elif key == "$ref" and isinstance(value, str) and value[:2] in ("#", "#/"):
-            value = base + value[1:]
-        elif key not in _DATA:
-            value = _tidied(value, base)
-        if key != "$id" or base == "#":
-            new[key] = value
-    return new
+def type_of(value: Any) -> str:
+    if isinstance(value, float) and not value.is_integer():
+        return "number"
+    kinds = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
+    return kinds.get(type(value), "integer")
 
 
-def cause_of(error: str) -> str:
-    """llguidance's message, without the places and lines of a grammar that the user never saw."""
-    lines = (line.strip() for line in error.splitlines() if not re.match(r"\s*\d*\s*[|^]", line))
-    text = re.sub(
-        r"at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", "", " ".join(lines)
-    )
-    return text.strip()[:300]
+class Branch(NamedTuple):
+    """The values that fit all of `parts`, whose references and unions are dealt with already."""
+
+    parts: tuple[dict[str, Any], ...] = ()
+    types: frozenset[str] = _TYPES  # With "number" comes "integer".
+    constants: tuple[tuple[str, Any], ...] | None = None  # With their types, since True == 1.
+    read: frozenset[int] = frozenset()  # The ids of the schemas that it was made of.
+
+    def each(self, keyword: str) -> list[Any]:
+        return [part[keyword] for part in self.parts if keyword in part]
+
+    def bounds(self, of: str) -> tuple[int, int | None]:
+        """`of` is Length, Items or Properties. A bound that no reply can reach is none."""
+        upper = (x for x in self.each(f"max{of}") if x < 2**30)
+        return max(self.each(f"min{of}"), default=0), min(upper, default=None)
+
+    @property
+    def required(self) -> list[str]:
+        return list(dict.fromkeys(itertools.chain(*self.each("required"))))
+
+    def declared(self, key: str) -> list[Schema]:
+        return [properties[key] for properties in self.each("properties") if key in properties]
 
 
-def fault_in(lark: str, is_lexeme: bool = False) -> str:
-    """Why llguidance cannot enforce this, or nothing if it can."""
-    grammar = f"start: T\nT: {lark}" if is_lexeme else f"start: {lark}"
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=LIMITS)
-    return cause_of(messages[0]) if is_error else ""
+class Document:
+    """A whole schema. `spend` is told of all work, and may raise to stop it."""
 
+    def __init__(self, root: Schema, strict: bool, spend: Callable[[int], None]):
+        self.root, self._strict, self._spend = root, strict, spend
+        self._places: dict[str, Schema] = {"": root}  # By `$id`, or `$id#anchor`.
+        self._bases: dict[int, str] = {}  # What each subschema's reference is relative to.
+        # By a subschema's id. Each keeps the subschema too, so that the id stays its own.
+        self._tidied: dict[int, tuple[Schema, dict[str, Any]]] = {}
+        self._unions: set[int] = set()  # Each `oneOf` that has been looked at.
+        self._index(root, "")
 
-def properties_of(schema: dict[str, Any]) -> dict[str, Schema] | None:
-    """The properties, the required ones first, if the schema asks no more than that each fits."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    is_plain = (
-        isinstance(properties, dict)
-        and (properties or schema.get("additionalProperties", False) is False)
-        and isinstance(required, list)
-        and all(isinstance(key, str) and key in properties for key in required)
-        and len(properties) <= _MOST_PROPERTIES
-        and not schema.keys() & (_COMBINING | _OF_WHOLE_OBJECT)
-    )
-    if not is_plain or properties is None:
-        return None
-    return {
-        key: properties[key] for key in [*required, *properties] if properties[key] is not False
-    }
+    def cannot(self, why: str) -> None:
+        """What cannot be enforced raises if `strict`. Otherwise the caller goes on without it."""
+        require(not self._strict, why)
 
+    def branches(self, schemas: Sequence[Schema]) -> list[Branch]:
+        """A value fits all of `schemas` if it fits one of these."""
+        return self._meet([Branch()], schemas)
 
-def _differ(branches: list[Schema]) -> bool:
-    """Whether no value can fit two of these, as far as constants or types alone show it."""
-    if not all(isinstance(x, dict) for x in branches):
-        return False
-    constants = {x["const"] for x in branches if isinstance(x.get("const"), str)}
-    types = {
-        x["type"].replace("integer", "number")
-        for x in branches
-        if x.get("type") in (*TYPES, "integer")
-    }
-    return len(branches) in (len(constants), len(types))
+    def _index(self, node: Any, base: str) -> None:
+        if isinstance(node, list):
+            for child in node:
+                self._index(child, base)
+        elif isinstance(node, dict):
+            if isinstance(name := node.get("$id"), str):
+                url = urllib.parse.urljoin(base, name).removesuffix("#")
+                self._places[url], base = node, url.partition("#")[0]
+            if isinstance(anchor := node.get("$anchor"), str):
+                self._places[f"{base}#{anchor}"] = node
+            self._bases[id(node)] = base
+            for key, child in node.items():
+                if key in _BY_NAME and isinstance(child, dict):
+                    self._index(list(child.values()), base)
+                elif key not in _DATA:
+                    self._index(child, base)
 
-
-def _branches(schema: Schema, root: Schema, depth: int = 0) -> list[Schema]:
-    """Opens up references and unions, where nothing stands beside them."""
-    keys = schema.keys() - _NOTES if isinstance(schema, dict) and depth < 4 else set()
-    for key in ("anyOf", "oneOf", "allOf"):
-        if keys == {key} and isinstance(schema[key], list):
-            found = [x for each in schema[key] for x in _branches(each, root, depth + 1)]
-            if key == "anyOf" or len(schema[key]) == 1 or (key == "oneOf" and _differ(found)):
-                return found
-    if keys == {"$ref"} and str(schema["$ref"]).startswith("#/"):
-        target = root
-        for step in urllib.parse.unquote(schema["$ref"]).split("/")[1:]:
+    def _target(self, reference: str, base: str) -> Schema:
+        name, _, fragment = reference.partition("#")
+        url = urllib.parse.urljoin(base, name)
+        if fragment and not fragment.startswith("/"):
+            url, fragment = f"{url}#{fragment}", ""
+        target = self._places.get(url)
+        for step in urllib.parse.unquote(fragment).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(i): x for i, x in enumerate(target)}
             step = step.replace("~1", "/").replace("~0", "~")
             target = target.get(step) if isinstance(target, dict) else None
-        if target is not None:
-            return _branches(target, root, depth + 1)
-    return [{} if schema is True else schema]
+        if target is None:
+            self.cannot(f"{reference:.60} is nowhere in it")
+        return True if target is None else target
 
-
-def _type_of(value: Any) -> str:
-    kinds = {str: "string", bool: "boolean", dict: "object", list: "array", type(None): "null"}
-    return kinds.get(type(value), "number")
-
-
-def _whole_match(pattern: str) -> str | None:
-    """A regex for all of a text in which `pattern` is found, unless it has an anchor inside it."""
-    choices: list[list[str]] = [[]]
-    depth = 0
-    for piece in _PATTERN_PIECE.findall(pattern):
-        depth += (piece == "(") - (piece == ")")
-        if piece == "|" and not depth:
-            choices.append([])
-        else:
-            choices[-1].append(piece)
-    wholes = []
-    for pieces in choices:
-        starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
-        inside = pieces[starts : len(pieces) - ends]
-        if {"^", "$"} & set(inside):
-            return None
-        before, after = ("" if anchored else "(?s:.*)" for anchored in (starts, ends))
-        wholes.append(f"{before}(?:{regex_to_lark(''.join(inside), 'dw')}){after}")
-    return "|".join(wholes)
-
-
-def _raw_text(schema: dict[str, Any]) -> str | None:
-    """Lark for a string with no quotes or escapes, or None if the schema is beyond this."""
-    limits = schema.keys() & {"minLength", "maxLength", "pattern"}
-    if "enum" in schema or "const" in schema:
-        choices = [schema["const"]] if "const" in schema else schema["enum"]
-        texts = [json.dumps(x, ensure_ascii=False) for x in choices if isinstance(x, str)]
-        return None if limits else " | ".join(texts).replace("\x7f", r"\u007f")
-    least, most = schema.get("minLength", 0), schema.get("maxLength", "")
-    if not (type(least) is int and (most == "" or type(most) is int)):
-        return None
-    text = f"/(?s:.{{{least},{most}}})/"
-    if "pattern" not in schema:
-        return text
-    whole = _whole_match(str(schema["pattern"]))
-    return whole and f"{text} & /{whole}/"
-
-
-def spellings(schema: Schema, root: Schema, strict: bool) -> list[tuple[str, str]]:
-    """Each way to write a value that fits: XTML's `type`, and Lark for what follows it.
-
-    The parser reads any type but `string` as JSON, so that serves for what has no simpler form.
-    What cannot be enforced raises if `strict`, and otherwise only its type is.
-    """
-    found = []
-
-    def add(kind: str, lark: str, loosest: Schema) -> None:
-        if fault := fault_in(lark, is_lexeme=kind == "string"):
-            require(not strict, fault)
-            lark = ANY_TEXT if kind == "string" else json_rule(loosest, strict)
-            require(not fault_in(lark, is_lexeme=kind == "string"), fault)
-        found.append((kind, lark))
-
-    for branch in _branches(schema, root):
-        if branch is False:
-            continue
-        require(isinstance(branch, dict), f"a schema is an object, not {branch!r:.40}")
-        if branch.keys() & _COMBINING:
-            add("object", json_rule(branch, strict, root), {})
-            continue
-        named = branch.get("type", list(TYPES))
-        choices = [branch["const"]] if "const" in branch else branch.get("enum")
-        for name in named if isinstance(named, list) else [named]:
-            kind = "number" if name == "integer" else name
-            if isinstance(choices, list) and kind not in map(_type_of, choices):
-                continue
-            if kind == "string" and (text := _raw_text(branch)):
-                add(kind, text, {})
+    def _tidy(self, schema: dict[str, Any]) -> dict[str, Any]:
+        """Its usable keywords. What `$ref` points at joins `allOf`, and constants become `enum`."""
+        self._spend(len(schema) // 16)
+        part = {}
+        for key, value in schema.items():
+            if key in _COUNTS and type(value) is float and value.is_integer():
+                value = int(value)
+            if key in _UNSUPPORTED and value not in _UNSUPPORTED[key]:
+                self.cannot(f"{key} is not supported")
+            elif type(value) not in _FORMS.get(key, (type(value),)) or (
+                (key in _COUNTS and value < 0)
+                or (key == "required" and not all(isinstance(x, str) for x in value))
+            ):
+                self.cannot(f"{key} cannot be {value!r:.40}")
             else:
-                lark = json_rule(branch | {"type": name}, strict, root)
-                add(kind if kind in TYPES[1:] else "object", lark, {"type": name})
-    require(found, "no value fits it")
+                part[key] = value
+        names = part.get("type", [])
+        for name in names if isinstance(names, list) else [names]:
+            if not (isinstance(name, str) and name in _TYPES):
+                raise NotASchema(f"there is no type {name!r:.40}")
+        also = part["allOf"] = list(part.get("allOf", ()))
+        if "$ref" in part:
+            also.append(self._target(part["$ref"], self._bases.get(id(schema), "")))
+        if "const" in part:
+            also.append({"enum": [part["const"]]})
+        for key in ("anyOf", "oneOf"):
+            # A list of titled constants is one branch, however long it is.
+            choices = part.get(key, ())
+            if choices and all(type(x) is dict and x.keys() - _NOTES == {"const"} for x in choices):
+                texts = {x["const"] for x in choices if isinstance(x["const"], str)}
+                if key == "anyOf" or len(texts) == len(choices):
+                    also.append({"enum": [x["const"] for x in part.pop(key)]})
+        return part
+
+    def _meet(self, branches: list[Branch], schemas: Iterable[Schema]) -> list[Branch]:
+        for schema in schemas:
+            branches = _limited(x for branch in branches for x in self._narrow(branch, schema))
+        return branches
+
+    def _narrow(self, branch: Branch, schema: Schema) -> list[Branch]:
+        """What is left of `branch` where `schema` holds too."""
+        self._spend(1)
+        if not isinstance(schema, dict | bool):
+            raise NotASchema(f"a schema is an object, not {schema!r:.40}")
+        if schema is False:
+            return []
+        if schema is True or id(schema) in branch.read:
+            return [branch]
+        if id(schema) not in self._tidied:
+            self._tidied[id(schema)] = schema, self._tidy(schema)
+        part, types, constants = self._tidied[id(schema)][1], branch.types, branch.constants
+        if "type" in part:
+            names = part["type"] if isinstance(part["type"], list) else [part["type"]]
+            types &= {*names, "integer"} if "number" in names else {*names}
+        if "enum" in part:
+            self._spend(len(part["enum"]) * (1 + len(constants or ()) // 64) // 16)
+            own = [(type_of(x), x) for x in part["enum"]]
+            constants = tuple(x for x in own if constants is None or x in constants)
+        if constants is not None:
+            types &= {kind for kind, _ in constants}
+        if not types:
+            return []
+        narrowed = Branch((*branch.parts, part), types, constants, branch.read | {id(schema)})
+        branches = self._meet([narrowed], part["allOf"])
+        for key in ("anyOf", "oneOf"):
+            if key in part:
+                before = branches
+                branches = _limited(x for each in part[key] for x in self._meet(before, [each]))
+        if "oneOf" in part and self._strict and id(part) not in self._unions:
+            self._unions.add(id(part))
+            shared = {key: part[key] for key in ("type", "required") if key in part}
+            for pair in itertools.combinations(part["oneOf"], 2):
+                if not self._is_empty([*pair, shared]):
+                    self.cannot("a value might fit two branches of its oneOf, so use anyOf")
+        return branches
+
+    def _is_empty(self, schemas: Sequence[Schema], depth: int = 2) -> bool:
+        """Whether types, constants or required properties show that no value fits them all."""
+
+        def lacks(branch: Branch, key: str) -> bool:
+            is_banned = any(
+                part.get("additionalProperties") is False
+                and key not in part.get("properties", ())
+                and "patternProperties" not in part
+                for part in branch.parts
+            )
+            return is_banned or self._is_empty(branch.declared(key), depth - 1)
+
+        return all(
+            depth and x.types == {"object"} and any(lacks(x, key) for key in x.required)
+            for x in self.branches(schemas)
+        )
+
+
+def _limited(branches: Iterable[Branch]) -> list[Branch]:
+    found = list(itertools.islice(branches, MOST_BRANCHES + 1))
+    require(len(found) <= MOST_BRANCHES, f"a value has over {MOST_BRANCHES} alternatives")
     return found
