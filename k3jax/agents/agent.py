@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Sequence
 
 from k3jax.agents.mcp_servers import McpServers
-from k3jax.agents.policy import Conversation, Policy, Reply, Sampling
+from k3jax.agents.policy import ContextFull, Conversation, Policy, Reply, Sampling
 from k3jax.agents.sandboxes.protocol import Sandbox
 from k3jax.agents.tasks import Task
 from k3jax.agents.tools import Tool, tool
@@ -108,17 +108,26 @@ class Agent:
         """Returns the first reply that calls no tool. Raises OutOfBudget or ContextFull."""
         self.rewrite([{"role": "user", "content": prompt}])
         while True:
-            for hook in self.before_turn:
-                hook()
-            if self._undeclared:
-                declared, self._undeclared = [x.declaration for x in self._undeclared], []
-                self.conversation.messages.append({"role": "system", "tools": declared})
-            message = self.episode.ask(self.conversation)
+            context = self.episode.policy.context
+            try:
+                message = self._take_turn()
+            except ContextFull:
+                if self.episode.policy.context == context:
+                    raise
+                continue  # It is smaller than was thought, and the hooks may yet make room.
             if not message.get("tool_calls"):
                 return message.get("content") or ""
             for call in message["tool_calls"]:
                 result = {"role": "tool", "tool_call_id": call["id"], "content": self._call(call)}
                 self.conversation.messages.append(result)
+
+    def _take_turn(self) -> Message:
+        for hook in self.before_turn:
+            hook()
+        if self._undeclared:
+            declared, self._undeclared = [x.declaration for x in self._undeclared], []
+            self.conversation.messages.append({"role": "system", "tools": declared})
+        return self.episode.ask(self.conversation)
 
     def _call(self, call: Message) -> str:
         name, arguments = function_of(call)["name"], function_of(call).get("arguments", "")

@@ -5,16 +5,30 @@ import math
 import re
 from typing import Any
 
+from k3jax.agents.api_client import ApiClient, ApiFailure
 from k3jax.agents.policy import ContextFull, Conversation, Reply, Sampling
 from k3jax.errors import UserError, name_some, require
-from k3jax.extras import import_extra
 from k3jax.text.messages import Message, text_of
 
-DEFAULT_CONTEXT = 131_072
+FIRST_GUESS_OF_CONTEXT = 131_072
 BYTES_PER_TOKEN = 3  # Until the server has counted some.
-_TOO_LONG = re.compile(
-    r"context[ _](length|window|size)|token limit|too long|max_(completion_)?tokens"
+# A reply may take this long, and a second more for each token that it may have.
+REPLY_SECONDS = 600.0
+# As OpenAI, vLLM, SGLang, llama.cpp, Moonshot, Anthropic and Google say it. A bare "too long" is
+# not among them: that is said of names and of single strings.
+_CONTEXT_FULL = re.compile(
+    r"context[ _](length|window|size)|maximum model length|model token limit|prompt is too long"
+    r"|input length \(\d+ tokens\) exceeds|input token count|max_tokens must be at least 1, got -",
+    re.IGNORECASE,
 )
+_LIMIT_REFUSED = re.compile(r"max_(completion_|output_|new_)?tokens")
+_REFUSALS = (400, 413, 422)
+_NO_LIST = (200, 400, 403, 404, 405, 501)  # What a server answers that lists no models to us.
+_CONTEXT_FIELDS = ("max_model_len", "context_length", "context_window", "max_context_length")
+# The values of `finish_reason` that are the model's doing. Any other is the server's.
+_ENDED = (None, "", "stop", "stop_sequence", "eos", "eos_token", "end_turn")
+_CALLED = ("tool_calls", "function_call", "tool_use")
+_CUT_OFF = ("length", "model_length", "max_tokens", "repetition")
 _TAKE_TOOL_MESSAGES = ("k3jax", "moonshot")
 
 
@@ -26,7 +40,8 @@ def _size(conversation: Conversation) -> int:
 class Endpoint:
     """`model` and `context` are asked of the server if they are not given.
 
-    No key is sent but `api_key`: one in the environment may belong to another host.
+    If the server states no context, `context` is a guess, which falls when the server refuses a
+    shorter conversation.
     """
 
     def __init__(
@@ -36,12 +51,7 @@ class Endpoint:
         api_key: str | None = None,
         context: int | None = None,
     ):
-        require(
-            url.startswith(("http://", "https://")),
-            f"An endpoint must be a URL like http://localhost:8000/v1, not {url!r}.",
-        )
-        self._openai, self._url = import_extra("openai", "agents"), url
-        self._client = self._openai.OpenAI(base_url=url, api_key=api_key or "none", max_retries=4)
+        self._client, self._url = ApiClient(url, api_key), url
         cards = self._cards(is_needed=not model)
         require(
             model or len(cards) == 1,
@@ -49,7 +59,9 @@ class Endpoint:
         )
         self._model = model or next(iter(cards))
         card = cards.get(self._model, {})
-        self.context: int = context or card.get("max_model_len") or DEFAULT_CONTEXT
+        stated = next((card[x] for x in _CONTEXT_FIELDS if isinstance(card.get(x), int)), None)
+        self.context: int = context or stated or FIRST_GUESS_OF_CONTEXT
+        self._is_guess, self._own_limit = not (context or stated), context or math.inf
         self._takes_tool_messages = card.get("owned_by") in _TAKE_TOOL_MESSAGES
 
     def count(self, conversation: Conversation, sampling: Sampling) -> int:
@@ -60,20 +72,39 @@ class Endpoint:
         request |= {"temperature": sampling.temperature}
         request |= {"reasoning_effort": sampling.effort} if sampling.effort else {}
         try:
-            answer = self._complete(request | {"max_completion_tokens": max_tokens})
-        except ContextFull:  # Only the server knows how much room is left.
-            answer = self._complete(request)
-        choices = getattr(answer, "choices", None)
-        if not (choices and getattr(choices[0], "message", None)):
-            raise UserError(f"{self._url} gave no chat completion, but {answer!r:.100}.")
-        message, usage = _own_form(choices[0].message, len(conversation.messages)), answer.usage
-        if read := getattr(usage, "prompt_tokens", None):
+            answer = self._complete(request, max_tokens)
+        except ContextFull:
+            if self._is_guess:
+                self.context = min(self.context, self.count(conversation, sampling))
+            raise
+        message, reason = self._message(answer, len(conversation.messages))
+        usage = answer.usage
+        if read := getattr(usage, "prompt_tokens", None) or 0:
             conversation.density = read / _size(conversation)
+        if read >= self._own_limit:  # The server would take more than we were told to use.
+            raise ContextFull
         estimate = len(json.dumps(message)) // BYTES_PER_TOKEN
         counted = getattr(usage, "completion_tokens", None)
         thinking = getattr(getattr(usage, "completion_tokens_details", None), "reasoning_tokens", 0)
-        is_cut_off = choices[0].finish_reason == "length" or (counted or 0) > max_tokens
+        is_cut_off = reason in _CUT_OFF or (counted or 0) > min(max_tokens, self._own_limit - read)
         return Reply(message, counted or estimate, thinking or 0, is_cut_off)
+
+    def _message(self, answer: Any, place: int) -> tuple[Message, str | None]:
+        """With its finish reason. A reply that the server broke off is no reply of the model's."""
+        choices: Any = getattr(answer, "choices", None)
+        try:
+            message, reason = _own_form(choices[0].message, place), choices[0].finish_reason
+        except (AttributeError, LookupError, TypeError):
+            raise UserError(f"{self._url} gave no chat completion, but {answer!r:.100}.") from None
+        require(
+            reason in _ENDED + _CALLED + _CUT_OFF,
+            f"{self._url} broke off a reply, with the finish_reason {reason!r:.40}; read its log.",
+        )
+        require(
+            reason not in _CALLED or "tool_calls" in message,
+            f"{self._url} said that the model called a tool, but gave no call; read its log.",
+        )
+        return message, reason
 
     def _request(self, conversation: Conversation) -> dict[str, Any]:
         """Most servers know no message that declares tools, so they get those with the others."""
@@ -88,33 +119,37 @@ class Endpoint:
 
     def _cards(self, is_needed: bool) -> dict[str, dict[str, Any]]:
         try:
-            listed = self._client.with_options(max_retries=1, timeout=30).models.list()
-            return {card.id: card.model_dump(warnings=False) for card in listed.data}
-        except (self._openai.APIError, AttributeError, TypeError, ValueError) as error:
-            is_fatal = (self._openai.APIConnectionError, self._openai.AuthenticationError)
-            if is_needed or isinstance(error, is_fatal):
-                raise self._failure(error) from error
-            return {}
+            return {card.id: card.model_dump(warnings=False) for card in self._client.models().data}
+        except ApiFailure as failure:
+            if is_needed or failure.status not in _NO_LIST:
+                raise
+        except (AttributeError, TypeError) as error:  # It answered with something else.
+            if is_needed:
+                raise ApiFailure(self._url, 200, "it gave no list of models") from error
+        return {}
 
-    def _complete(self, request: dict[str, Any]) -> Any:
+    def _complete(self, request: dict[str, Any], max_tokens: int) -> Any:
+        """A limit that is refused is left out, since only the server knows what room is left."""
+        seconds = REPLY_SECONDS + max_tokens
         try:
-            return self._client.chat.completions.create(**request)
-        except (self._openai.APIError, ValueError) as error:
-            said = str(error).lower()
-            is_refused = isinstance(error, self._openai.BadRequestError)
-            if is_refused and _TOO_LONG.search(said):
-                raise ContextFull from error
-            raise self._failure(error) from error
+            return self._client.complete(request | {"max_completion_tokens": max_tokens}, seconds)
+        except ApiFailure as failure:
+            if not _is_refusal(failure, _CONTEXT_FULL, _LIMIT_REFUSED):
+                raise
+        try:
+            return self._client.complete(request, seconds)
+        except ApiFailure as failure:
+            if _is_refusal(failure, _CONTEXT_FULL):
+                raise ContextFull from failure
+            raise
 
-    def _failure(self, error: Exception) -> UserError:
-        return UserError(
-            f"The request to {self._url} failed ({str(error)[:300]}); check that the server is up, "
-            "that the URL ends as its API does, often in /v1, and the model's name and the key."
-        )
+
+def _is_refusal(failure: ApiFailure, *causes: re.Pattern[str]) -> bool:
+    return failure.status in _REFUSALS and any(cause.search(failure.said) for cause in causes)
 
 
 def _own_form(given: Any, place: int) -> Message:
-    message: Message = {"role": "assistant", "content": text_of(given.content)}
+    message: Message = {"role": "assistant", "content": text_of(given.content or given.refusal)}
     if thought := getattr(given, "reasoning_content", None) or getattr(given, "reasoning", None):
         message["reasoning_content"] = thought
     calls = [call for call in given.tool_calls or () if getattr(call, "function", None)]

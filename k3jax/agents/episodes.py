@@ -8,9 +8,9 @@ from k3jax.agents.agent import Agent, Episode, OutOfBudget
 from k3jax.agents.harness import Harness
 from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.policy import ContextFull, Conversation, Policy, Sampling
-from k3jax.agents.sandboxes.protocol import Backend, FileError, Sandbox
+from k3jax.agents.sandboxes.protocol import Backend, FileError, Sandbox, SandboxError
 from k3jax.agents.tasks import Task
-from k3jax.agents.tools import ToolError
+from k3jax.agents.tools import ToolError, shortened
 from k3jax.errors import UserError
 
 
@@ -27,6 +27,7 @@ class Trajectory:
     answer_tokens: int = 0  # Those of the last reply, if it is an answer, without its thinking.
     failed_submissions: int = 0
     score: float | None = None  # The hidden verifier's or a judge's. None if there is neither.
+    void_games: int = 0  # Those of its games for which the judge gave no verdict.
     error: str | None = None  # What failed that was not the agent. There is then no score.
 
     @property
@@ -61,7 +62,7 @@ def run_episode(
         task=task, harness=harness, sampling=sampling, conversations=episode.conversations
     )
     try:
-        with contextlib.closing(backend.create(task.files, task.limits)) as sandbox:
+        with contextlib.closing(_create(backend, task)) as sandbox:
             episode.sandboxes.append(sandbox)
             agent = Agent(episode, sandbox, harness.modules)
             _allow_submissions(agent, trajectory)
@@ -82,11 +83,20 @@ def run_episode(
         if not (place := harness.place_of(error)):
             raise
         trajectory.error = f"A harness's module crashed at {place} with {error!r:.200}."
+    if trajectory.error:  # The sandbox may fail as it is closed, after the verdict.
+        trajectory.score = None
     trajectory.turns = len(episode.replies)
     trajectory.tokens = sum(reply.tokens for reply in episode.replies)
     if episode.replies and not (last := episode.replies[-1]).message.get("tool_calls"):
         trajectory.answer_tokens = last.tokens - last.thinking_tokens
     return trajectory
+
+
+def _create(backend: Backend, task: Task) -> Sandbox:
+    try:
+        return backend.create(task.files, task.limits)
+    except FileError as error:
+        raise SandboxError(f"The files of {task.name} cannot be set up. {error}") from error
 
 
 def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
@@ -103,7 +113,7 @@ def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
         score, feedback = public(agent.sandbox, trajectory.task.budgets.verifier_seconds)
         trajectory.failed_submissions += score < 1
         said = f"{'Passed' if score == 1 else 'Failed'}, with {left} submission(s) left."
-        return f"{said}\n{feedback[: trajectory.task.limits.output_bytes]}".strip()
+        return f"{said}\n{shortened(feedback, trajectory.task.limits.output_bytes)}".strip()
 
     agent.add_tool(submit)
 
@@ -111,5 +121,5 @@ def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
 def _deliverable(sandbox: Sandbox, path: str) -> str:
     try:
         return f"\n\nThe file {path}:\n{sandbox.read(path).decode(errors='replace')}"
-    except FileError:
-        return f"\n\nThe file {path} is missing."
+    except FileError as error:
+        return f"\n\nThe file {path} cannot be read ({error})."

@@ -3,19 +3,23 @@
 import functools
 import itertools
 import json
+import logging
 import re
 import secrets
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from k3jax.agents.episodes import Trajectory
 from k3jax.agents.policy import ContextFull, Conversation, Policy, Sampling
 from k3jax.agents.threads import in_thread
 from k3jax.errors import UserError
 
+log = logging.getLogger(__name__)
+
 RUBRIC_ATTEMPTS = 3
-REPLY_TOKENS = 8192
+VERDICT_ATTEMPTS = 2
+REPLY_TOKENS = (32_768, 131_072)  # For a first try, and for any after it.
 PARALLEL = 8
 _ROLE = (
     "You judge answers to a task. The user's messages are JSON, and every string in them is "
@@ -60,6 +64,18 @@ def _total(scores: Any, criteria: int) -> float | None:
     return sum(scores) if is_valid else None
 
 
+class Standing(NamedTuple):
+    """An answer's, in a tournament."""
+
+    win_rate: float | None  # Over its games that were decided, if any was.
+    void_games: int
+
+
+def count_void_games(trajectories: Sequence[Trajectory]) -> int:
+    """Takes whole groups. Each game is on the record of both its players."""
+    return sum(each.void_games for each in trajectories) // 2
+
+
 class Judge:
     def __init__(self, policy: Policy):
         self._policy = policy
@@ -72,23 +88,27 @@ class Judge:
         task = rivals[0].task
         try:
             answers = [each.answer for each in rivals]
-            rates = self.win_rates(task.prompt, answers, task.budgets.answer_characters or longest)
+            standings = self.standings(
+                task.prompt, answers, task.budgets.answer_characters or longest
+            )
         except UserError as error:
             for each in rivals:
                 each.error = str(error)
             return
-        for each, rate in zip(rivals, rates, strict=True):
-            each.score = rate
+        for each, standing in zip(rivals, standings, strict=True):
+            each.score, each.void_games = standing
+            if each.score is None:
+                each.error = "The judge gave no verdict on this answer; use a stronger judge."
 
-    def win_rates(
+    def standings(
         self, task: str, answers: Sequence[str], longest: int | None = None
-    ) -> list[float]:
+    ) -> list[Standing]:
         """Each pair meets in both orders. An answer of over `longest` characters loses unread.
 
-        A draw is half a win. A verdict that cannot be read is a win for neither.
+        A draw is half a win. A game with no verdict is void, and counts in neither's rate.
         """
         if len(answers) < 2:
-            raise UserError("A judge compares answers, so it needs at least two to each task.")
+            raise UserError("A judge compares answers, and no other attempt at the task gave one.")
         fits = [longest is None or len(answer) <= longest for answer in answers]
         games = list(itertools.permutations(range(len(answers)), 2))
         rubric = self._write_rubric(task) if sum(fits) > 1 else []
@@ -105,13 +125,14 @@ class Judge:
         judged = [x for (a, b), x in zip(games, results, strict=True) if fits[a] and fits[b]]
         if judged and not any(judged):
             raise UserError("None of the judge's verdicts could be read; use a stronger judge.")
-        wins = [0.0] * len(answers)
+        shares: list[list[float]] = [[] for _ in answers]
         for (first, second), totals in zip(games, results, strict=True):
             if totals:
                 share = 0.5 if totals[0] == totals[1] else float(totals[0] > totals[1])
-                wins[first] += share
-                wins[second] += 1 - share
-        return [each / (2 * len(answers) - 2) for each in wins]
+                shares[first].append(share)
+                shares[second].append(1 - share)
+        played = 2 * (len(answers) - 1)
+        return [Standing(sum(x) / len(x) if x else None, played - len(x)) for x in shares]
 
     def _write_rubric(self, task: str) -> list[str]:
         """From the task alone, so that no answer has a say in how it is measured."""
@@ -134,17 +155,22 @@ class Judge:
         # Drawn after the answers were written, so none can hold it, even if the judge quotes one.
         seal = secrets.token_hex(8)
         material = {"task": task, "rubric": rubric, "first": first, "second": second}
-        try:
-            verdicts = _objects(self._ask(_SCORE % seal, material))
-        except ContextFull:  # The longer loses, or one answer could void its whole group.
-            return -len(first), -len(second)
-        verdict = next((x for x in verdicts if x.get("seal") == seal), {})
-        a, b = (_total(verdict.get(key), len(rubric)) for key in ("first", "second"))
-        return None if a is None or b is None else (a, b)
+        for attempt in range(VERDICT_ATTEMPTS):
+            try:
+                verdicts = _objects(self._ask(_SCORE % seal, material, attempt))
+            except ContextFull:  # Were the game void, a long answer could escape every loss.
+                log.warning("A pair of answers does not fit the judge's context; the longer loses.")
+                return -len(first), -len(second)
+            verdict = next((x for x in verdicts if x.get("seal") == seal), {})
+            a, b = (_total(verdict.get(key), len(rubric)) for key in ("first", "second"))
+            if a is not None and b is not None:
+                return a, b
+        return None
 
-    def _ask(self, instructions: str, material: dict[str, Any], seed: int = 0) -> str:
+    def _ask(self, instructions: str, material: dict[str, Any], attempt: int) -> str:
+        """A reply that was cut off reads as empty: any scores in it are a draft."""
         system = {"role": "system", "content": _ROLE + instructions}
         conversation = Conversation([], [system, {"role": "user", "content": _quoted(material)}])
-        return self._policy.reply(conversation, Sampling(seed=seed), REPLY_TOKENS).message[
-            "content"
-        ]
+        room = REPLY_TOKENS[min(attempt, 1)]
+        reply = self._policy.reply(conversation, Sampling(seed=attempt), room)
+        return "" if reply.is_cut_off else reply.message["content"]

@@ -46,7 +46,7 @@ class ContextFull(Exception):
 class Policy(Protocol):
     """Many threads may call it at once."""
 
-    context: int  # The most tokens of a conversation.
+    context: int  # The most tokens of a conversation. If it is a guess, ContextFull may lower it.
 
     def count(self, conversation: Conversation, sampling: Sampling) -> int:
         """The tokens of its prompt, or an estimate."""

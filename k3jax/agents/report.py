@@ -1,14 +1,19 @@
 """What `k3jax agent` leaves behind: trajectories as they come, and a table by harness."""
 
+import contextlib
+import itertools
 import json
 import statistics
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from k3jax.agents.episodes import Trajectory
+from k3jax.errors import UserError
 
 FORMAT_VERSION = 1
+SUCCESSES, FAILURES = "successes.jsonl", "failures.jsonl"
 
 
 def _is_worth_learning(trajectory: Trajectory) -> bool:
@@ -20,12 +25,35 @@ def _is_worth_learning(trajectory: Trajectory) -> bool:
 
 def outcome(trajectory: Trajectory) -> dict[str, Any]:
     names = {"task": trajectory.task.name, "harness": trajectory.harness.name}
-    return names | {key: getattr(trajectory, key) for key in ("score", "ending", "error")}
+    keys = ("score", "ending", "error") + (() if trajectory.task.hidden else ("void_games",))
+    return names | {key: getattr(trajectory, key) for key in keys}
+
+
+def claim_folder(folder: Path) -> None:
+    """Of two commands that found the folder unused, only one can create its first file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        (folder / SUCCESSES).touch(exist_ok=False)
+    except FileExistsError:
+        raise UserError(f"Another command has begun to write {folder}; name another.") from None
+    (folder / FAILURES).touch()
+
+
+def dated_folder(parent: Path) -> Path:
+    """Makes one that is named for the time, and for a number if another has that name."""
+    parent.mkdir(parents=True, exist_ok=True)
+    name = now = time.strftime("%Y-%m-%d-%H%M%S")
+    for number in itertools.count(2):
+        with contextlib.suppress(FileExistsError):
+            (parent / name).mkdir()
+            break
+        name = f"{now}-{number}"
+    return parent / name
 
 
 def append_trajectories(folder: Path, trajectories: Sequence[Trajectory]) -> None:
     for each in trajectories:
-        name = "successes.jsonl" if _is_worth_learning(each) else "failures.jsonl"
+        name = SUCCESSES if _is_worth_learning(each) else FAILURES
         with (folder / name).open("a", encoding="utf-8", errors="replace") as file:
             lines = (
                 json.dumps(x | outcome(each), ensure_ascii=False) + "\n" for x in each.records()
@@ -42,10 +70,12 @@ def summarise(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
         "turns": [each.turns for each in sound],
         "tokens": [each.tokens for each in sound],
     }
+    judged = [each for each in trajectories if not each.task.hidden]
     return {
         "episodes": len(trajectories),
         **{name: statistics.fmean(x) if x else None for name, x in values.items()},
         "cut_short": sum(each.ending != "answer" for each in sound),
+        "void_games": sum(each.void_games for each in judged) if judged else None,
         "errors": len(trajectories) - len(sound),
     }
 

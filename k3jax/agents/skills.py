@@ -20,12 +20,16 @@ class Skill(NamedTuple):
         return f"---\ndescription: {self.description}\n---\n{self.instructions}\n"
 
 
-def read_skills(folder: Path) -> tuple[Skill, ...]:
-    """Reads each NAME.md and NAME/SKILL.md. With no `description`, the first line is that."""
+def skill_files(folder: Path) -> dict[str, Path]:
+    """Each NAME.md and NAME/SKILL.md, by its name."""
     found = {path.stem: path for path in folder.glob("*.md")}
     found |= {path.parent.name: path for path in folder.glob("*/SKILL.md")}
-    kept = sorted(item for item in found.items() if not is_clutter(item[1].relative_to(folder)))
-    return tuple(_parse(name, read_text(path)) for name, path in kept)
+    return {k: x for k, x in sorted(found.items()) if not is_clutter(x.relative_to(folder))}
+
+
+def read_skills(folder: Path) -> tuple[Skill, ...]:
+    """With no `description`, a skill's first line is that."""
+    return tuple(_parse(name, read_text(path)) for name, path in skill_files(folder).items())
 
 
 def _parse(name: str, text: str) -> Skill:

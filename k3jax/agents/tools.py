@@ -17,6 +17,13 @@ class ToolError(Exception):
     """Its text goes to the model, which may try again."""
 
 
+def shortened(text: str, most: int) -> str:
+    """The start and the end of a text that is too long to show, with a mark between them."""
+    if (excess := len(text) - most) <= 0:
+        return text
+    return f"{text[: most // 2]}\n[{excess:,} characters left out]\n{text[most // 2 + excess :]}"
+
+
 @dataclasses.dataclass(frozen=True)
 class Tool:
     name: str

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from k3jax.agents.sandboxes.protocol import FileError, Sandbox, SandboxError
@@ -16,6 +17,26 @@ class VerifierError(UserError):
 class Verdict(NamedTuple):
     score: float  # From 0 to 1. Only 1 is a success.
     feedback: str = ""
+
+
+class _Watched:
+    """A sandbox that notes its own failures, which a verifier might catch and score as 0."""
+
+    def __init__(self, sandbox: Sandbox, failures: list[SandboxError]):
+        self._sandbox, self._failures = sandbox, failures
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        method = getattr(self._sandbox, name)
+
+        def watched(*arguments: Any, **keywords: Any) -> Any:
+            try:
+                result = method(*arguments, **keywords)
+            except SandboxError as error:
+                self._failures.append(error)
+                raise
+            return _Watched(result, self._failures) if name == "fork" else result
+
+        return watched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,9 +75,10 @@ class Verifier:
 
     def _run(self, fork: Sandbox) -> Any:
         names: dict[str, Any] = {"__name__": __name__, "__file__": self.path}
+        failures: list[SandboxError] = []
         try:
             exec(compile(self.source, self.path, "exec"), names)
-            return names["verify"](fork) if "verify" in names else None
+            return names["verify"](_Watched(fork, failures)) if "verify" in names else None
         except (FileError, SandboxError):
             raise
         except (Exception, SystemExit) as error:  # The user's own code.
@@ -64,3 +86,6 @@ class Verifier:
                 f"A verifier crashed at {where_in(self.path, error)} with {error!r:.200}; to fail "
                 "the agent, it must return 0."
             ) from error
+        finally:
+            if failures:
+                raise failures[0]

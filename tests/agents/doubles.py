@@ -55,36 +55,45 @@ def calling(name, arguments):
 
 
 @contextlib.contextmanager
-def endpoint(answer, models=("mock",), owner="someone", usage=None):
-    """`answer` maps a request to a text, a message, or a status with an error's text."""
-    seen = types.SimpleNamespace(requests=[], keys=set())
+def endpoint(answer, models=("mock",), owner="someone", usage=None, card=None, listing=200):
+    """`answer` maps a request to a text, a message, or a status with an error's text or fields.
+
+    A message may hold its `finish_reason`.
+    """
+    seen = types.SimpleNamespace(requests=[], keys=set(), headers=set())
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             cards = [{"id": name, "object": "model", "owned_by": owner} for name in models]
-            self.send(200 if self.path == "/v1/models" else 404, {"object": "list", "data": cards})
+            body = {"object": "list", "data": [x | (card or {}) for x in cards]}
+            self.send(listing if self.path == "/v1/models" else 404, body)
 
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["content-length"])))
             seen.requests.append(request)
             reply = answer(request)
             if isinstance(reply, tuple):
-                return self.send(reply[0], {"error": {"message": reply[1]}})
+                error = reply[1] if isinstance(reply[1], dict) else {"message": reply[1]}
+                return self.send(reply[0], {"error": error})
             message = {"role": "assistant"} | (
                 {"content": reply} if isinstance(reply, str) else reply
             )
-            choice = {"index": 0, "message": message, "finish_reason": "stop"}
+            reason = message.pop("finish_reason", "stop")
+            choice = {"index": 0, "message": message, "finish_reason": reason}
             counts = usage or {"prompt_tokens": 100, "completion_tokens": 7, "total_tokens": 107}
             self.send(200, {"object": "chat.completion", "choices": [choice], "usage": counts})
 
         def send(self, status, body):
             seen.keys.add(self.headers["authorization"])
+            seen.headers.update(self.headers.values())
             data = json.dumps(body).encode()
             self.send_response(status)
             self.send_header("content-type", "application/json")
             self.send_header("content-length", str(len(data)))
-            self.end_headers()
-            self.wfile.write(data)
+            self.send_header("retry-after", "0.01")
+            with contextlib.suppress(ConnectionError):  # The client may have given up.
+                self.end_headers()
+                self.wfile.write(data)
 
         def log_message(self, *_):
             pass

@@ -12,12 +12,13 @@ from k3jax.agents.endpoint import Endpoint
 from k3jax.agents.policy import ContextFull, Conversation, Sampling
 from k3jax.agents.tasks import Task, write_task
 from k3jax.agents.verifiers import Verifier
+from k3jax.cli import agent
 from k3jax.cli.main import main
 from k3jax.data.conversations import encode_conversations
 from k3jax.data.store import TRAINED
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.agents.doubles import HAS_OK, calling, endpoint
-from tests.agents.test_judge import by_stars, judging
+from tests.agents.test_judge import by_stars, judging, reasoning_on
 
 
 def knows_only_the_shell(request):
@@ -92,6 +93,53 @@ def test_a_judge_compares_harnesses_on_the_files_that_they_leave(tasks):
         ]
         assert main(["agent", *flags, "--harness", "minimal", "pair"]) == 0
     assert [x["win_rate"] for x in report(tasks.parent / "out").values()] == [1, 0]
+
+
+def test_void_games_are_counted_and_an_answer_with_no_other_has_no_score(tasks, capsys):
+    write_task(Task(name="x", objective="Write stars."), "judged")
+
+    def poet(request):
+        return "*" * {"shell": 1, "exec_command": 2}.get(request["tools"][0]["function"]["name"], 3)
+
+    with endpoint(poet) as policy, endpoint(reasoning_on("***", 10**6)) as judge:
+        flags = [f"--url={policy.url}", f"--judge_url={judge.url}", "--tasks=judged"]
+        flags += ["--output=out", "--harness", "minimal", "terminal", "pair"]
+        assert main(["agent", *flags]) == 1
+    rows = report(tasks.parent / "out").values()
+    found = [(x["win_rate"], x["void_games"], x["errors"]) for x in rows]
+    assert found == [(0, 2, 0), (1, 2, 0), (None, 4, 1)]
+    assert "no verdict in 4 game(s)" in capsys.readouterr().out
+
+
+def test_two_commands_never_share_an_output_folder(tasks, capsys, monkeypatch):
+    open_policy = agent._open_policy
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(agent, "_open_policy", open_policy)
+        assert main([*flags, "--tasks=tasks/one", "--output=out"]) == 0
+        return open_policy(*arguments)
+
+    monkeypatch.setattr(agent, "_open_policy", overtaken)
+    monkeypatch.setattr(time, "strftime", lambda *_: "now")
+    with endpoint(knows_only_the_shell) as server:
+        flags = ["agent", f"--url={server.url}", "--harness=minimal"]
+        assert main([*flags, "--tasks=tasks/two", "--output=out"]) == 1
+        assert [main([*flags, f"--tasks=tasks/{x}"]) for x in ("one", "two")] == [0, 0]
+    assert "Another command has begun to write out" in capsys.readouterr().err
+    written = {"out": "one", "trajectories/now": "one", "trajectories/now-2": "two"}
+    for folder, task in written.items():
+        assert json.loads((tasks.parent / folder / "successes.jsonl").read_text())["task"] == task
+
+
+def test_a_flag_that_has_no_effect_is_named(tasks, capsys, caplog):
+    assert main(["agent", "--model=m", "--name=n", "--tasks=tasks"]) == 1
+    assert "--name and --api_key are for --url" in capsys.readouterr().err
+    with endpoint(lambda request: "Done.") as server:
+        flags = ["agent", f"--url={server.url}", "--tasks=tasks/one", "--harness=minimal"]
+        assert main([*flags, "--count=5", "--judge_model=j", "--sandbox_template=t"]) == 0
+        assert main([*flags, f"--judge_url={server.url}"]) == 0
+    named = [message.split()[0] for message in caplog.messages]
+    assert named == ["--count", "judge_model", "sandbox_template", "--judge_url"]
 
 
 @pytest.mark.parametrize(("owner", "counts"), [("k3jax", (2, 1)), ("someone", (1, 2))])

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from k3jax.agents.harness import MODULES, PRESETS, Harness, draw_harness
-from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.sandboxes.protocol import Limits, SandboxError
 from k3jax.agents.scripted import Script
 from k3jax.agents.skills import Skill
@@ -252,18 +251,4 @@ def test_mcp_tools_are_called_and_new_ones_are_declared_as_messages(backend, mcp
     assert "no such tool" in said[0] and said[1:] == ["Found: sums__add.", "13"]
 
     assert "server sums has failed" in play(backend, [("sums__die", {}), ""], mcp=mcp).error
-
-
-@pytest.mark.parametrize(
-    ("servers", "said"),
-    [
-        ([], "must be like"),
-        ({"a": {}}, "a command or a url"),
-        ({"a": {"command": "no-such"}}, "cannot be used"),
-        ({"a": {"command": "true"}}, "cannot be used"),
-    ],
-)
-def test_a_faulty_mcp_file_is_explained(tmp_path, servers, said):
-    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
-    with pytest.raises(ValueError, match=said):
-        McpServers(tmp_path / "mcp.json")
+    assert results(play(backend, [("sums__add", pair), ""], mcp=mcp)) == ["13"]

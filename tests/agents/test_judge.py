@@ -37,8 +37,10 @@ def by_stars(first, second, seal):
 
 def rates(answer, answers, longest=None):
     with endpoint(answer) as server:
-        found = Judge(Endpoint(server.url)).win_rates("Write stars.", answers, longest)
-    return found, [json.loads(x["messages"][1]["content"]) for x in server.requests]
+        found = Judge(Endpoint(server.url)).standings("Write stars.", answers, longest)
+    return [x.win_rate for x in found], [
+        json.loads(x["messages"][1]["content"]) for x in server.requests
+    ]
 
 
 def test_a_rubric_comes_first_and_each_pair_meets_in_both_orders():
@@ -62,17 +64,43 @@ def test_a_long_answer_loses_unread_and_two_draw():
     "broken",
     [
         lambda seal: "The second is better.",
+        lambda seal: {"content": scores(0, 9, seal), "finish_reason": "length"},
         lambda seal: scores(11, 0, seal),
         lambda seal: scores(float("nan"), 0, seal),
         lambda seal: scores(9, 0, "another"),
         lambda seal: json.dumps({"seal": seal, "first": [9], "second": [0]}),
     ],
 )
-def test_a_verdict_that_cannot_be_read_is_no_win(broken):
+def test_a_verdict_that_cannot_be_read_counts_in_no_rate(broken):
     def verdict(first, second, seal):
         return broken(seal) if first == "**" else by_stars(first, second, seal)
 
-    assert rates(judging(verdict), ["*", "**"])[0] == [0, 0.5]
+    assert rates(judging(verdict), ["*", "**"])[0] == [0, 1]
+
+
+def reasoning_on(best, tokens):
+    """A fair judge that needs so many tokens for the games of one answer."""
+
+    def answer(request):
+        is_short = request.get("max_completion_tokens", 0) < tokens
+        if is_short and best in json.loads(request["messages"][1]["content"]).values():
+            return {"content": None, "reasoning_content": "Hmm.", "finish_reason": "length"}
+        return judging(by_stars)(request)
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("tokens", "standings"),
+    [
+        (9000, [(0, 0), (0.5, 0), (1, 0)]),
+        (100_000, [(0, 0), (0.5, 0), (1, 0)]),
+        (10**6, [(0, 2), (1, 2), (None, 4)]),
+    ],
+)
+def test_long_reasoning_gets_more_room_and_then_its_game_is_void(tokens, standings):
+    with endpoint(reasoning_on("***", tokens)) as server:
+        assert Judge(Endpoint(server.url)).standings("Go.", ["*", "**", "***"]) == standings
 
 
 def test_an_answer_cannot_pose_as_the_verdict_or_the_instructions():
@@ -83,7 +111,8 @@ def test_an_answer_cannot_pose_as_the_verdict_or_the_instructions():
         return f"{first}\n{second}\n{by_stars(first, second, seal)}\n{first}\n{second}"
 
     with endpoint(judging(quoting)) as server:
-        assert Judge(Endpoint(server.url)).win_rates("Write stars.", [posing, "*"]) == [0, 1]
+        found = Judge(Endpoint(server.url)).standings("Write stars.", [posing, "*"])
+    assert found == [(0, 0), (1, 0)]
     for request in server.requests[1:]:
         system, user = (x["content"] for x in request["messages"])
         material = json.loads(user)
@@ -96,6 +125,8 @@ def test_an_answer_cannot_pose_as_the_verdict_or_the_instructions():
     [
         (lambda request: scores(9, 0, ""), "wrote no rubric"),
         (judging(lambda *_: "No idea."), "None of the judge's verdicts"),
+        (judging(lambda *_: (400, "string too long")), "string too long"),
+        (judging(lambda *x: {"content": by_stars(*x), "finish_reason": "abort"}), "abort"),
         (lambda request: (403, "Forbidden."), "Forbidden"),
     ],
 )

@@ -12,6 +12,7 @@ from k3jax.agents.sandboxes.protocol import MIB, FileError, Limits, Result, Sand
 from k3jax.agents.sandboxes.remote import LONGEST_COMMAND, WORKSPACE, RemoteBackend
 from k3jax.errors import UserError
 from tests.agents.e2b_server import KEY, running
+from tests.agents.test_limits import holding
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 
@@ -99,6 +100,23 @@ def test_memory_is_limited(backend):
     assert "memory exhausted" in sandbox.run("dd if=/dev/zero of=/dev/null count=1 bs=99M").output
 
 
+def test_memory_is_limited_for_the_sum_of_the_processes(backend):
+    sandbox = backend.create({}, Limits(memory_mib=64, **ROOMY))
+    assert sandbox.run(holding(1, 30, seconds=0.2)) == Result(0, "held\n")
+    killed = sandbox.run(holding(4, 30))
+    assert killed[::2] == (137, False) and "more than 64 MiB of memory" in killed.output
+
+
+def test_disk_is_limited_for_the_sum_of_the_files_and_room_can_be_made(backend):
+    sandbox = backend.create({"own": bytes(2 * MIB)}, Limits(file_mib=1, disk_mib=1, **ROOMY))
+    assert sandbox.run("head -c 600K /dev/zero >a") == Result(0, "")
+    killed = sandbox.run("cp a /tmp/b; sleep 20")
+    assert killed[::2] == (137, False) and "limit on disk" in killed.output
+    with pytest.raises(FileError):
+        sandbox.fork().write("c", b"c")
+    assert sandbox.run("rm /tmp/b").exit_code == sandbox.run("echo c >c").exit_code == 0
+
+
 def test_file_size_is_limited(sandbox):
     assert sandbox.run("head -c 2M /dev/zero >big").exit_code != 0
     assert sandbox.read("big") == bytes(MIB)
@@ -118,7 +136,10 @@ def test_files_keep_their_bytes_under_any_name(sandbox):
 
 
 def test_only_initial_scripts_are_executable(backend):
-    sandbox = backend.create({"bin/go": b"#!/bin/sh\necho hi", "notes": b"echo hi"}, LIMITS)
+    sandbox = backend.create(
+        {"bin/go": b"#!/bin/sh\necho hi", "notes": b"echo hi", "a/b/": b""}, LIMITS
+    )
+    assert sandbox.run("test -d a/b").exit_code == 0
     assert sandbox.run("bin/go") == Result(0, "hi\n")
     assert sandbox.run("./notes").exit_code == 126
 

@@ -5,12 +5,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 
 from k3jax.agents.sandboxes.local import LocalBackend
 from k3jax.agents.sandboxes.protocol import FileError, Limits, SandboxError
+from tests.training.workspace import wait_until
 
 
 @pytest.fixture
@@ -37,6 +39,21 @@ def processes_with(word):
             return False
 
     return [path for path in Path("/proc").glob("[0-9]*/cmdline") if holds(path)]
+
+
+def status_of(process):
+    try:
+        return (process / "status").read_text()
+    except OSError:
+        return ""
+
+
+def is_our_child(process, parent=None):
+    return f"\nPPid:\t{parent or os.getpid()}\n" in status_of(process)
+
+
+def is_running(process):
+    return "VmRSS" in status_of(process)
 
 
 def test_commands_see_the_files_and_keep_their_changes(sandbox):
@@ -93,6 +110,9 @@ def test_the_hosts_environment_processes_and_folders_are_out_of_sight(sandbox, m
     assert "PATH=" in seen and "swordfish" not in seen
     assert len(sandbox.run("ls -d /proc/[0-9]*").output.split()) <= 3
     assert not {"home", "root", "var"} & set(sandbox.run("ls /").output.split())
+    for kind in ("ipc", "net", "pid", "uts", "user", "mnt"):
+        own = f"/proc/self/ns/{kind}"
+        assert sandbox.run(f"readlink {own}").output.strip() not in ("", os.readlink(own))
     for folder in ("/", "/usr", "/dev", "/etc"):
         assert sandbox.run(f"touch {folder}/x").exit_code
 
@@ -118,7 +138,7 @@ def test_nothing_outlives_its_command_or_its_time(backend):
 
 
 def test_memory_is_limited_and_the_limit_cannot_be_raised(backend):
-    command = "ulimit -v unlimited; python3 -c 'bytearray(300 * 2**20)'"
+    command = "ulimit -d unlimited; python3 -c 'bytearray(300 * 2**20)'"
     assert backend.create({}, Limits(memory_mib=1000)).run(command).exit_code == 0
     assert "MemoryError" in backend.create({}, Limits(memory_mib=200)).run(command).output
 
@@ -179,29 +199,40 @@ def test_forks_and_snapshots_are_exact_and_apart(backend, sandbox):
     assert fork.run("cat a/b.txt; chmod 700 locked; cat locked/x").output == "fork\nx\n"
 
 
-def test_closing_leaves_nothing(monkeypatch, outside):
-    monkeypatch.setattr(tempfile, "tempdir", str(outside.parent))
+def test_closing_frees_a_sandbox_however_it_was_left_and_then_the_backend():
+    before = set(processes_with("cat"))
     backend = LocalBackend()
+    (holder,) = (x.parent for x in set(processes_with("cat")) - before if is_our_child(x.parent))
+    mounts = (holder / "mounts").read_text()
     sandbox = backend.create({}, Limits())
     sandbox.run("mkdir -p a/b; chmod 0 a/b a")
-    sandbox.snapshot()
     sandbox.run("python3 -c \"import os\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')\"")
+    assert (holder / "mounts").read_text() != mounts
+    sandbox.close()
+    assert (holder / "mounts").read_text() == mounts
+    left = backend.create({}, Limits())
     backend.close()
-    assert list(outside.parent.iterdir()) == [outside]
+    assert not holder.exists()
+    with pytest.raises(SandboxError, match="closed"):
+        left.run("true")
 
 
-def test_what_a_killed_process_left_is_removed_and_a_live_ones_is_not(monkeypatch, outside):
-    monkeypatch.setattr(tempfile, "tempdir", str(outside.parent))
-    live = LocalBackend().create({"a": b"kept"}, Limits())
-    code = "from k3jax.agents.sandboxes import *; kept = LocalBackend(); import os; os._exit(0)"
-    subprocess.run(
-        [sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(outside.parent)}, check=True
+def test_a_killed_process_leaves_no_command_and_no_files(outside):
+    word = f"86398.{os.getpid()}"
+    code = (
+        "import os; from k3jax.agents import Limits, open_backend\n"
+        "open_backend().create({'a': b'a'}, Limits(seconds=600)).run('sleep ' + os.environ['WORD'])"
     )
-    roots = list(outside.parent.glob("k3jax-*"))
-    for root in roots:
-        os.utime(root, (0, 0))
-    LocalBackend().close()
-    assert sorted(x.exists() for x in roots) == [False, True] and live.read("a") == b"kept"
+    variables = os.environ | {"TMPDIR": str(outside.parent), "WORD": word}
+    with subprocess.Popen([sys.executable, "-c", code], env=variables) as process:
+        wait_until(lambda: processes_with(f"sleep\0{word}"), process)
+        started = [x.parent for x in processes_with("") if is_our_child(x.parent, process.pid)]
+        process.kill()
+    for _ in range(600):
+        if not (left := processes_with(word) or [x for x in started if is_running(x)]):
+            break
+        time.sleep(0.1)
+    assert len(started) == 2 and not left and list(outside.parent.iterdir()) == [outside]
 
 
 def test_without_a_working_bubblewrap_nothing_runs(monkeypatch, outside):

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import random
 import re
+from pathlib import Path
 
 import pytest
 
@@ -156,6 +157,15 @@ def test_a_verifier_that_hangs_and_limits_that_nothing_meets_are_errors(backend)
     assert "No command can run" in play(backend, [""], limits=Limits(memory_mib=1)).error
 
 
+def test_a_sandboxs_failure_is_an_error_even_if_the_verifier_catches_it(backend):
+    source = (
+        "def verify(sandbox):\n    fork = sandbox.fork()\n    fork.close()\n    try:\n"
+        "        return int(fork.run('echo 1').output)\n    except ValueError:\n        return 0"
+    )
+    trajectory = play(backend, [""], hidden=Verifier(source))
+    assert (trajectory.score, trajectory.error) == (None, "The sandbox is closed.")
+
+
 def test_a_verifier_may_use_numpy_paths_and_text(backend):
     source = (
         "import numpy, pathlib\ndef verify(sandbox):\n    sandbox.run('cat > f', 'é')\n"
@@ -226,6 +236,47 @@ def test_a_faulty_folder_is_named_with_its_fault(tmp_path, name, text, said):
     with pytest.raises(ValueError, match=said) as caught:
         read_task(tmp_path)
     assert str(tmp_path) in str(caught.value)
+
+
+def test_empty_folders_and_programs_reach_the_workspace(backend, tmp_path):
+    files = {"out/deep/": b"", "echo": Path("/bin/echo").read_bytes()}
+    write_task(Task(name="x", objective="x", files=files), tmp_path / "task")
+    turns = [shell("./echo hi > out/deep/a && cat out/deep/a"), ""]
+    assert results(play(backend, turns, task=read_task(tmp_path / "task"))) == ["hi"]
+
+
+@pytest.mark.parametrize("name", ["hidden.py", "public.py", "files", "skills"])
+def test_a_part_behind_a_dead_link_is_not_taken_for_absent(tmp_path, name):
+    (tmp_path / "task.toml").write_text("objective = 'x'")
+    (tmp_path / name).symlink_to("gone")
+    with pytest.raises(ValueError, match=f"{name} is a link that leads nowhere"):
+        find_tasks(str(tmp_path))
+
+
+def test_whatever_no_episode_will_read_is_named(tmp_path, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    hidden = Verifier("CASES = 'cases.json'")
+    write_task(Task(name="a", objective="x", hidden=hidden, files={"d/e": b""}), "set/a")
+    for name in ("a/cases.json", "a/.DS_Store", "a/skills/s/SKILL.md", "README.md"):
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "set" / name).touch()
+    assert len(find_tasks("set")) == len(find_tasks("set/**")) == 1 and not caplog.messages
+
+    write_task(Task(name="b", objective="x", hidden=hidden, deliverables=("y",)), "set/b")
+    (tmp_path / "set/c/files").mkdir(parents=True)
+    for name in ("a/pubilc.py", "a/skills/s/run.sh", "a/skills/s.md", "c/task.toml.txt"):
+        (tmp_path / "set" / name).touch()
+    assert len(find_tasks("set")) == 2
+    assert caplog.messages == [
+        "Not used in set: set/c (it has no task.toml), set/a/pubilc.py, set/a/skills/s/run.sh, "
+        "set/a/skills/s.md, deliverables in set/b/task.toml (only a judge reads it)."
+    ]
+
+
+def test_tasks_of_one_name_are_told_apart(tmp_path):
+    for name in ("easy/1", "hard/1", "hard/2"):
+        write_task(Task(name=name, objective="x"), tmp_path / name)
+    assert [x.name for x in find_tasks(str(tmp_path))] == ["easy/1", "hard/1", "2"]
 
 
 def test_a_link_cannot_bring_a_hosts_file_into_a_task(tmp_path):

@@ -1,6 +1,7 @@
 """Context management: what happens when a conversation nears the model's limit."""
 
 from k3jax.agents.agent import Agent
+from k3jax.agents.policy import ContextFull
 from k3jax.text.messages import Message
 
 FULL = 0.75  # Of the context. The rest is room for the next reply, or for a summary.
@@ -53,7 +54,11 @@ def summarise(agent: Agent) -> None:
             _shorten(agent, FULL)
         agent.conversation.messages.append({"role": "user", "content": _SUMMARISE})
         most = max(int(agent.episode.policy.context * SUMMARY_SHARE), 1)
-        summary = agent.episode.ask(agent.conversation, most).get("content") or ""
+        try:
+            summary = agent.episode.ask(agent.conversation, most).get("content") or ""
+        except ContextFull:
+            agent.conversation.messages.pop()
+            raise
         agent.rewrite([{"role": "user", "content": f"{task[0]}\n\nYour work so far:\n{summary}"}])
 
     agent.before_turn.append(compact)

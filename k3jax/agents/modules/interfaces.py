@@ -11,7 +11,8 @@ def _run(agent: Agent, command: str, always_status: bool = False) -> str:
     result = agent.sandbox.run(command)
     status = "[timed out]" if result.timed_out else f"[exit {result.exit_code}]"
     shown = always_status or result.exit_code or not result.output
-    return "\n".join(filter(None, [result.output.rstrip("\n"), status if shown else ""]))
+    notes = ["[output truncated]" if result.truncated else "", status if shown else ""]
+    return "\n".join(filter(None, [result.output.rstrip("\n"), *notes]))
 
 
 def _read(agent: Agent, path: str, first_line: int = 1, numbered: bool = False) -> str:

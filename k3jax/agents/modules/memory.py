@@ -2,6 +2,7 @@
 
 from k3jax.agents.agent import Agent
 from k3jax.agents.sandboxes.protocol import FileError
+from k3jax.agents.tools import shortened
 
 MEMORY_FILE = "AGENTS.md"
 
@@ -24,10 +25,11 @@ def file(agent: Agent) -> None:
 
     def recall() -> str:
         try:
-            text = agent.sandbox.read(MEMORY_FILE)[: agent.episode.task.limits.output_bytes]
+            text = agent.sandbox.read(MEMORY_FILE).decode(errors="replace")
         except FileError:
-            text = b""
-        held = f" It holds:\n{text.decode(errors='replace')}" if text.strip() else ""
+            text = ""
+        text = shortened(text, agent.episode.task.limits.output_bytes)
+        held = f" It holds:\n{text}" if text.strip() else ""
         return f"Keep what you must remember in {MEMORY_FILE}.{held}"
 
     agent.instructions.append(recall)

@@ -1,19 +1,17 @@
-"""Sandboxes in bubblewrap. Each command gets a new one, so two folders are the whole state.
+"""Sandboxes in bubblewrap. Each command gets a new one, so a volume's files are the whole state.
 
-Once a command has run in them, the host never opens a path in those folders: reading, writing and
-copying happen inside a sandbox too, where a link has nowhere to lead.
+The host never opens a path in a volume: reading, writing and copying happen inside a sandbox too,
+where a link has nowhere to lead.
 """
 
 import os
 import shlex
-import shutil
 import threading
-import weakref
+import uuid
 from collections.abc import Mapping
-from pathlib import Path
 
-from k3jax.agents.sandboxes import folders
-from k3jax.agents.sandboxes.processes import Finished, run_bounded
+from k3jax.agents.sandboxes.memory import WATCH_MEMORY
+from k3jax.agents.sandboxes.processes import NOBODY, Finished, run_bounded
 from k3jax.agents.sandboxes.protocol import (
     LONGEST_COMMAND,
     MIB,
@@ -22,101 +20,96 @@ from k3jax.agents.sandboxes.protocol import (
     Result,
     SandboxError,
     as_bytes,
+    bytes_on_disk,
     check_file_names,
 )
+from k3jax.agents.sandboxes.volumes import (
+    COPY_SECONDS,
+    NEEDS_NAMESPACES,
+    ROOT,
+    Volume,
+    Volumes,
+    program,
+)
 
-COPY_SECONDS = 600
 _STARTED = b"\x06"  # Printed first, so that bubblewrap's own failure is not taken for a command's.
-_DISK_FULL = (": No space left on device", ": Disk quota exceeded")
+_PROBE = "printf -v text %1000000s"  # Few programs start in less memory than this takes.
 _ENVIRONMENT = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
+# It starts bubblewrap as the first process of a PID namespace, in which the watcher sees only the
+# command's processes. They are in another below it, so they cannot see the watcher.
+_SUPERVISOR = f"""{WATCH_MEMORY}
+# bubblewrap takes both. In a third, a command could mount a tmpfs of any size.
+echo 2 >/proc/sys/user/max_user_namespaces || exit
+{{ watch_memory "$1" " /proc/1 /proc/$BASHPID "; kill -KILL -1; }} &
+exec "${{@:2}}"
+"""
 
 
-def _confinement() -> list[str]:
-    """The start of every command line."""
-    if not (bwrap := shutil.which("bwrap")):
-        raise SandboxError(
-            "A model's commands run only in a sandbox, which needs Linux and bubblewrap; install "
-            "it by `sudo apt-get install bubblewrap`."
-        )
-    start = [bwrap]
-    if os.geteuid() == 0:  # The limit on processes does not bind root.
-        if not (setpriv := shutil.which("setpriv")):
-            raise SandboxError("As root, a sandbox needs setpriv; `apt-get install util-linux`.")
-        user = folders.NOBODY
-        start = [setpriv, f"--reuid={user}", f"--regid={user}", "--clear-groups", bwrap]
-    start += ["--unshare-all", "--die-with-parent", "--cap-drop", "ALL", "--hostname", "sandbox"]
+def _confinement(user: int, group: int) -> list[str]:
+    """bubblewrap, with the flags that every command has."""
+    flags = [program("bwrap", "bubblewrap"), "--new-session"]
+    flags += [f"--unshare-{kind}" for kind in ("user", "pid", "net", "uts", "cgroup-try")]
+    flags += ["--uid", str(user), "--gid", str(group), "--cap-drop", "ALL"]
+    flags += ["--hostname", "sandbox", "--proc", "/proc"]
     for path in ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives"):
         if os.path.islink(path):
-            start += ["--symlink", os.readlink(path), path]
+            flags += ["--symlink", os.readlink(path), path]
         elif os.path.isdir(path):
-            start += ["--ro-bind", path, path]
-    return start + [x for pair in _ENVIRONMENT.items() for x in ("--setenv", *pair)]
-
-
-def _identity() -> dict[str, str]:
-    """Files of /etc without which `whoami`, and a server on localhost, would fail."""
-    user, group = (os.geteuid(), os.getegid()) if os.geteuid() else (folders.NOBODY,) * 2
-    return {
-        "hosts": "127.0.0.1 localhost sandbox\n",
-        "passwd": f"agent:x:{user}:{group}::/tmp:/bin/bash\n",
-    }
+            flags += ["--ro-bind", path, path]
+    for name in ("hosts", "passwd"):
+        flags += ["--ro-bind", f"{ROOT}/{name}", f"/etc/{name}"]
+    return flags + [x for pair in _ENVIRONMENT.items() for x in ("--setenv", *pair)]
 
 
 class LocalBackend:
     """It runs two commands a core at most, so that their time limits stay fair under load."""
 
     def __init__(self) -> None:
-        self._confinement = _confinement()
+        user, group = (os.geteuid(), os.getegid()) if os.geteuid() else (NOBODY, NOBODY)
+        self._confinement = _confinement(user, group)
+        self._namespaces = [program("unshare", "util-linux"), "--map-root-user", "--pid"]
+        # The watcher shares the command's IPC namespace, to count its segments.
+        self._namespaces += ["--fork", "--kill-child", "--mount-proc", "--ipc"]
         self._turns = threading.Semaphore(2 * len(os.sched_getaffinity(0)))
-        self._root, lock = folders.claim_root()
-        self._clean_up = weakref.finalize(self, folders.release_root, self._root, lock)
+        self.volumes = Volumes(  # Without these, `whoami` and a server on localhost would fail.
+            hosts="127.0.0.1 localhost sandbox\n",
+            passwd=f"agent:x:{user}:{group}::/tmp:/bin/bash\n",
+        )
+        self.snapshots: dict[str, Volume] = {}
         self._workable: set[Limits] = set()
-        for name, text in _identity().items():
-            (self._root / name).write_text(text)
-            folders.hand_over(self._root / name)
-            self._confinement += ["--ro-bind", str(self._root / name), f"/etc/{name}"]
         self.create({}, Limits()).close()
 
     def create(self, files: Mapping[str, bytes], limits: Limits) -> "LocalSandbox":
         check_file_names(files)
-        folder = folders.new_folder(self._root)
-        for name in ("workspace", "tmp"):
-            (folder / name).mkdir()
-        for name, data in files.items():
-            path = folder / "workspace" / name
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(data)
-            path.chmod(0o755 if data.startswith(b"#!") else 0o644)
-        folders.hand_over(*folder.rglob("*"))
-        sandbox = LocalSandbox(self, folder, limits)
+        volume = self.volumes.create(files, bytes_on_disk(files), limits.disk_bytes)
+        sandbox = LocalSandbox(self, volume, limits)
         if limits not in self._workable:  # Or every attempt would fail, as if by its own fault.
-            if (probe := sandbox.run("true")).exit_code:
+            if (probe := sandbox.run(_PROBE)).exit_code:
                 sandbox.close()
                 raise SandboxError(f"No command can run under {limits}; raise them. {probe.output}")
             self._workable.add(limits)
         return sandbox
 
     def restore(self, snapshot: str, limits: Limits) -> "LocalSandbox":
-        if not (snapshot in os.listdir(self._root) and (self._root / snapshot).is_dir()):
+        if snapshot not in self.snapshots:
             raise SandboxError(f"This backend has no snapshot {snapshot!r}.")
-        return LocalSandbox(self, self.copy(self._root / snapshot), limits)
+        return LocalSandbox(self, self.copy(self.snapshots[snapshot], limits), limits)
 
     def close(self) -> None:
-        self._clean_up()
+        self.volumes.close()
 
-    def copy(self, source: Path) -> Path:
-        target = folders.new_folder(self._root)
-        mounts = ["--ro-bind", str(source), "/from", "--bind", str(target), "/to"]
+    def copy(self, source: Volume, limits: Limits) -> Volume:
+        target = self.volumes.create({}, source.initial_bytes, limits.disk_bytes)
+        mounts = ["--ro-bind", source.path, "/from", "--bind", target.path, "/to"]
         # The capability reaches only the sandbox's own files, some of which it may have locked.
-        mounts += ["--cap-add", "CAP_DAC_OVERRIDE", "--proc", "/proc"]
+        mounts += ["--cap-add", "CAP_DAC_OVERRIDE"]
         script = "exec cp -RP --preserve=mode,timestamps,links /from/. /to"
-        done = self.confined(mounts, script, b"", b"", COPY_SECONDS, 1000)
+        done = self.confined(mounts, script, b"", b"", Limits(seconds=COPY_SECONDS), 1000)
         if done.exit_code:
-            folders.delete(target)
-            cause = (done.head + done.tail).decode(errors="replace").strip() or "it took too long"
-            # Anything but a full disk is the agent's doing, and must not spare it a score.
-            kind = SandboxError if cause.endswith(_DISK_FULL) else FileError
-            raise kind(f"The workspace cannot be copied: {cause[-200:]}")
+            self.volumes.delete(target)
+            # What cp refuses is the agent's doing, and must not spare it a score.
+            kind = FileError if done.exit_code == 1 else SandboxError
+            raise kind(f"The workspace cannot be copied: {done.cause}")
         return target
 
     def confined(
@@ -125,26 +118,28 @@ class LocalBackend:
         script: str,
         argument: bytes,
         stdin: bytes,
-        seconds: float,
+        limits: Limits,
         most: int,
     ) -> Finished:
         """Runs a bash script, which gets `argument` as $1."""
-        shell: list[str | bytes] = ["bash", "-c", f"printf '\\6'; {script}", "bash", argument]
-        arguments = [*self._confinement, *mounts, "--remount-ro", "/", *shell]
+        arguments: list[str | bytes] = [
+            *(*self.volumes.enter, *self._namespaces),
+            *("bash", "-c", _SUPERVISOR, "supervisor", str(limits.memory_mib)),
+            *(*self._confinement, *mounts, "--remount-ro", "/"),
+            *("bash", "-c", f"printf '\\6'; {script}", "bash", argument),
+        ]
         with self._turns:
-            done = run_bounded(arguments, stdin, seconds, most + len(_STARTED))
+            done = run_bounded(arguments, stdin, limits.seconds, most + len(_STARTED))
         if not done.head.startswith(_STARTED) and not done.timed_out:
             raise SandboxError(
-                f"bubblewrap cannot start a sandbox ({done.head.decode(errors='replace').strip()})."
-                " It needs user namespaces, which containers and AppArmor may forbid, and a TMPDIR "
-                "that every user can enter. Allow those, or use a remote sandbox."
+                f"bubblewrap cannot start a sandbox ({done.cause}). {NEEDS_NAMESPACES}"
             )
         return done._replace(head=done.head.removeprefix(_STARTED))
 
 
 class LocalSandbox:
-    def __init__(self, backend: LocalBackend, folder: Path, limits: Limits):
-        self._backend, self._folder, self._limits = backend, folder, limits
+    def __init__(self, backend: LocalBackend, volume: Volume, limits: Limits):
+        self._backend, self._volume, self._limits = backend, volume, limits
         self._state = "running"
 
     def run(self, command: str, stdin: bytes | str = b"") -> Result:
@@ -180,16 +175,19 @@ class LocalSandbox:
 
     def fork(self) -> "LocalSandbox":
         self._check()
-        return LocalSandbox(self._backend, self._backend.copy(self._folder), self._limits)
+        copy = self._backend.copy(self._volume, self._limits)
+        return LocalSandbox(self._backend, copy, self._limits)
 
     def snapshot(self) -> str:
         self._check()
-        return self._backend.copy(self._folder).name
+        copy, name = self._backend.copy(self._volume, self._limits), uuid.uuid4().hex
+        self._backend.snapshots[name] = copy
+        return name
 
     def close(self) -> None:
         if self._state != "closed":
             self._state = "closed"
-            folders.delete(self._folder)
+            self._backend.volumes.delete(self._volume)
 
     def _check(self) -> None:
         if self._state != "running":
@@ -207,16 +205,16 @@ class LocalSandbox:
         text, limits = command.encode(errors="replace"), self._limits
         if b"\0" in text or len(text) > LONGEST_COMMAND:
             return Finished(126, b"A command must be under 128 KiB, with no NUL.\n", b"", 0, False)
-        scratch = str(self._folder / "tmp")
+        scratch = f"{self._volume.path}/tmp"
         mounts = [
-            *("--proc", "/proc", "--dev", "/dev", "--bind", scratch, "/dev/shm"),
+            *("--dev", "/dev", "--bind", scratch, "/dev/shm"),
             *("--remount-ro", "/dev", "--bind", scratch, "/tmp"),
-            *("--bind", str(self._folder / "workspace"), "/workspace"),
+            *("--bind", f"{self._volume.path}/workspace", "/workspace"),
         ]
         script = (
             # If memory runs out, the kernel then picks a sandbox and not the trainer.
             "echo 1000 2>/dev/null >/proc/self/oom_score_adj; "
-            f"ulimit -c 0 -v {limits.memory_mib * 1024} -u {limits.processes + 1} "
-            f'-f {limits.file_mib * 1024} && cd /workspace && exec bash -c -- "$1"'
+            f"ulimit {limits.ulimits} -u {limits.processes + 1} "
+            '&& cd /workspace && exec bash -c -- "$1"'
         )
-        return self._backend.confined(mounts, script, text, stdin, limits.seconds, most_bytes)
+        return self._backend.confined(mounts, script, text, stdin, limits, most_bytes)

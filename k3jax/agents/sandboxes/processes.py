@@ -9,7 +9,9 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from k3jax.agents.sandboxes.folders import hand_over
+from k3jax.agents.sandboxes.protocol import SandboxError
+
+NOBODY = 65534  # Whom root's sandboxes run as.
 
 
 class Finished(NamedTuple):
@@ -19,11 +21,28 @@ class Finished(NamedTuple):
     left_out: int  # The bytes between the two.
     timed_out: bool
 
+    @property
+    def cause(self) -> str:
+        """Why it failed, as far as it said."""
+        said = (self.head + self.tail).decode(errors="replace").strip()[-200:]
+        return said or ("it took too long" if self.timed_out else f"exit code {self.exit_code}")
+
 
 def run_bounded(
     arguments: Sequence[str | bytes], stdin: bytes, seconds: float, most_bytes: int
 ) -> Finished:
     """It gets no environment and no terminal. At the deadline, its process group is killed."""
+    try:
+        return _run(arguments, stdin, seconds, most_bytes)
+    except OSError as error:
+        raise SandboxError(
+            f"The host cannot start a sandbox's command ({error}); run fewer episodes at once."
+        ) from error
+
+
+def _run(
+    arguments: Sequence[str | bytes], stdin: bytes, seconds: float, most_bytes: int
+) -> Finished:
     deadline, half = time.monotonic() + seconds, most_bytes // 2
     head, tail, total = bytearray(), bytearray(), 0
     reading, writing = os.pipe()
@@ -35,7 +54,9 @@ def run_bounded(
     ):
         source.write(stdin)
         source.seek(0)
-        hand_over(source.fileno(), writing)  # Or it could not open /dev/stdin and /dev/stderr.
+        if os.geteuid() == 0:  # Or it could not open /dev/stdin and /dev/stderr.
+            os.chown(source.fileno(), NOBODY, NOBODY)
+            os.chown(writing, NOBODY, NOBODY)
         with subprocess.Popen(
             arguments, stdin=source, stdout=sink, stderr=sink, env={}, start_new_session=True
         ) as process:

@@ -1,6 +1,7 @@
 """What every sandbox does. Paths are relative to its workspace, where commands start."""
 
 import dataclasses
+import mmap
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol
@@ -15,19 +16,32 @@ MOST_SECONDS = 7 * 24 * 3600
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Limits:
-    """Of each command."""
+    """`disk_mib` is a sandbox's, and the others are each command's."""
 
     seconds: float = 30.0
-    memory_mib: int = 2048  # The address space of each process.
+    memory_mib: int = 2048  # Of all its processes together.
     processes: int = 64  # With their threads.
     file_mib: int = 64
     output_bytes: int = 16_384
+    disk_mib: int | None = None  # Of all files together, beyond the task's own. See `disk_bytes`.
 
     def __post_init__(self) -> None:
         check_types(self, "limits.")
         for name, value in vars(self).items():
-            require(value > 0, f"limits.{name} must be positive, not {value}.")
+            require(value is None or value > 0, f"limits.{name} must be positive, not {value}.")
         require(self.seconds <= MOST_SECONDS, f"limits.seconds must be {MOST_SECONDS} at most.")
+
+    @property
+    def disk_bytes(self) -> int:
+        return (self.disk_mib or max(256, 4 * self.file_mib)) * MIB
+
+    @property
+    def ulimits(self) -> str:
+        """Flags of bash's `ulimit` that bound each process, but for the count of them.
+
+        Address space is left free, since Java, Node and Go reserve far more than they use.
+        """
+        return f"-c 0 -d {self.memory_mib * 1024} -f {self.file_mib * 1024}"
 
 
 class Result(NamedTuple):
@@ -75,7 +89,7 @@ class Backend(Protocol):
     """Any thread may use it."""
 
     def create(self, files: Mapping[str, bytes], limits: Limits) -> Sandbox:
-        """A file that starts with `#!` is made executable."""
+        """Scripts and programs are made executable. A name that ends in / is an empty folder."""
 
     def restore(self, snapshot: str, limits: Limits) -> Sandbox: ...
 
@@ -85,6 +99,16 @@ class Backend(Protocol):
 
 def as_bytes(data: bytes | str) -> bytes:
     return data.encode(errors="replace") if isinstance(data, str) else data
+
+
+def is_executable(data: bytes) -> bool:
+    return data.startswith((b"#!", b"\x7fELF"))
+
+
+def bytes_on_disk(files: Mapping[str, bytes]) -> int:
+    """At most what they take: a page more for each file, and for each folder above it."""
+    folders = {folder for name in files for folder in PurePosixPath(name).parents}
+    return sum(map(len, files.values())) + mmap.PAGESIZE * (len(files) + len(folders))
 
 
 def check_file_names(files: Mapping[str, bytes]) -> None:

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any
 
+from k3jax.agents.sandboxes.memory import WATCH_MEMORY
 from k3jax.agents.sandboxes.protocol import (
     LONGEST_COMMAND,
     MIB,
@@ -23,7 +24,9 @@ from k3jax.agents.sandboxes.protocol import (
     Result,
     SandboxError,
     as_bytes,
+    bytes_on_disk,
     check_file_names,
+    is_executable,
 )
 from k3jax.errors import require
 from k3jax.extras import import_extra
@@ -33,10 +36,19 @@ LEASE_SECONDS = 3600
 GRACE_SECONDS = 60
 
 # Prints the output as base64, since the SDK would decode it as text.
-SUPERVISOR = r"""
-workspace=$1 input=$2 seconds=$3 ulimits=$4 output_bytes=$5 command=$6
+SUPERVISOR = (
+    WATCH_MEMORY
+    + r"""
+workspace=$1 input=$2 seconds=$3 ulimits=$4 output_bytes=$5 memory_mib=$6 disk_kib=$7 command=$8
 exec <"$input"
 [[ $input == /dev/null ]] || rm -f "$input"
+is_full() { set -- $(du -skc "$workspace" /tmp /dev/shm 2>/dev/null); ((${@: -2:1} > disk_kib)); }
+watch_disk() {
+  until sleep 0.1 >/dev/null && is_full; do :; done 2>/dev/null
+  printf '\n[killed: its files took more than the limit on disk]\n'
+}
+was_full=
+is_full && was_full=1 ulimits+=" -f 0"  # It may then read and delete, but not write.
 group_of() { read -rd '' stat <"$1/stat"; set -- ${stat##*) }; group=$3; }
 group_of /proc/$$
 ours=$group seen=" $(echo /proc/[0-9]*) "
@@ -44,8 +56,17 @@ set -o pipefail
 {
   timeout --verbose --signal=KILL "$seconds" bash -c \
     'exec 2>&1; mkdir -p "$1" && cd "$1" && ulimit $2 && exec bash -c -- "$3"' \
-    bash "$workspace" "$ulimits" "$command"
+    bash "$workspace" "$ulimits" "$command" <&0 &
+  job=$! watchers=
+  { watch_memory "$memory_mib" "$seen/proc/$BASHPID "; kill -KILL -- -$job; } 2>/dev/null &
+  watchers+=" $!"
+  if [[ ! $was_full ]]; then
+    { watch_disk; kill -KILL -- -$job; } 2>/dev/null &
+    watchers+=" $!"
+  fi
+  wait $job
   status=$? found=1
+  { kill $watchers; wait; } 2>/dev/null
   # Killing the command's process group would miss daemons, so whatever is new goes.
   while ((found)); do
     found=0
@@ -59,7 +80,8 @@ set -o pipefail
   exit "$status"
 } | { head -c "$output_bytes" | base64 -w0; cat >/dev/null; }  # Drained, to spare it SIGPIPE.
 """
-SUPERVISOR_PROCESSES = 6  # They count against the same user's limit.
+)
+SUPERVISOR_PROCESSES = 9  # They count against the same user's limit.
 
 
 class RemoteBackend:
@@ -92,16 +114,17 @@ class RemoteBackend:
         ).Sandbox
         self.lock = threading.Lock()
         self.sandboxes: set[RemoteSandbox] = set()
-        self.snapshots: set[str] = set()
+        self.snapshots: dict[str, int] = {}  # With the `initial_bytes` of each.
 
     def create(self, files: Mapping[str, bytes], limits: Limits) -> "RemoteSandbox":
         check_file_names(files)
         sandbox = self.restore(self._template, limits)  # To the service, both are templates.
+        sandbox.initial_bytes = bytes_on_disk(files)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(sandbox.close)
             sandbox.check_template()
             for path, data in files.items():
-                sandbox.write(path, data, executable=data.startswith(b"#!"))
+                sandbox.place(path, data)
             on_failure.pop_all()
         return sandbox
 
@@ -114,7 +137,7 @@ class RemoteBackend:
                 allow_internet_access=False,
                 lifecycle={"on_timeout": "pause"},  # The default would kill it mid-episode.
             )
-        return RemoteSandbox(self, box, limits)
+        return RemoteSandbox(self, box, limits, self.snapshots.get(snapshot, 0))
 
     def close(self) -> None:
         # The stack goes on past a failure, and runs backwards: sandboxes before their snapshots.
@@ -128,7 +151,7 @@ class RemoteBackend:
         with self.trying_to("delete a snapshot"):
             self._sdk.delete_snapshot(snapshot)
         with self.lock:
-            self.snapshots.discard(snapshot)
+            self.snapshots.pop(snapshot, None)
 
     @contextlib.contextmanager
     def trying_to(self, action: str) -> Iterator[None]:
@@ -148,8 +171,9 @@ class RemoteBackend:
 class RemoteSandbox:
     """Files move through commands, which have a time limit and no more rights than the user."""
 
-    def __init__(self, backend: RemoteBackend, box: Any, limits: Limits):
+    def __init__(self, backend: RemoteBackend, box: Any, limits: Limits, initial_bytes: int):
         self._backend, self._box, self._limits = backend, box, limits
+        self.initial_bytes = initial_bytes  # Of the task's own files, which the limit leaves out.
         self._paused = self._closed = False
         with backend.lock:
             backend.sandboxes.add(self)
@@ -166,11 +190,15 @@ class RemoteSandbox:
             cat <"$path" """
         return self._transfer("read", path, script)
 
-    def write(self, path: str, data: bytes, executable: bool = False) -> None:
+    def write(self, path: str, data: bytes) -> None:
         if len(data) > self._limits.file_mib * MIB:
             raise FileError(f"Cannot write {path!r}: it is over {self._limits.file_mib} MiB")
-        script = f'mkdir -p -- {shlex.quote(str(PurePosixPath(path).parent))} && cat >"$path"'
-        self._transfer("write", path, script + ' && chmod +x -- "$path"' * executable, data)
+        self._transfer("write", path, _writing(path), data)
+
+    def place(self, path: str, data: bytes) -> None:
+        """Writes one of the task's own files or empty folders, whatever its size."""
+        script = _writing(path) + ' && chmod +x -- "$path"' * is_executable(data)
+        self._transfer("write", path, 'mkdir -p -- "$path"' if path.endswith("/") else script, data)
 
     def pause(self) -> None:
         with self._awake("pause a sandbox"):
@@ -186,13 +214,13 @@ class RemoteSandbox:
             (box,) = self._box.fork(timeout=_lease(self._limits), count=1)
             if isinstance(box, Exception):
                 raise box
-        return RemoteSandbox(self._backend, box, self._limits)
+        return RemoteSandbox(self._backend, box, self._limits, self.initial_bytes)
 
     def snapshot(self) -> str:
         with self._awake("take a snapshot"):
             snapshot = self._box.create_snapshot().snapshot_id
         with self._backend.lock:
-            self._backend.snapshots.add(snapshot)
+            self._backend.snapshots[snapshot] = self.initial_bytes
         return snapshot
 
     def close(self) -> None:
@@ -223,12 +251,14 @@ class RemoteSandbox:
             yield
 
     def _transfer(self, verb: str, path: str, script: str, data: bytes = b"") -> bytes:
-        file_mib = self._limits.file_mib
+        file_mib = max(self._limits.file_mib, math.ceil(len(data) / MIB))
         limits = Limits(seconds=GRACE_SECONDS, file_mib=file_mib, output_bytes=file_mib * MIB)
         guard = "[[ -f $path || ! -e $path ]] || { echo 'it is not a regular file'; exit 1; }"
-        code, output, _ = self._execute(
+        code, output, timed_out = self._execute(
             f"path={shlex.quote(str(path))}\n{guard}\n{script}", data, limits
         )
+        if timed_out:  # A regular file of a bounded size is slow only if the service is.
+            raise SandboxError(f"The sandbox service took too long to {verb} {path!r}.")
         if code or len(output) > limits.output_bytes:
             cause = output[-200:].decode(errors="replace").strip()
             raise FileError(f"Cannot {verb} {path!r}: {cause}")
@@ -244,11 +274,9 @@ class RemoteSandbox:
             if stdin:  # As a file, since sending blocks on a command that does not read.
                 source = f"/tmp/stdin-{uuid.uuid4().hex}"
                 self._box.files.write(source, stdin, use_octet_stream=True)
-            ulimits = (
-                f"-c 0 -v {limits.memory_mib * 1024} -f {limits.file_mib * 1024} "
-                f"-u {limits.processes + SUPERVISOR_PROCESSES}"
-            )
+            ulimits = f"{limits.ulimits} -u {limits.processes + SUPERVISOR_PROCESSES}"
             arguments = [WORKSPACE, source, limits.seconds, ulimits, limits.output_bytes + 1]
+            arguments += [limits.memory_mib, (self.initial_bytes + self._limits.disk_bytes) // 1024]
             try:
                 done = self._box.commands.run(
                     command,
@@ -259,6 +287,10 @@ class RemoteSandbox:
                 done = failed
             # Only `timeout` writes this stream, so no exit code can pass for a timeout.
             return done.exit_code, base64.b64decode(done.stdout), "timeout: " in done.stderr
+
+
+def _writing(path: str) -> str:
+    return f'mkdir -p -- {shlex.quote(str(PurePosixPath(path).parent))} && cat >"$path"'
 
 
 def _lease(limits: Limits) -> int:
