@@ -1,4 +1,4 @@
-.PHONY: train serve test test-slow test-oldest-jax lint setup
+.PHONY: train serve test test-slow test-oldest-jax test-gpu-compiles lint setup
 
 BIN := .venv/bin
 QUICK := --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"
@@ -20,6 +20,9 @@ test: setup
 
 test-oldest-jax: setup
 	$(UNOPTIMISED) sh scripts/test_oldest_jax.sh $(QUICK) tests/pallas_kernels tests/model $(ARGS)
+
+test-gpu-compiles: setup
+	sh scripts/test_gpu_compiles.sh --numprocesses=2 tests/whole_programs/test_compiled_for_gpus.py $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 from k3jax.files import read_json
 from k3jax.training.metrics import read_metrics
 

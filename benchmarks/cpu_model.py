@@ -13,8 +13,8 @@ import numpy as np
 import optax
 
 import k3jax
-from benchmarks.timing import median_seconds
 from benchmarks.transformers_peer import CONFIG, transformers_peer
+from k3jax.checking.timing import median_seconds
 from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
 

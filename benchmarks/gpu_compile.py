@@ -6,86 +6,78 @@ It needs the `cuda-compiler` dependency group, and no driver. It yields no times
 """
 
 import argparse
-import importlib.util
+import functools
 import json
 import os
 import re
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
+from k3jax.planning.chips import CHIPS
+from k3jax.planning.gpus import absent_gpus, has_cuda_compiler
 
-
-class Gpu(NamedTuple):
-    capability: str
-    shared_bytes: int  # The most that one block may have.
-    cores: int
+GPUS = {name.upper(): CHIPS[name] for name in ("h100", "a100", "l4")}
+MARK = "Now compiling: "  # Divides the compiler's log.
 
 
-GPUS = {
-    "H100": Gpu("major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES", 232_448, 132),
-    "A100": Gpu("major: 8 minor: 0", 166_912, 108),
-    "L4": Gpu("major: 8 minor: 9", 101_376, 58),
-}
+def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
+    """Each is a function, then the shapes and dtypes of its arguments. The matrices are K3's."""
+    from pallas_kernels.experts.gpu import multiply, weight_gradient
+    from pallas_kernels.experts.mxfp4 import GROUP, Packed
 
+    def packed(x: Any, codes: Any, scales: Any, sizes: Any, transpose: bool = False) -> Any:
+        return multiply(x, Packed(codes, scales), sizes, transpose=transpose)
 
-def _target_config(name: str) -> str:
-    """XLA's description of a GPU. Its clock and memory only steer fusion, and are an H100's."""
-    gpu = GPUS[name]
-    return f"""
-        gpu_device_info {{
-          cuda_compute_capability {{ {gpu.capability} }}
-          core_count: {gpu.cores}  fpus_per_core: 128  clock_rate_ghz: 1.98
-          threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-          registers_per_block_limit: 65536  registers_per_core_limit: 65536
-          shared_memory_per_block: 49152  shared_memory_per_block_optin: {gpu.shared_bytes}
-          shared_memory_per_core: {gpu.shared_bytes + 1024}
-          block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-          memory_bandwidth: 3352320000000  l2_cache_size: 52428800  device_memory_size: 80000000000
-        }}
-        platform_name: "CUDA"  device_description_str: "NVIDIA {name}"
-    """
+    def parts(matrices: int) -> list[Any]:
+        return [((matrices, 3584 // n, 3072), "uint8") for n in (2, GROUP)]
+
+    x, d_out, few = (((rows, n), dtype) for rows, n in ((16384, 3584), (16384, 3072), (64, 3584)))
+    plain, sizes = ((14, 3584, 3072), dtype), ((14,), "int32")
+    return {
+        "forward": (multiply, x, plain, sizes),
+        "transposed": (functools.partial(multiply, transpose=True), d_out, plain, sizes),
+        "backward": (weight_gradient, x, d_out, sizes),
+        "decode": (multiply, few, plain, sizes),
+        "MXFP4 forward": (packed, x, *parts(14), sizes),
+        "MXFP4 transposed": (functools.partial(packed, transpose=True), d_out, *parts(14), sizes),
+        "MXFP4 decode": (packed, few, *parts(14), sizes),
+        "MXFP4 decode, 3 GB stack": (packed, few, *parts(560), sizes),
+    }
 
 
 def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -> None:
     import jax
-    from jax.experimental import topologies
 
-    from benchmarks.kda_job import Job, with_gradients
+    from k3jax.checking.kda_job import Job, with_gradients
     from pallas_kernels.delta_attention import gpu
 
-    jax.devices()  # Loads the plugin.
-    config = _target_config(name)
-    topology = topologies.get_topology_desc("", "cuda", target_config=config, topology="1x1x1")
-    mesh = jax.sharding.Mesh(topology.devices, ("x",))
-    job = Job(dtype=dtype, size=size, packed=True)
-    shapes = job.shapes(jax.NamedSharding(mesh, jax.P()))
+    mesh = jax.sharding.Mesh(absent_gpus(GPUS[name], 1), ("x",))
+    job, whole = Job(dtype=dtype, size=size, packed=True), jax.NamedSharding(mesh, jax.P())
+    shapes = job.shapes(whole)
 
     def forward(segment_ids: Any, *inputs: Any) -> Any:
-        blocks = gpu.choose_blocks(dtype)._replace(
-            **{k: gpu.Launch(*v) for k, v in launches.items()}
+        changes = {kernel: gpu.Launch(*launch) for kernel, launch in launches.items()}
+        return job.ours(
+            inputs, segment_ids, "gpu", gpu.choose_blocks(inputs[0].dtype)._replace(**changes)
         )
-        return job.ours(inputs, segment_ids, "gpu", blocks)
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        print(f"{MARK}KDA", file=sys.stderr, flush=True)
         jax.jit(with_gradients(forward)).lower(*shapes, shapes[3]).compile()
-
-
-def find_toolkit() -> Path | None:
-    nvidia = importlib.util.find_spec("nvidia")
-    folders = (Path(path, "cu13") for path in (nvidia and nvidia.submodule_search_locations) or ())
-    return next((path for path in folders if (path / "bin" / "ptxas").exists()), None)
+        for label, (function, *arguments) in _expert_programs(dtype).items():
+            print(f"{MARK}{label}", file=sys.stderr, flush=True)
+            shapes = [jax.ShapeDtypeStruct(*each, sharding=whole) for each in arguments]
+            jax.jit(function).lower(*shapes).compile()
 
 
 def resources(
     name: str, dtype: str = "bfloat16", size: int = 128, launches: dict[str, Any] | None = None
 ) -> list[dict[str, Any]]:
     """Compiles in another process, whose log has the figures. Raises RuntimeError if it fails."""
-    toolkit = find_toolkit()
-    if toolkit is None:
+    if not has_cuda_compiler():
         raise RuntimeError(
             "There is no CUDA compiler; run `sh scripts/setup.sh --group cuda-compiler`."
         )
@@ -93,8 +85,7 @@ def resources(
         "JAX_PLATFORMS": "cpu",
         "JAX_ENABLE_COMPILATION_CACHE": "false",
         "TPU_SKIP_MDS_QUERY": "1",
-        "CUDA_ROOT": str(toolkit),
-        "XLA_FLAGS": f"--xla_gpu_cuda_data_dir={toolkit} --xla_gpu_force_compilation_parallelism=1",
+        "XLA_FLAGS": "--xla_gpu_force_compilation_parallelism=1",
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "TF_CPP_VMODULE": "subprocess_compilation=3,xtile_compiler=3",
     }
@@ -104,19 +95,23 @@ def resources(
     if done.returncode:
         causes = re.findall(r"^[\w.]*Error.*", done.stderr, re.MULTILINE)
         raise RuntimeError(f"{name}: {causes[-1] if causes else done.stderr[-2000:]}")
-    pattern = r"Function properties for (kda_\w+).*?(\d+) bytes spill stores.*?Used (\d+) registers"
-    kernels = re.findall(pattern, done.stderr, re.DOTALL)
-    shared = re.findall(r"Shared memory usage: (\d+) B", done.stderr)
-    return [
-        {
-            "GPU": name,
-            "Kernel": kernel,
-            "Registers": int(registers),
-            "Spilled bytes": int(spills),
-            "Shared bytes": int(size),
-        }
-        for (kernel, spills, registers), size in zip(kernels, shared, strict=True)
-    ]
+    pattern = r"properties for ((?:kda|grouped)_\w+).*?(\d+) bytes spill stores.*?Used (\d+) regis"
+    rows = []
+    for log in done.stderr.split(MARK)[1:]:
+        kernels = re.findall(pattern, log, re.DOTALL)
+        shared = re.findall(r"Shared memory usage: (\d+) B", log)
+        for (kernel, spills, registers), size in zip(kernels, shared, strict=True):
+            rows.append(
+                {
+                    "GPU": name,
+                    "Job": log.splitlines()[0],
+                    "Kernel": kernel,
+                    "Registers": int(registers),
+                    "Spilled bytes": int(spills),
+                    "Shared bytes": int(size),
+                }
+            )
+    return rows
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.kda_job import Job, with_gradients
-from benchmarks.tables import markdown_table
+from k3jax.checking.kda_job import Job, with_gradients
+from k3jax.checking.report import markdown_table
 
 JOB = Job(tokens=640, heads=2)
 GATE_SHIFTS = {"Random": 0, "Slow decay": -7, "Strong decay": 6, "Repeated keys": -10}

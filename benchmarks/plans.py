@@ -1,8 +1,8 @@
-"""Plans each pod preset for its slice, and prints the table in docs/planning.md.
+"""Plans each preset for its slice or its GPUs, and prints the table in docs/planning.md.
 
-    python -m benchmarks.plans [PRESET ...]
+    python -m benchmarks.plans [ROW ...]
 
-Each compile takes 5 to 20 minutes on two cores. It exits with 1 if a preset does not fit.
+Each compile takes 3 to 20 minutes on two cores. It exits with 1 if a job does not fit.
 """
 
 import argparse
@@ -11,27 +11,36 @@ import subprocess
 import sys
 from typing import Any
 
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 from k3jax.parallel.mesh import describe_mesh
-from k3jax.planning.topology import GIB
+from k3jax.planning.chips import GIB
 
-SLICES = {
-    "k3": "v5p:8x8x16",
-    "k3_tpu7x": "tpu7x:8x8x16",
-    "k3_1m": "v5p:8x8x16",
-    "k3_lora": "v5p:2x4x4",
-    "kimi_linear": "v5p:2x2x2",
+ROWS = {  # A preset, a topology, and any other options.
+    "k3": "k3 v5p:8x8x16",
+    "k3_tpu7x": "k3_tpu7x tpu7x:8x8x16",
+    "k3_1m": "k3_1m v5p:8x8x16",
+    "k3_lora": "k3_lora v5p:2x4x4",
+    "kimi_linear": "kimi_linear v5p:2x2x2",
+    "kimi_linear_h100": "kimi_linear h100:16 --config.data.batch_size=16 --config.mesh.data=1 "
+    "--config.mesh.fsdp=2",
+    "kimi_linear_served": "kimi_linear h100:2 --serve",
+    "small_l4": "small l4:1",
 }
 
 
-def table_row(preset: str, plan: dict[str, Any]) -> dict[str, str]:
+def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str]:
     memory = f"{sum(plan['memory'].values()) / GIB:.1f} of {plan['memory_limit'] / GIB:.1f}"
+    row = {
+        "Preset": f"`{preset}`",
+        "Topology": f"`{topology}`",
+        "Mesh": describe_mesh(plan["mesh"]),
+    }
+    if "cache_tokens" in plan:
+        job = f"Serving, with {plan['cache_tokens']:,} of cache" if plan["fits"] else "Does not fit"
+        return row | {"Rows x tokens": job, "GiB a device": memory}
     host = f", and {plan['host_memory'] / GIB:.0f} on the host" if plan["host_memory"] else ""
     seconds, limit = max(((x, name) for name, x in plan["least_seconds"].items()), default=(0, ""))
-    return {
-        "Preset": f"`{preset}`",
-        "Slice": f"`{SLICES[preset]}`",
-        "Mesh": describe_mesh(plan["mesh"]),
+    return row | {
         "Rows x tokens": f"{plan['batch_size']:,} x {plan['sequence_length']:,}",
         "GiB a device": memory + host,
         "FLOPs": f"{sum(plan['flops'].values()):.2e}",
@@ -43,13 +52,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("presets", nargs="*", choices=SLICES, help="(default: all)")
+    parser.add_argument("rows", nargs="*", choices=ROWS, help="(default: all)")
     rows, failed = [], False
-    for preset in parser.parse_args().presets or SLICES:
-        options = ["plan", f"--config={preset}", f"--topology={SLICES[preset]}", "--json"]
+    for name in parser.parse_args().rows or ROWS:
+        preset, topology, *others = ROWS[name].split()
+        options = ["plan", f"--config={preset}", f"--topology={topology}", "--json", *others]
         command = [sys.executable, "-m", "k3jax", *options]
         done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
-        rows += [table_row(preset, json.loads(done.stdout))] if done.stdout else []
+        rows += [table_row(preset, topology, json.loads(done.stdout))] if done.stdout else []
         failed |= done.returncode != 0
     print(markdown_table(rows))
     return int(failed)

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import k3jax
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.step import TrainState, train_step

@@ -26,7 +26,7 @@ def score(
     requests = [draw_request(rng, held_out=True) for _ in range(count)]
     chats = [[{"role": "user", "content": text}] for text, _, _ in requests]
     prompts = [tokenizer.encode_chat(chat, **options) for chat in chats]
-    replies = k3jax.generate(model, prompts, 256, temperature)
+    replies = k3jax.generate(model, prompts, 256, temperature, seed=0)
     formed = right = 0
     for (_, *wanted), chat, prompt, reply in zip(requests, chats, prompts, replies, strict=True):
         message = tokenizer.parse_reply(reply, options.get("thinking", True))

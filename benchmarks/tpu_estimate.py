@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.estimator import CHIPS, CostError, estimate
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 
 PASSES = {"Forward": False, "With backward": True}
 SHAPES = {

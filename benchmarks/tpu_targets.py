@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 from jax.tree_util import Partial
 
-from benchmarks import peers
-from benchmarks.kda_job import LOWER_BOUND, Job, with_gradients
+from k3jax.checking import peers
+from k3jax.checking.kda_job import LOWER_BOUND, Job, with_gradients
 from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
 from k3jax.model.weights import cast

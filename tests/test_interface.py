@@ -55,7 +55,7 @@ def member(kind, name):
 
 def signature(function):
     def plain(parameter):
-        is_dtype = parameter.name == "dtype" and parameter.default is not parameter.empty
+        is_dtype = parameter.name == "dtype" and parameter.default not in (parameter.empty, None)
         default = parameter.default.__name__ if is_dtype else parameter.default
         return parameter.replace(annotation=parameter.empty, default=default)
 

@@ -10,7 +10,7 @@ from benchmarks.estimator.chips import CHIPS, CostError
 from benchmarks.estimator.compiling import compile_target
 from benchmarks.estimator.replay import OpCost, Replay
 from benchmarks.estimator.schedule import parse_schedule
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 
 TOP_LEVEL = "TLP"  # libtpu's name for the program that calls all the others.
 _UNMODELLED_HLO = {

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from benchmarks.serving.servers import benchmark_model, first_token_seconds, started
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 from k3jax.data.sources import SAMPLE, find_files
 from k3jax.data.synthetic import TOOLS
 from k3jax.text.tokenizer import byte_tokenizer

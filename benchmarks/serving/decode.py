@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import k3jax
-from benchmarks.timing import median_seconds
 from benchmarks.transformers_peer import CONFIG, transformers_peer
+from k3jax.checking.timing import median_seconds
 
 PROMPT, NEW = 16, 128  # No prompt fills a hash block, so the prefix cache is on but never hits.
 

@@ -16,7 +16,7 @@ import openai
 
 import k3jax
 from benchmarks.serving.servers import Server, benchmark_model, started
-from benchmarks.tables import markdown_table
+from k3jax.checking.report import markdown_table
 
 CLIENTS, NEW, SHORT, LONG, FLOODERS = 200, 24, 32, 8192, 32
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import re
-import secrets
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -96,13 +95,12 @@ def _reply(
     engine: Engine, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
 ) -> Message:
     parser, screen = tokenizer.reply_parser(options.thinking_effort != "none"), _Screen()
-    seed = secrets.randbits(31) if options.seed is None else options.seed
     request = Request(
         prompt,
         max_new_tokens=min(options.max_new_tokens, max(engine.sizes.context - len(prompt), 1)),
         temperature=options.temperature,
         top_p=options.top_p,
-        seed=seed,
+        seed=options.seed,
         stop_ids=[*parser.stop_ids, *engine.config.stop_ids],
     )
     with _caught_interrupt() as interrupted, contextlib.closing(engine.stream(request)) as ids:
@@ -120,7 +118,7 @@ def _reply(
 
 
 def run(options: argparse.Namespace) -> None:
-    check_sampling(options.max_new_tokens, options.temperature, options.top_p, options.seed or 0)
+    check_sampling(options.max_new_tokens, options.temperature, options.top_p, options.seed)
     Checkpoint(options.model)
     tokenizer = load_tokenizer(options.model)
     usual = "max" if thinks_by_default(options.model) else "none"

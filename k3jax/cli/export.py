@@ -10,7 +10,7 @@ from k3jax.cli.models import mesh_context
 from k3jax.files import check_unused
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
-from k3jax.text.tokenizer import RANKS_FILE, load_tokenizer
+from k3jax.text.tokenizer import FAST_FILE, RANKS_FILE, load_tokenizer
 
 
 def run(options: argparse.Namespace) -> None:
@@ -31,6 +31,6 @@ def run(options: argparse.Namespace) -> None:
         experts = " with MXFP4 experts" * (
             model.config.packed_experts if packed is None else packed
         )
-        has_tokenizer = tokenizer or RANKS_FILE in model.origin.files
+        has_tokenizer = tokenizer or model.origin.files.keys() & {RANKS_FILE, FAST_FILE}
         lack = "" if has_tokenizer else " It has no tokenizer, since the source has none."
         print(f"{options.output} holds the model in {dtype}{experts}.{lack}")

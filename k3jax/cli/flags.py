@@ -33,12 +33,18 @@ def _add_sampling(
     )
     command.add_argument("--top_p", type=float, default=0.95, help=default)
     command.add_argument("--seed", type=int, help="(default: a new one each time)")
-    _add_dtype(command)
+    _add_execution(command)
 
 
-def _add_dtype(command: argparse.ArgumentParser) -> None:
+def _add_execution(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--dtype", choices=["bfloat16", "float32"], help="(default: a run's own, or else bfloat16)"
+    )
+    command.add_argument(
+        "--kernels",
+        choices=["auto", "xla"],
+        default="auto",
+        help="xla uses no Pallas kernel (default: auto, which picks by device)",
     )
 
 
@@ -60,9 +66,18 @@ def _add_server(command: argparse.ArgumentParser) -> None:
     add("--model", help="a run or Hugging Face folder, or a hub id (default: the latest in runs/)")
     add("--host", default="127.0.0.1", help="(default: %(default)s)")
     add("--port", type=int, default=8000, help="0 takes any free one (default: %(default)s)")
-    add("--api_key", help="what clients must send (default: $K3JAX_API_KEY, which ps cannot see)")
+    add(
+        "--api_key",
+        dest="api_keys",
+        metavar="KEY",
+        action="extend",
+        nargs="+",
+        help="what a client must send. Each key has its own prefix cache (default: the lines of "
+        "$K3JAX_API_KEY, which ps cannot see)",
+    )
+    add("--allow_no_key", action="store_true", help="listen beyond loopback even with no key")
     add("--name", help="the model's, in the API (default: its folder's name)")
-    _add_dtype(command)
+    _add_execution(command)
     add("--strict_sampling", action="store_true", help="take only the values that Moonshot does")
     add("--default_max_tokens", type=int, help="for a chat request that sets no limit")
     add("--long_prompt", type=int, help="a request with more tokens than this is long")
@@ -80,7 +95,7 @@ def _add_agent(command: argparse.ArgumentParser) -> None:
     add("--api_key", help="for --url (default: $K3JAX_API_KEY, which ps cannot see)")
     several: dict[str, Any] = {"action": "extend", "nargs": "+"}
     add("--tasks", **several, required=True, help="folders, globs, or families like sample:repair")
-    add("--count", type=int, default=20, help=f"tasks of each family {default}")
+    add("--count", type=int, help="tasks of each family (default: 20)")
     add("--harness", **several, help="as in minimal or tools=files (default: the four presets)")
     add("--samples", type=int, default=1, help=f"attempts at a task under each harness {default}")
     add("--output", help="a new folder for the trajectories (default: one in trajectories/)")
@@ -95,7 +110,7 @@ def _add_agent(command: argparse.ArgumentParser) -> None:
     add("--sandbox_url", help="an E2B-compatible service (default: bubblewrap, on this machine)")
     add("--sandbox_template", default="base", help=default)
     add("--mesh", help="how to split --model, as in expert=4,tensor=2 (default: use one device)")
-    _add_dtype(command)
+    _add_execution(command)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -130,7 +145,8 @@ def make_parser() -> argparse.ArgumentParser:
 
     plan = command(
         "plan",
-        "Compile a training job, or a server, for TPUs that are not here, and say whether it fits.",
+        "Compile a training job, or a server, for TPUs or GPUs that are not here, and say whether "
+        "it fits.",
         "Set any config key with --config.KEY=VALUE, as in --config.mesh.expert=64.",
     )
     planned = plan.add_mutually_exclusive_group(required=True)
@@ -142,16 +158,24 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--topology",
         required=True,
-        help="one slice, as in v5p:8x8x16, or a chip alone to find its smallest slice that fits",
+        help="a TPU slice, as in v5p:8x8x16, or GPUs, as in h100:16; or a chip alone, to find the "
+        "fewest that fit",
     )
     plan.add_argument("--slices", type=int, default=1, help="how many of them (default: 1)")
     plan.add_argument(
         "--nocompile",
         action="store_true",
-        help="use the shapes alone: it takes seconds and no libtpu, but finds no working space",
+        help="use the shapes alone: it takes seconds and no compiler, but finds no working space",
     )
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
     _add_engine(plan)
+
+    check = command("check", "Check and time the kernels and the model on this TPU or GPU.")
+    check.add_argument("--output", default="runs/check", help="a folder (default: %(default)s)")
+    check.add_argument(
+        "--minutes", type=float, default=7.8, help="the time limit (default: %(default)s)"
+    )
+    check.add_argument("--only", default="", help="a regular expression for the cases' names")
 
     generate = command("generate", "Continue a text.")
     generate.add_argument("--prompt", default="", help="the text (default: start a new document)")
@@ -163,7 +187,7 @@ def make_parser() -> argparse.ArgumentParser:
     chat.add_argument(
         "--thinking_effort",
         choices=["none", "low", "high", "max"],
-        help="none is instruct mode (default: max, or none for a run with data.thinking=false)",
+        help="none is instruct mode (default: max, or none for a model trained in that mode)",
     )
     _add_sampling(chat, max_new_tokens=2048, temperature=0.6)
 
@@ -196,6 +220,9 @@ def make_parser() -> argparse.ArgumentParser:
     )
     prepare.add_argument("--vocab_size", type=int, help="for bpe (default: 4096)")
     prepare.add_argument("--text_field", default="text", help="of each record (default: text)")
+    prepare.add_argument(
+        "--encoding", help="of text files with no byte order mark, as in cp1252 (default: UTF-8)"
+    )
     prepare.add_argument(
         "--nothinking", action="store_true", help="render conversations in instruct mode"
     )

@@ -1,7 +1,6 @@
 """`k3jax generate`."""
 
 import argparse
-import secrets
 
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.cli.models import load_model
@@ -18,7 +17,7 @@ def continue_text(
     max_new_tokens: int,
     temperature: float,
     top_p: float,
-    seed: int,
+    seed: int | None,
 ) -> str:
     """Returns the prompt with its continuation. An empty prompt starts a new document."""
     ids = tokenizer.encode(prompt) or [tokenizer.eos_id]
@@ -31,7 +30,6 @@ def continue_text(
 def run(options: argparse.Namespace) -> None:
     Checkpoint(options.model)  # A wrong path is named as that, not as a missing tokenizer.
     tokenizer = load_tokenizer(options.model)
-    seed = secrets.randbits(31) if options.seed is None else options.seed
-    settings = (options.max_new_tokens, options.temperature, options.top_p, seed)
+    settings = (options.max_new_tokens, options.temperature, options.top_p, options.seed)
     check_sampling(*settings)
     print(continue_text(load_model(options), tokenizer, options.prompt, *settings))

@@ -10,12 +10,11 @@ from typing import Any
 
 import jax
 
-from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint, load
-from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.inference.config import EngineConfig
 from k3jax.model.model import Model
+from k3jax.parallel.hosts import can_share_programs
 from k3jax.parallel.mesh import MeshConfig, make_mesh
 
 
@@ -45,15 +44,13 @@ def engine_options(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def thinks_by_default(source: str) -> bool:
-    """A run that was trained in instruct mode is spoken to so."""
-    run = RunFolder(hub.small_files(source))
-    return run.read()["config"]["data"].get("thinking", True) if run.exists() else True
+    """A model that was trained in instruct mode is spoken to so, and so is its export."""
+    return Checkpoint(source).thinks()
 
 
 def keep_programs_on_disk() -> None:
     """Turns on JAX's compilation cache: in the user's cache folder, unless JAX has one."""
-    if jax.process_count() > 1 and jax.default_backend() == "cpu":
-        # Only process 0 would find its programs there, and their collectives can then hang.
+    if not can_share_programs():
         jax.config.update("jax_enable_compilation_cache", False)
     elif not jax.config.jax_compilation_cache_dir:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "k3jax")
@@ -65,4 +62,4 @@ def keep_programs_on_disk() -> None:
 
 def load_model(options: argparse.Namespace) -> Model:
     with mesh_context(options.mesh):
-        return load(options.model, options.dtype or Checkpoint(options.model).config.dtype)
+        return load(options.model, options.dtype, kernels=options.kernels)

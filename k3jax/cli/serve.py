@@ -1,7 +1,6 @@
 """`k3jax serve`."""
 
 import argparse
-import ipaddress
 import os
 import time
 from pathlib import Path
@@ -26,7 +25,8 @@ from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.launch import connect_hosts
 from k3jax.parallel.mesh import describe_mesh, make_mesh
 from k3jax.server.config import Served, ServerConfig, with_defaults
-from k3jax.server.lifetime import bind, serve
+from k3jax.server.connections import bind
+from k3jax.server.lifetime import serve
 from k3jax.server.worker import Worker
 from k3jax.text.tokenizer import find_tokenizer, load_tokenizer
 
@@ -51,9 +51,8 @@ def _say(text: str) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    options.api_key = (
-        os.environ.get("K3JAX_API_KEY") if options.api_key is None else options.api_key
-    )
+    if options.api_keys is None and (lines := os.environ.get("K3JAX_API_KEY")) is not None:
+        options.api_keys = [x.strip() for x in lines.splitlines() if x.strip()] or [""]
     settings, engine_settings = (
         ServerConfig(**settings_in(options, ServerConfig)),
         engine_options(options),
@@ -65,14 +64,14 @@ def run(options: argparse.Namespace) -> None:
         config = Checkpoint(source).config
         tokenizer = load_tokenizer(source) if find_tokenizer(source) else None
         mesh = make_mesh(**mesh_sizes(options.mesh) or serving_mesh(config, jax.devices()))
-        listener = bind(options.host, options.port) if is_first_host() else None
+        listener = bind(options.host, options.port, settings) if is_first_host() else None
 
     _say(
         f"Loading {source} onto {mesh.size} {jax.default_backend()} device(s), as "
         f"{describe_mesh(mesh.shape)}."
     )
     with jax.set_mesh(mesh):
-        model = resident(load(source, options.dtype or config.dtype))
+        model = resident(load(source, options.dtype, kernels=options.kernels))
         _say(f"Kernels: {describe_kernels(model.config, serving=True)}")
         start = time.monotonic()
         engine = Engine(model, tokenizer, **engine_settings)
@@ -94,8 +93,6 @@ def run(options: argparse.Namespace) -> None:
     address = ""
     if listener:
         host, port = listener.getsockname()[:2]
-        if not settings.api_key and not ipaddress.ip_address(host).is_loopback:
-            _say("Warning: anyone who can reach this port can use the model; set K3JAX_API_KEY.")
         address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     if not serve(worker, served, listener, lambda: _say(f"Serving {served.names[0]} at {address}")):
         raise SystemExit(1)

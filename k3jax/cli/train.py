@@ -63,8 +63,8 @@ def _train(options: argparse.Namespace) -> None:
             raise
         raise UserError(
             f"The devices ran out of memory ({str(error).splitlines()[0]}); raise "
-            "accumulation_steps or mesh.fsdp, or lower data.batch_size. For TPUs, `k3jax plan` "
-            "says what fits."
+            "accumulation_steps or mesh.fsdp, or lower data.batch_size. `k3jax plan` says what "
+            "fits."
         ) from error
 
     if result.eval_loss is not None and is_first_host():

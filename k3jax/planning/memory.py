@@ -8,11 +8,13 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import trained_leaves
 from k3jax.parallel.sharding import shards
-from k3jax.planning.topology import GIB, Chip
+from k3jax.planning.chips import GIB, Chip, gpu_memory_fraction
+from k3jax.planning.gpus import GPUS_A_HOST
 from k3jax.training.compiling import abstract_state, micro_batch_layout
 from k3jax.training.config import TrainConfig
 
 WORKING = "working space"
+MOST_GPU_FRACTION = 0.9  # NCCL and the driver need the rest.
 
 
 def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
@@ -45,7 +47,8 @@ def advise(
         )
     if state / replicas > 0.75 * limit:
         least = math.ceil(mesh.size / slices * state / replicas / (0.75 * limit))
-        larger = f"a slice of {least:,} such devices or more, or "
+        least += -least % GPUS_A_HOST if chip.cuda and least > GPUS_A_HOST else 0
+        larger = f"{least:,} such devices or more, or "
         advice.append(
             f"Use {larger * (least <= chip.most_chips * chip.devices)}chips with more memory, so "
             "that the weights, gradients and optimizer state leave a quarter of it free."
@@ -54,6 +57,11 @@ def advise(
         advice.append(
             "Set optimizer.offload=true, which moves most of "
             f"{memory['optimizer state'] / GIB:,.1f} GiB to the host."
+        )
+    if chip.cuda and sum(memory.values()) < MOST_GPU_FRACTION * chip.hbm_gib * GIB:
+        advice.append(
+            f"Set XLA_CLIENT_MEM_FRACTION={MOST_GPU_FRACTION} for the job and for its plan: JAX "
+            f"now takes {gpu_memory_fraction():.0%} of each GPU."
         )
     if sum(memory.values()) - state < limit / 10:
         return advice

@@ -21,7 +21,8 @@ def planned_mesh(
     """On paper it is abstract: arrays have their shardings, but nothing can be compiled."""
     if not is_on_paper(devices):
         return jax.set_mesh(make_mesh(devices, **sizes))
-    shape, chip = mesh_shape(devices, sizes), AbstractDevice(devices[0].device_kind, 1, "tpu")
+    shape, device = mesh_shape(devices, sizes), devices[0]
+    chip = AbstractDevice(device.device_kind, device.num_cores, device.platform)
     types = (AxisType.Explicit,) * len(shape)
     mesh = AbstractMesh(tuple(shape.values()), tuple(shape), types, abstract_device=chip)
     return jax.sharding.use_abstract_mesh(mesh)

@@ -16,10 +16,10 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
 from k3jax.parallel.mesh import count_slices
 from k3jax.planning import roofline
+from k3jax.planning.chips import Chip
 from k3jax.planning.collectives import Collective, read_collectives
 from k3jax.planning.memory import WORKING, advise, known_memory
 from k3jax.planning.meshes import is_on_paper, planned_mesh
-from k3jax.planning.topology import Chip
 from k3jax.training.compiling import check_batch, lower_step
 from k3jax.training.config import TrainConfig
 from k3jax.training.job import initial_model_config
@@ -141,6 +141,6 @@ def needed_bytes(message: str) -> int:
         if found := re.search(pattern, message):
             return int(float(found[1]) * _UNITS[found[2]])
     raise UserError(
-        f"The TPU compiler refused this step ({message.splitlines()[0][:400]}); try another mesh, "
+        f"The compiler refused this step ({message.splitlines()[0][:400]}); try another mesh, "
         "or model.kernels=xla."
     )

@@ -4,10 +4,10 @@ import collections
 import math
 
 from k3jax.parallel.mesh import describe_mesh
+from k3jax.planning.chips import GIB
 from k3jax.planning.collectives import Collective
 from k3jax.planning.plan import Plan
 from k3jax.planning.serving import ServingPlan
-from k3jax.planning.topology import GIB
 
 
 def _size(count: float) -> str:

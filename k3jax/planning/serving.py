@@ -1,4 +1,4 @@
-"""Compiles the engine's real programs for a slice that is not here, and sizes its cache."""
+"""Compiles the engine's real programs for devices that are not here, and sizes its cache."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,20 +6,23 @@ from typing import Any
 
 import jax
 
+from k3jax.errors import UserError
 from k3jax.inference.config import EngineConfig, choose_sizes, describe_sizes, unit_bytes
-from k3jax.inference.placement import resident, room_for_cache, serving_mesh
-from k3jax.inference.programs import lower_programs
+from k3jax.inference.placement import resident, serving_mesh
+from k3jax.inference.scheduler import Sizes
+from k3jax.inference.sizing import SPARE, Room, fit_cache, step_bytes, working_space
 from k3jax.model.accounting import abstract_model, count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
 from k3jax.model.trees import bytes_per_device, on_devices
 from k3jax.parallel.sharding import BATCH, shards
+from k3jax.planning.chips import Chip
 from k3jax.planning.memory import WORKING
 from k3jax.planning.meshes import is_on_paper, planned_mesh
-from k3jax.planning.plan import compile_step
-from k3jax.planning.topology import Chip
+from k3jax.planning.plan import needed_bytes
 
 ANY_HOST = 2**60  # A plan does not know the host's memory, which only limits the host's pool.
+GUESSED_WORKING_SHARE = 0.1  # Of a device's memory, in a plan that compiles nothing.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -73,37 +76,45 @@ def make_serving_plan(
             memory=memory,
             memory_limit=chip.hbm_bytes,
             fits=False,
-            advice=["Use a larger slice, or fewer --slots: a tenth must stay free to work in."],
+            advice=["Use a larger slice or more GPUs, or fewer --slots."],
         )
-        if room_for_cache(chip.hbm_bytes, sum(memory.values())) <= 0:
+        free = chip.hbm_bytes - memory["weights"]
+        beside_slots = free - memory["KDA's slots"] - SPARE
+        if beside_slots <= 0:
             return plan
-
-        room = room_for_cache(chip.hbm_bytes, memory["weights"])
-        sizes = choose_sizes(options, config, room, ANY_HOST)
-        memory["pool"] = sizes.blocks * unit_bytes(config, sizes.page_size)[1]
-        plan = dataclasses.replace(
-            plan,
-            cache_tokens=shards(BATCH) * sizes.blocks * sizes.page_size,
-            checkpoint_tokens=sizes.checkpoint_blocks * sizes.page_size,
-            context=sizes.context,
-            cache=describe_sizes(sizes, config),
-        )
         if is_on_paper(devices):
-            if sum(memory.values()) > chip.hbm_bytes:
+            guess = min(int(GUESSED_WORKING_SHARE * chip.hbm_bytes), beside_slots // 2)
+            plan = _with_cache(plan, choose_sizes(options, config, free - guess, ANY_HOST), config)
+            if sum(plan.memory.values()) > chip.hbm_bytes:
                 return dataclasses.replace(plan, advice=["Lower --cache_tokens."])
             return dataclasses.replace(plan, fits=None, advice=[])
-        working: dict[str, int] = {}
-        has_compiled = True
-        for key, lowered in lower_programs(model, sizes).items():
-            compiled, total = compile_step(lowered)
-            has_compiled &= compiled is not None
-            needed = total - (_held(compiled) if compiled else sum(memory.values()))
-            working[_label(key)] = max(needed, working.get(_label(key), 0))
-        memory[WORKING] = max(working.values())
-        fits = has_compiled and sum(memory.values()) <= chip.hbm_bytes
-        advice = [] if fits else ["Lower --prefill_chunk, or --cache_tokens."]
-        return dataclasses.replace(plan, fits=fits, advice=advice, working_space=working)
+
+        choose_sizes(options, config, None, ANY_HOST)  # A bad setting is an error, not a verdict.
+        advice = ["Lower --prefill_chunk, --slots or --cache_tokens."]
+        try:
+            sizes, programs = fit_cache(model, options, Room(free, ANY_HOST))
+        except UserError as error:
+            return dataclasses.replace(plan, advice=[str(error)])
+        except jax.errors.JaxRuntimeError as error:
+            memory[WORKING] = max(needed_bytes(str(error)) - sum(memory.values()), 0)
+            return dataclasses.replace(plan, advice=advice)
+        plan = _with_cache(plan, sizes, config)
+        by_label: dict[str, int] = {}
+        for key, program in programs.items():
+            by_label[_label(key)] = max(step_bytes(program), by_label.get(_label(key), 0))
+        memory = plan.memory | {WORKING: working_space(programs.values())}
+        fits = sum(memory.values()) <= chip.hbm_bytes
+        return dataclasses.replace(
+            plan, memory=memory, fits=fits, advice=[] if fits else advice, working_space=by_label
+        )
 
 
-def _held(compiled: Any) -> int:
-    return compiled.memory_analysis().argument_size_in_bytes
+def _with_cache(plan: ServingPlan, sizes: Sizes, config: ModelConfig) -> ServingPlan:
+    return dataclasses.replace(
+        plan,
+        memory=plan.memory | {"pool": sizes.blocks * unit_bytes(config, sizes.page_size)[1]},
+        cache_tokens=shards(BATCH) * sizes.blocks * sizes.page_size,
+        checkpoint_tokens=sizes.checkpoint_blocks * sizes.page_size,
+        context=sizes.context,
+        cache=describe_sizes(sizes, config),
+    )

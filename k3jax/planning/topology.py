@@ -1,6 +1,5 @@
-"""TPU slices that can be compiled for but not run on, and their makers' figures."""
+"""TPU slices and groups of GPUs that can be compiled for but not run on."""
 
-import dataclasses
 import importlib.util
 import math
 import os
@@ -9,8 +8,9 @@ from typing import Any, NamedTuple
 
 from k3jax.errors import UserError, require
 from k3jax.extras import install_command
+from k3jax.planning.chips import CHIPS, Chip
+from k3jax.planning.gpus import GPUS_A_HOST, absent_gpus
 
-GIB = 2**30
 # libtpu reads these when it loads.
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
@@ -22,46 +22,24 @@ OFFLINE = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Chip:
-    """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
-
-    kind: str  # As JAX names it.
-    devices: int  # Of one chip.
-    sides: int  # Of a slice's shape.
-    most_chips: int  # In a slice.
-    hbm_gib: float  # What the runtime leaves to a program.
-    hbm_bytes_per_s: float
-    ici_bytes_per_s: float  # All its links to other chips of the slice, together.
-    dcn_bytes_per_s: float  # Its share of the network between slices.
-
-    @property
-    def hbm_bytes(self) -> int:
-        return int(self.hbm_gib * GIB)
-
-
-CHIPS = {
-    "v5e": Chip("TPU v5 lite", 1, 2, 256, 15.75, 819e9, 200e9, 3.125e9),
-    "v5p": Chip("TPU v5", 1, 3, 6144, 95, 2765e9, 600e9, 6.25e9),
-    "v6e": Chip("TPU v6 lite", 1, 2, 256, 31.25, 1640e9, 400e9, 12.5e9),
-    "tpu7x": Chip("TPU7x", 2, 3, 9216, 94.75, 3690e9, 300e9, 6.25e9),
-}
-
-
 def chip_of(topology: str) -> Chip:
     name, _, shape = topology.partition(":")
+    tpus, gpus = (
+        ", ".join(name for name, chip in CHIPS.items() if chip.platform == platform)
+        for platform in ("tpu", "gpu")
+    )
     require(
         name in CHIPS and re.fullmatch("x".join([r"[1-9]\d*"] * CHIPS[name].sides), shape),
-        f"The topology must be a chip ({', '.join(CHIPS)}) and its slice's shape, as in v5p:8x8x16 "
-        f"or v6e:4x4, not {topology}.",
+        f"The topology must be a TPU ({tpus}) and its slice's shape, as in v5p:8x8x16 or v6e:4x4, "
+        f"or a GPU ({gpus}) and how many, as in h100:16; not {topology}.",
     )
     return CHIPS[name]
 
 
 def slices_of(name: str) -> list[str]:
-    """A chip's slices from 4 chips up, each twice the last and as near a cube as it can be."""
+    """From 4 TPUs or one GPU up, each twice the last and as near a cube as it can be."""
     chip, found = CHIPS[name], []
-    sides = [2, 2, 1][: chip.sides]
+    sides = [1] if chip.cuda else [2, 2, 1][: chip.sides]
     while math.prod(sides) <= chip.most_chips:
         found.append(f"{name}:{'x'.join(map(str, sides))}")
         sides = sorted([2 * min(sides), *sorted(sides)[1:]])
@@ -73,15 +51,30 @@ class PaperDevice(NamedTuple):
 
     device_kind: str
     slice_index: int
-    platform: str = "tpu"
+    platform: str
+    num_cores: int
+
+
+def _check_gpus(chip: Chip, count: int, slices: int) -> None:
+    require(slices == 1, "--slices is for TPUs; give the number of all the GPUs in --topology.")
+    require(
+        count <= chip.most_chips and (count <= GPUS_A_HOST or count % GPUS_A_HOST == 0),
+        f"A plan takes up to {GPUS_A_HOST} GPUs on one host, or whole hosts of {GPUS_A_HOST} up to "
+        f"{chip.most_chips:,} GPUs, not {count:,}.",
+    )
 
 
 def absent_devices(topology: str, slices: int = 1, on_paper: bool = False) -> list[Any]:
     """Must come before JAX has looked for devices."""
     chip = chip_of(topology)
+    chips = math.prod(map(int, topology.partition(":")[2].split("x")))
     require(slices >= 1, f"--slices must be at least 1, not {slices}.")
+    if chip.cuda:
+        _check_gpus(chip, chips, slices)
+        # XLA warns that, with no GPU to ask, it cannot size a library's sort and uses its own.
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     require(
-        on_paper or importlib.util.find_spec("libtpu"),
+        on_paper or chip.cuda or importlib.util.find_spec("libtpu"),
         "The TPU compiler is not installed. Add --nocompile for a rough plan, or on x86-64 Linux "
         f"run: {install_command('tpu')}",
     )
@@ -91,14 +84,18 @@ def absent_devices(topology: str, slices: int = 1, on_paper: bool = False) -> li
 
     jax.config.update("jax_platforms", "cpu")
     if on_paper:
-        chips = math.prod(map(int, topology.partition(":")[2].split("x")))
         require(
             chips <= chip.most_chips,
             f"{topology} has {chips:,} chips, and the largest slice {chip.most_chips:,}; use a "
             "smaller one, with --slices.",
         )
         each = chips * chip.devices
-        return [PaperDevice(chip.kind, number // each) for number in range(slices * each)]
+        return [
+            PaperDevice(chip.kind, number // each, chip.platform, chip.cores)
+            for number in range(slices * each)
+        ]
+    if chip.cuda:
+        return absent_gpus(chip, chips)
     try:
         return topologies.get_topology_desc(topology, "tpu", num_slices=slices).devices
     except (jax.errors.JaxRuntimeError, ValueError) as error:

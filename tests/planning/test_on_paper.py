@@ -47,9 +47,12 @@ def test_no_slice_is_advised_that_does_not_exist(capsys):
     assert "Use chips with more memory" in capsys.readouterr().out
 
 
-def test_a_server_gets_the_cache_that_it_does_with_the_compiler(capsys):
+def test_a_servers_cache_takes_all_but_a_guess_at_the_working_space(capsys):
     result = json.loads(plan(capsys, "--config=kimi_linear --serve --topology=v5e --json"))
-    assert (result["topology"], result["cache_tokens"]) == ("v5e:2x4", 1_204_224)
+    assert (result["topology"], result["fits"]) == ("v5e:2x4", None)
+    assert 0.85 < sum(result["memory"].values()) / result["memory_limit"] < 0.95
+    # Seven MLA layers keep 576 channels of a token, which a TPU pads to 640, over eight chips.
+    assert result["memory"]["pool"] == result["cache_tokens"] * 7 * 640 * 2 // 8
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ import pytest
 
 from k3jax.cli.main import main
 from k3jax.errors import UserError
+from k3jax.planning.chips import CHIPS
 from k3jax.planning.plan import needed_bytes
-from k3jax.planning.topology import CHIPS, OFFLINE
+from k3jax.planning.topology import OFFLINE
 from tests.helpers import tpu_devices
 
 pytest.importorskip("libtpu", reason="the TPU compiler is not installed")
@@ -157,9 +158,7 @@ def test_a_server_compiles_with_its_kernels_and_copies_neither_experts_nor_pool(
     assert (result["mesh"]["expert"], result["mesh"]["tensor"]) == (2, 2)
     memory = result["memory"]
     assert memory["working space"] < memory["weights"] / 8
-    assert memory["weights"] + memory["pool"] == pytest.approx(
-        0.9 * result["memory_limit"], rel=0.01
-    )
+    assert result["cache_tokens"] == pytest.approx(2**20, rel=0.01)  # All that one slot can use.
     # Two MLA layers, with a token's latent in whole registers of bfloat16, and none held twice.
     assert result["cache_tokens"] * 2 * 384 * 2 == 4 * memory["pool"]
 

@@ -17,3 +17,19 @@ def median_seconds[K](functions: Mapping[K, Callable[[], Any]], rounds: int) -> 
             jax.block_until_ready(function())
             seconds[name].append(time.perf_counter() - started)
     return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+
+
+def milliseconds(run: Callable[[], Any], wait: Callable[[], None] = lambda: None) -> float:
+    """Of one call. They are queued ten at a time, which hides what the host spends on each.
+
+    `wait` is for work that JAX does not know of.
+    """
+    calls, rounds = (1, 1) if jax.default_backend() == "cpu" else (10, 5)
+
+    def several() -> Any:
+        for _ in range(calls):
+            results = run()
+        wait()
+        return results
+
+    return round(1000 * median_seconds({"": several}, rounds)[""] / calls, 3)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
-from benchmarks.kda_job import LOWER_BOUND, Job, with_gradients
+from k3jax.checking.kda_job import LOWER_BOUND, Job, with_gradients
 
 
 def to_heads_first(job: Job, x: Array) -> Array:

@@ -1,0 +1,126 @@
+"""The chips that can be planned for, with their makers' figures."""
+
+import dataclasses
+import os
+import re
+from typing import NamedTuple
+
+from k3jax.errors import require
+
+GIB = 2**30
+
+
+class Cuda(NamedTuple):
+    """What the compiler must know of a GPU."""
+
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # The most shared memory that one block may have.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Chip:
+    """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
+
+    kind: str  # As JAX names it.
+    hbm_gib: float  # What the runtime, or a GPU's driver, leaves to a process.
+    hbm_bytes_per_s: float
+    ici_bytes_per_s: float  # All its links to other chips of the slice or host, together.
+    dcn_bytes_per_s: float  # Its share of the network between slices or hosts.
+    most_chips: int  # In a slice. For GPUs, where a search gives up.
+    sides: int = 1  # Of a slice's shape.
+    devices: int = 1  # Of one chip.
+    cores: int = 1  # That share a TPU kernel's grid.
+    cuda: Cuda | None = None
+
+    @property
+    def platform(self) -> str:
+        return "gpu" if self.cuda else "tpu"
+
+    @property
+    def hbm_bytes(self) -> int:
+        """What a job can count on. Of a GPU, that is the share which JAX reserves at its start."""
+        return int(self.hbm_gib * GIB * (gpu_memory_fraction() if self.cuda else 1))
+
+
+def gpu_memory_fraction() -> float:
+    """JAX's own setting, by either of its names."""
+    names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+    name = next((name for name in names if os.environ.get(name)), None)
+    text = os.environ[name] if name else "0.75"
+    require(
+        re.fullmatch(r"0?\.\d+|1(\.0*)?", text) and float(text),
+        f"{name} must be a fraction, such as 0.9, not {text}.",
+    )
+    return float(text)
+
+
+_H100 = Chip(
+    kind="NVIDIA H100 80GB HBM3",
+    hbm_gib=79.1,
+    hbm_bytes_per_s=3350e9,
+    ici_bytes_per_s=450e9,
+    dcn_bytes_per_s=50e9,
+    most_chips=4096,
+    cuda=Cuda((9, 0), 132, 232_448),
+)
+CHIPS = {
+    "v5e": Chip(
+        kind="TPU v5 lite",
+        hbm_gib=15.75,
+        hbm_bytes_per_s=819e9,
+        ici_bytes_per_s=200e9,
+        dcn_bytes_per_s=3.125e9,
+        most_chips=256,
+        sides=2,
+    ),
+    "v5p": Chip(
+        kind="TPU v5",
+        hbm_gib=95,
+        hbm_bytes_per_s=2765e9,
+        ici_bytes_per_s=600e9,
+        dcn_bytes_per_s=6.25e9,
+        most_chips=6144,
+        sides=3,
+        cores=2,
+    ),
+    "v6e": Chip(
+        kind="TPU v6 lite",
+        hbm_gib=31.25,
+        hbm_bytes_per_s=1640e9,
+        ici_bytes_per_s=400e9,
+        dcn_bytes_per_s=12.5e9,
+        most_chips=256,
+        sides=2,
+    ),
+    "tpu7x": Chip(
+        kind="TPU7x",
+        hbm_gib=94.75,
+        hbm_bytes_per_s=3690e9,
+        ici_bytes_per_s=300e9,
+        dcn_bytes_per_s=6.25e9,
+        most_chips=9216,
+        sides=3,
+        devices=2,
+    ),
+    "h100": _H100,
+    "h200": dataclasses.replace(_H100, kind="NVIDIA H200", hbm_gib=139.7, hbm_bytes_per_s=4800e9),
+    "a100": Chip(
+        kind="NVIDIA A100-SXM4-80GB",
+        hbm_gib=79.1,
+        hbm_bytes_per_s=2039e9,
+        ici_bytes_per_s=300e9,
+        dcn_bytes_per_s=25e9,
+        most_chips=4096,
+        cuda=Cuda((8, 0), 108, 166_912),
+    ),
+    "l4": Chip(
+        kind="NVIDIA L4",
+        hbm_gib=21.9,
+        hbm_bytes_per_s=300e9,
+        ici_bytes_per_s=32e9,  # PCIe.
+        dcn_bytes_per_s=1.5e9,
+        most_chips=64,
+        cuda=Cuda((8, 9), 58, 101_376),
+    ),
+}
