@@ -11,13 +11,13 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.inference import sampling
 from k3jax.inference.requests import check_prompt, check_sampling, check_stop_ids
-from k3jax.model.cache import Cache, Places, private_cache
+from k3jax.model.cache import Cache, CacheIndex, private_cache
 from k3jax.model.model import Model
 from k3jax.parallel.sharding import BATCH, mesh_of, shard, shards
 
 PREFILL_CHUNK = 512  # Long prompts go in by pieces, which bounds the memory they need.
 
-type Past = tuple[Cache, Places]
+type Past = tuple[Cache, CacheIndex]
 
 
 def generate(

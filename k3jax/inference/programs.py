@@ -13,7 +13,7 @@ from k3jax.inference import moves, sampling
 from k3jax.inference.pacing import prefill_sizes
 from k3jax.inference.requests import MOST_TOP_LOGPROBS
 from k3jax.inference.scheduler import Sizes
-from k3jax.model.cache import Cache, Places, empty_cache
+from k3jax.model.cache import Cache, CacheIndex, empty_cache
 from k3jax.model.model import Model
 from k3jax.model.trees import abstract_array, on_devices
 from k3jax.parallel.sharding import BATCH, per_shard, shard, shards
@@ -103,7 +103,7 @@ def trace_programs(
     pages = -(-sizes.context // sizes.page_size)
 
     def forward(leaves: list[Array], cache: Cache, table: Array) -> tuple[Array, Array, Cache]:
-        places = Places(table[:, CACHED], table[:, SLOT], table[:, -pages:])
+        places = CacheIndex(table[:, CACHED], table[:, SLOT], table[:, -pages:])
         tokens = table[:, FIRST_TOKEN:-pages]
         return jax.tree.unflatten(structure, leaves).extend(cache, places, tokens, table[:, LENGTH])
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.model.cache import Places
-from k3jax.parallel.sharding import join_shards, sum_over_shards, sum_to_own_part
+from k3jax.model.cache import CacheIndex
+from k3jax.parallel.sharding import all_gather, reduce_scatter, sum_over_shards
 
 
 @jax.tree_util.register_dataclass
@@ -17,7 +17,7 @@ class BatchInfo:
     # [B, T], or None for one document a row. An id marks one unbroken run, and padding (0) comes
     # only at the end of a row.
     segment_ids: Array | None = None
-    places: Places | None = None  # Where each row's past is, when there is a cache.
+    places: CacheIndex | None = None  # Where each row's past is, when there is a cache.
     layer: Any = None  # With a cache: the sublayer's number among those of its kind.
     statistics: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -28,8 +28,8 @@ class BatchInfo:
     def join_tokens(self, x: Any) -> Any:
         """Along `tensor`, the devices split the tokens between sublayers and the heads or hidden
         channels within one. This joins the tokens of x [B, T, ...], which a cache never splits."""
-        return x if x is None or self.places else join_shards(x, "tensor", axis=1)
+        return x if x is None or self.places else all_gather(x, "tensor", axis=1)
 
     def sum_parts(self, y: Array) -> Array:
         """The way back: adds up the devices' parts of y [B, T, ...], for this device's tokens."""
-        return sum_over_shards(y, "tensor") if self.places else sum_to_own_part(y, "tensor", axis=1)
+        return sum_over_shards(y, "tensor") if self.places else reduce_scatter(y, "tensor", axis=1)

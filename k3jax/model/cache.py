@@ -17,7 +17,7 @@ from pallas_kernels.paged_attention.api import pool_dtype, pool_width
 type Cache = dict[str, Array]  # Each array's axes begin with the layer, then the slot or block.
 
 
-class Places(NamedTuple):
+class CacheIndex(NamedTuple):
     """Slots and blocks are numbered within their lane."""
 
     cached: Array  # [B]: how many of the row's tokens are in the cache. With 0, it starts afresh.
@@ -46,20 +46,22 @@ def empty_cache(config: ModelConfig, slots: int, blocks: int, page_size: int) ->
     }
 
 
-def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache, Places]:
+def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache, CacheIndex]:
     """A slot and one page for each row, when nothing is to be shared."""
     each = rows // shards(BATCH)
     own = jnp.arange(rows) % each
     cache = empty_cache(config, each, each, capacity + -capacity % shards(SEQUENCE))
-    return cache, Places(jnp.zeros_like(own), own, own.reshape(-1, 1))
+    return cache, CacheIndex(jnp.zeros_like(own), own, own.reshape(-1, 1))
 
 
-def read_slots(stack: Array, layer: Array, places: Places) -> Array:
+def read_slots(stack: Array, layer: Array, places: CacheIndex) -> Array:
     """[L, slots, ...] -> [B, ...]. A new row gets zeros, even if its slot was left with a NaN."""
     rows = stack.at[layer, places.slots].get(mode="clip")
     return jnp.where(jnp.expand_dims(places.cached > 0, range(1, rows.ndim)), rows, 0)
 
 
-def write_slots(stack: Array, layer: Array, places: Places, rows: Array, active: Array) -> Array:
+def write_slots(
+    stack: Array, layer: Array, places: CacheIndex, rows: Array, active: Array
+) -> Array:
     slots = jnp.where(active, places.slots, stack.shape[1])
     return stack.at[layer, slots].set(rows, mode="drop")

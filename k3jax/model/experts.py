@@ -13,9 +13,9 @@ from jax import Array
 from k3jax.model.config import ModelConfig
 from k3jax.model.mlp import activate
 from k3jax.model.quantization import as_mxfp4, as_mxfp8
-from k3jax.model.weights import Bits, Matrix, key_stream, large, storage
+from k3jax.model.weights import Bits, Matrix, key_stream, sharded_param, storage
 from k3jax.parallel.experts import with_balanced_experts
-from k3jax.parallel.sharding import join_shards, own_shard, spec, sum_to_own_part
+from k3jax.parallel.sharding import all_gather, own_shard, reduce_scatter, spec
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed
 
@@ -68,7 +68,7 @@ class Experts(nnx.Module):
             shape = (config.experts, inputs, outputs)
             if config.packed_experts:
                 return PackedMatrices(next(keys), shape, "expert", *axes)
-            return large(Matrix, next(keys), shape, inputs**-0.5, "expert", *axes, heads=1)
+            return sharded_param(Matrix, next(keys), shape, inputs**-0.5, "expert", *axes, heads=1)
 
         self.config = config
         self.gate = stack(width, hidden, None, "tensor")
@@ -87,7 +87,7 @@ class Experts(nnx.Module):
         rows = _by_expert(run, x, experts, self.config.experts)
         return jnp.sum(rows * weights[..., None], axis=1).astype(x.dtype)
 
-    def at_home(self, x: Array, experts: Array, weights: Array, layer: Array) -> Array:
+    def decode(self, x: Array, experts: Array, weights: Array, layer: Array) -> Array:
         """The same for decoding, where a token is too cheap to be worth borrowing an expert for.
 
         Each device along `expert` sees all their tokens, and computes its own experts' part. An
@@ -95,7 +95,7 @@ class Experts(nnx.Module):
         """
         rank, ranks = own_shard("expert")
         count = self.config.experts // ranks
-        x, experts, weights = (join_shards(z, "expert", axis=0) for z in (x, experts, weights))
+        x, experts, weights = (all_gather(z, "expert", axis=0) for z in (x, experts, weights))
         is_own = experts // count == rank
 
         def run(rows: Array, sizes: Array) -> Array:
@@ -104,7 +104,7 @@ class Experts(nnx.Module):
 
         rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count)
         total = jnp.sum(rows * weights[..., None], axis=1, where=is_own[..., None])
-        return sum_to_own_part(total, "expert", axis=0).astype(x.dtype)
+        return reduce_scatter(total, "expert", axis=0).astype(x.dtype)
 
     def _matrices(self) -> list[Array | Packed]:
         def as_used(matrix: Any) -> Array | Packed:

@@ -13,10 +13,10 @@ from k3jax.model.cache import read_slots, write_slots
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import Arrays
 from k3jax.model.weights import (
-    gain,
     input_matrix,
     key_stream,
     matrix,
+    norm_scale,
     normal,
     output_matrix,
     project,
@@ -64,7 +64,7 @@ class KDA(nnx.Module):
         else:
             self.gate_down = matrix(next(keys), width, size)
             self.gate_up = input_matrix(next(keys), size, channels)
-        self.output_norm = gain(size)
+        self.output_norm = norm_scale(size)
         self.output = output_matrix(next(keys), channels, width)
 
     def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:

@@ -17,7 +17,7 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_variables
-from k3jax.model.weights import LowRank, Matrix, RouterMatrix, key_stream, large
+from k3jax.model.weights import LowRank, Matrix, RouterMatrix, key_stream, sharded_param
 from k3jax.parallel.sharding import is_variable, spec, spec_of
 from pallas_kernels.arrays import matmul
 
@@ -27,8 +27,8 @@ class Adapter(nnx.Module):
 
     def __init__(self, matrix: Matrix, rank: int, key: Array):
         (inputs, outputs), (rows, columns) = matrix.shape, matrix.stays_split or (None, None)
-        self.down = large(LowRank, key, (inputs, rank), inputs**-0.5, rows, None)
-        self.up = large(LowRank, key, (rank, outputs), 0.0, None, columns)
+        self.down = sharded_param(LowRank, key, (inputs, rank), inputs**-0.5, rows, None)
+        self.up = sharded_param(LowRank, key, (rank, outputs), 0.0, None, columns)
 
 
 def adaptable(body: Any) -> dict[str, Matrix]:

@@ -9,16 +9,16 @@ from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import Arrays
 from k3jax.model.weights import (
-    gain,
     input_matrix,
     key_stream,
     matrix,
+    norm_scale,
     output_matrix,
     project,
     rms_norm,
 )
-from k3jax.parallel.context import attend_to_row, rows_are_split, trade_halves
-from k3jax.parallel.sharding import BATCH, join_shards, max_over_shards
+from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
+from k3jax.parallel.sharding import BATCH, all_gather, max_over_shards
 from k3jax.parallel.stripes import append_entries, attend_to_pages
 from pallas_kernels.arrays import precision
 from pallas_kernels.softmax_attention.api import causal_attention
@@ -41,11 +41,11 @@ class MLA(nnx.Module):
         self.config = config
         if config.query_rank:
             self.query_down = matrix(next(keys), width, config.query_rank)
-            self.query_norm = gain(config.query_rank)
+            self.query_norm = norm_scale(config.query_rank)
         query_size = config.key_size + config.shared_key_size
         self.query = input_matrix(next(keys), config.query_rank or width, heads * query_size, heads)
         self.kv_down = matrix(next(keys), width, config.kv_rank + config.shared_key_size)
-        self.kv_norm = gain(config.kv_rank)
+        self.kv_norm = norm_scale(config.kv_rank)
         self.key = input_matrix(next(keys), config.kv_rank, heads * config.key_size, heads)
         self.value = input_matrix(next(keys), config.kv_rank, heads * config.value_size, heads)
         if config.mla_gate:
@@ -72,7 +72,7 @@ class MLA(nnx.Module):
                 real = True if ids is None else ids[:, None] != 0
                 peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
                 peak = max_over_shards(peak, (*BATCH, "context"))
-                statistics["max_logit"] = join_shards(peak, "tensor", axis=0)
+                statistics["max_logit"] = all_gather(peak, "tensor", axis=0)
 
         out = out.swapaxes(1, 2).reshape(*source.shape[:2], -1)
         if config.mla_gate:
@@ -88,7 +88,7 @@ class MLA(nnx.Module):
     def _attend(self, source: Array, entries: Array, ids: Array | None) -> tuple[Array, Array]:
         config, options = self.config, self.config.kernel_options
         if rows_are_split():
-            q = self._queries(trade_halves(source))
+            q = self._queries(zigzag(source))
             return attend_to_row(q, entries, self.key[...], self.value[...], ids, **options)
         latent, shared_key = jnp.split(entries, [config.kv_rank], axis=-1)
         k = _by_head(project(latent, self.key), config.key_size)

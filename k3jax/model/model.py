@@ -12,14 +12,14 @@ from jax.typing import ArrayLike
 
 from k3jax.errors import UserError, require
 from k3jax.model.batch_info import BatchInfo
-from k3jax.model.cache import Cache, Places
+from k3jax.model.cache import Cache, CacheIndex
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh, padded_length
 from k3jax.model.origin import Origin
-from k3jax.model.residuals import Read
+from k3jax.model.residuals import AttnResidual
 from k3jax.model.stack import Stack
 from k3jax.model.statistics import ByKind
-from k3jax.model.weights import Table, cast, key_stream, large
+from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
 from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard, shards
 from k3jax.settings import from_dict
 from pallas_kernels.arrays import matmul, pad_to_multiple
@@ -42,10 +42,10 @@ class Model(nnx.Module):
         keys = key_stream(key)
         vocabulary, width = config.vocab_size, config.width
         self.config, self.origin = config, Origin()
-        self.embedding = large(Table, next(keys), (vocabulary, width), 1.0)
+        self.embedding = sharded_param(Embedding, next(keys), (vocabulary, width), 1.0)
         self.stack = Stack(config, next(keys))
-        self.read = Read(config)
-        self.head = large(Table, next(keys), (width, vocabulary), 0.5 * width**-0.5)
+        self.read = AttnResidual(config)
+        self.head = sharded_param(Embedding, next(keys), (width, vocabulary), 0.5 * width**-0.5)
 
     def __call__(self, tokens: Ids, segment_ids: Ids | None = None) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].
@@ -70,7 +70,7 @@ class Model(nnx.Module):
     def embed(self, tokens: Array) -> Array:
         """[B, T] -> [B, T, D]."""
 
-        def local(table: Table, tokens: Array) -> tuple[Array, None]:
+        def local(table: Embedding, tokens: Array) -> tuple[Array, None]:
             x = table[...][tokens]
             if self.config.pad_id is not None:
                 is_pad = (tokens == self.config.pad_id)[..., None]
@@ -96,7 +96,7 @@ class Model(nnx.Module):
     def logits(self, hidden: Array) -> Array:
         """[B, ..., D] -> float32 [B, ..., V]."""
 
-        def local(head: Table, hidden: Array) -> tuple[Array, None]:
+        def local(head: Embedding, hidden: Array) -> tuple[Array, None]:
             return matmul(hidden, head[...], hidden.dtype), None
 
         return per_shard(local, cast(self.head, hidden.dtype), hidden)[0]
@@ -104,7 +104,7 @@ class Model(nnx.Module):
     def cross_entropy(self, hidden: Array, targets: Array) -> Array:
         """Each token's loss [B, T], without ever holding the logits of the whole batch."""
 
-        def local(head: Table, hidden: Array, targets: Array) -> tuple[Array, None]:
+        def local(head: Embedding, hidden: Array, targets: Array) -> tuple[Array, None]:
             wide = head[...].astype(jnp.float32)  # So that the chunks' gradients add up in float32.
 
             @jax.checkpoint
@@ -125,7 +125,7 @@ class Model(nnx.Module):
         return per_shard(local, cast(self.head, hidden.dtype), hidden, targets, like=targets)[0]
 
     def extend(
-        self, cache: Cache, places: Places, tokens: Array, lengths: Array
+        self, cache: Cache, places: CacheIndex, tokens: Array, lengths: Array
     ) -> tuple[Array, Array, Cache]:
         """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
 

@@ -10,7 +10,7 @@ from k3jax.model.experts import Experts
 from k3jax.model.mlp import MLP
 from k3jax.model.routing import Router
 from k3jax.model.trees import Arrays
-from k3jax.model.weights import gain, key_stream, matrix, project, rms_norm
+from k3jax.model.weights import key_stream, matrix, norm_scale, project, rms_norm
 
 
 class MoE(nnx.Module):
@@ -25,7 +25,7 @@ class MoE(nnx.Module):
             self.to_latent = matrix(next(keys), config.width, config.expert_width)
             self.from_latent = matrix(next(keys), config.expert_width, config.width)
             if config.expert_norm:
-                self.latent_norm = gain(config.expert_width)
+                self.latent_norm = norm_scale(config.expert_width)
         if config.shared_experts:
             self.shared = MLP(config, next(keys), config.shared_experts * config.expert_hidden)
 
@@ -37,7 +37,7 @@ class MoE(nnx.Module):
         latent = project(tokens, self.to_latent) if config.expert_width else tokens
         if info.places:
             experts = jnp.where(info.real(x).reshape(-1, 1), experts, -1)
-            y = self.experts.at_home(latent, experts, weights, info.layer)
+            y = self.experts.decode(latent, experts, weights, info.layer)
             y = info.sum_parts(y.reshape(*x.shape[:2], -1))
         else:
             routed = (latent, experts, weights)

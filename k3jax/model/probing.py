@@ -12,7 +12,7 @@ from k3jax.errors import require
 from k3jax.model.batch_info import BatchInfo
 from k3jax.model.layout import padded_length
 from k3jax.model.model import Ids, Model, as_ids, check_ids
-from k3jax.model.residuals import Read
+from k3jax.model.residuals import AttnResidual
 from k3jax.model.stack import visible_sources
 from k3jax.parallel.hosts import to_host
 from k3jax.parallel.sharding import (
@@ -72,7 +72,7 @@ def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], 
     if end.bank is None or end.inputs is None:
         return {}, loads
 
-    def summed(read: Read, running: Array, visible: Any) -> Array:
+    def summed(read: AttnResidual, running: Array, visible: Any) -> Array:
         # The bank only grows, so its last value serves every sublayer.
         return per_shard(_sum_weights, read, real, running, end.bank, visible)[1]
 
@@ -85,7 +85,7 @@ def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], 
 
 
 def _sum_weights(
-    read: Read, real: Array, running: Array, bank: Array, visible: Array
+    read: AttnResidual, real: Array, running: Array, bank: Array, visible: Array
 ) -> tuple[Array, Array]:
     weights = read.weights([x.astype(jnp.float32) for x in (bank, running[None])], visible)
     return real, sum_over_shards(jnp.sum(weights[..., 0], (1, 2), where=real != 0))

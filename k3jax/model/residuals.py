@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from k3jax.model.config import ModelConfig
-from k3jax.model.weights import gain, inverse_rms, rms_norm
+from k3jax.model.weights import inverse_rms, norm_scale, rms_norm
 
 
 class Sources(NamedTuple):
@@ -19,14 +19,14 @@ class Sources(NamedTuple):
     visible: Array | None = None  # [N + 1]: which of the bank, and then `running`, exist yet.
 
 
-class Read(nnx.Module):
+class AttnResidual(nnx.Module):
     """Mixes the sources, then normalises the mix: -> [B, T, D]."""
 
     def __init__(self, config: ModelConfig):
         self.config = config
-        self.norm = gain(config.width)
+        self.norm = norm_scale(config.width)
         if config.residual_block:
-            self.key_norm = gain(config.width)
+            self.key_norm = norm_scale(config.width)
             self.query = nnx.Param(jnp.zeros(config.width, jnp.float32))
 
     def __call__(self, sources: Sources) -> Array:

@@ -10,7 +10,7 @@ from jax import Array
 from k3jax.model.config import ModelConfig
 from k3jax.model.statistics import HISTOGRAM_BINS
 from k3jax.model.trees import Arrays
-from k3jax.model.weights import RouterBias, RouterMatrix, large, project
+from k3jax.model.weights import RouterBias, RouterMatrix, project, sharded_param
 from k3jax.parallel.sharding import sum_over_shards
 from pallas_kernels.arrays import precision
 from pallas_kernels.devices import target_platform
@@ -50,7 +50,7 @@ class Router(nnx.Module):
     def __init__(self, config: ModelConfig, key: Array):
         self.config = config
         shape = (config.width, config.experts)
-        self.weight = large(RouterMatrix, key, shape, config.width**-0.5, heads=1)
+        self.weight = sharded_param(RouterMatrix, key, shape, config.width**-0.5, heads=1)
         self.bias = RouterBias(jnp.zeros(config.experts, jnp.float32))
 
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:

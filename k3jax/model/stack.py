@@ -25,7 +25,7 @@ from k3jax.model.kda import KDA
 from k3jax.model.mla import MLA
 from k3jax.model.mlp import MLP
 from k3jax.model.moe import MoE
-from k3jax.model.residuals import Read, Sources
+from k3jax.model.residuals import AttnResidual, Sources
 from k3jax.model.statistics import ByKind, empty_statistics
 from k3jax.model.trees import Arrays, named_leaves, with_leaves
 from k3jax.model.weights import cast, key_stream, trained_leaves
@@ -39,7 +39,7 @@ CACHED = {"kda": ("state", "history"), "mla": ("pool",)}
 
 class Sublayer(nnx.Module):
     def __init__(self, config: ModelConfig, kind: str, key: Array):
-        self.read = Read(config)
+        self.read = AttnResidual(config)
         self.body: Any = BODIES[kind](config, key)
         if config.lora_rank:
             self.lora = lora.create_adapters(config, kind, self.body, key)

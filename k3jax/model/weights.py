@@ -23,7 +23,7 @@ class RouterMatrix(Matrix):
     """The one matrix that is always used in float32."""
 
 
-class Table(nnx.Param):
+class Embedding(nnx.Param):
     """The embedding or the output head: as large as a matrix, but trained by AdamW."""
 
 
@@ -63,7 +63,7 @@ def storage(shape: tuple[int, ...], split: tuple[str | None, ...], thin: bool = 
     return layout
 
 
-def large[T: nnx.Variable](
+def sharded_param[T: nnx.Variable](
     kind: type[T],
     key: Array,
     shape: tuple[int, ...],
@@ -72,26 +72,26 @@ def large[T: nnx.Variable](
     **facts: Any,
 ) -> T:
     """A random weight in its `storage`."""
-    layout = storage(shape, split, thin=kind in (Table, LowRank))  # A vocabulary has any size.
+    layout = storage(shape, split, thin=kind in (Embedding, LowRank))  # A vocabulary has any size.
     return kind(normal(key, shape, scale, *layout), stays_split=split, **facts)
 
 
 def matrix(key: Array, inputs: int, outputs: int) -> Matrix:
     """A matrix that every device uses whole."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, heads=1)
+    return sharded_param(Matrix, key, (inputs, outputs), inputs**-0.5, heads=1)
 
 
 def input_matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
     """A matrix into heads or hidden channels, which the `tensor` axis splits."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, None, "tensor", heads=heads)
+    return sharded_param(Matrix, key, (inputs, outputs), inputs**-0.5, None, "tensor", heads=heads)
 
 
 def output_matrix(key: Array, inputs: int, outputs: int) -> Matrix:
     """A matrix out of them. Each device along `tensor` finds a part of the sum."""
-    return large(Matrix, key, (inputs, outputs), inputs**-0.5, "tensor", None, heads=1)
+    return sharded_param(Matrix, key, (inputs, outputs), inputs**-0.5, "tensor", None, heads=1)
 
 
-def gain(size: int) -> nnx.Param:
+def norm_scale(size: int) -> nnx.Param:
     return nnx.Param(jnp.ones(size, jnp.float32))
 
 
@@ -99,7 +99,9 @@ def cast(tree: Any, dtype: Any) -> Any:
     """Casts the large weights. Norms, convolutions, decay rates and routers stay in float32."""
 
     def convert(variable: nnx.Variable) -> nnx.Variable:
-        is_large = isinstance(variable, Matrix | Table) and not isinstance(variable, RouterMatrix)
+        is_large = isinstance(variable, Matrix | Embedding) and not isinstance(
+            variable, RouterMatrix
+        )
         return jax.tree.map(lambda x: x.astype(dtype), variable) if is_large else variable
 
     return jax.tree.map(convert, tree, is_leaf=is_variable)

@@ -63,7 +63,7 @@ def _incoming_state(continues: Array, transition: Array, final: Array) -> Array:
     return jnp.where(continues, states[: batch * heads].reshape(final.shape), 0)
 
 
-def trade_halves(x: Array) -> Array:
+def zigzag(x: Array) -> Array:
     """Swaps the second half of x [B, T, ...] with the piece that is as far from the row's end as
     this one is from its start. Each device then has as many tokens to look back on as any other."""
     count = jax.lax.axis_size(AXIS)
@@ -73,7 +73,7 @@ def trade_halves(x: Array) -> Array:
 
 
 def traded_places(index: Any, count: int) -> Array:
-    """Which of a row's 2 * count half pieces device `index` holds after `trade_halves`."""
+    """Which of a row's 2 * count half pieces device `index` holds after `zigzag`."""
     return jnp.array([2 * index, 2 * (count - 1 - index) + 1])
 
 
@@ -87,7 +87,7 @@ def attend_to_row(
 ) -> tuple[Array, Array]:
     """MLA over the whole row, as `causal_attention` would give it for this piece.
 
-    The queries q [B, H, T, K] come from tokens that went through `trade_halves`. The `latents`
+    The queries q [B, H, T, K] come from tokens that went through `zigzag`. The `latents`
     [B, T, L], the ids and the results are of the piece itself.
     """
 
@@ -96,7 +96,7 @@ def attend_to_row(
 
     def back_home(halves: Array) -> Array:
         by_token = jnp.concatenate(jnp.unstack(halves), axis=2).swapaxes(1, 2)
-        return trade_halves(by_token).swapaxes(1, 2)
+        return zigzag(by_token).swapaxes(1, 2)
 
     ids = jnp.ones(latents.shape[:2], jnp.int32) if segment_ids is None else segment_ids
     out, peaks = latent_attention(

@@ -70,10 +70,10 @@ def _lends_to(donors: Array) -> Array:
 
 def make_plan(counts: Array) -> Plan:
     """Takes counts [R, E] whose rows have equal sums. Ties go to the lowest index."""
-    at_home = counts.sum(0).reshape(len(counts), -1)
-    donors, quotas = _quotas(at_home.sum(1) - counts[0].sum())
-    lent = jax.vmap(_lend)(at_home, _lends_to(donors) * quotas)  # [donor, rank, L]
-    return Plan(counts, donors, jnp.concatenate([at_home - lent.sum(1), lent.sum(0)], axis=1))
+    decode = counts.sum(0).reshape(len(counts), -1)
+    donors, quotas = _quotas(decode.sum(1) - counts[0].sum())
+    lent = jax.vmap(_lend)(decode, _lends_to(donors) * quotas)  # [donor, rank, L]
+    return Plan(counts, donors, jnp.concatenate([decode - lent.sum(1), lent.sum(0)], axis=1))
 
 
 def slot_experts(plan: Plan) -> Array:

@@ -24,7 +24,7 @@ def _apply[T](local: Callable[[Array], Array], last_axes: Callable[..., tuple], 
     return jax.shard_map(lambda x: jax.tree.map(local, x), out_specs=specs, check_vma=False)(tree)
 
 
-def side_by_side[T](weights: T) -> T:
+def per_replica[T](weights: T) -> T:
     """[..., N] -> [..., replicas * N]. Nothing moves."""
     return _apply(lambda x: x, lambda *axes: ("data", *axes), weights)
 

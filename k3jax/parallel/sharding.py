@@ -107,7 +107,7 @@ def per_shard(
         for axis, name in innermost_first(spec):
             if stays is not None and name not in ("data", *stays):
                 variable = jax.tree.map(
-                    functools.partial(join_shards, axes=name, axis=axis), variable
+                    functools.partial(all_gather, axes=name, axis=axis), variable
                 )
         return variable
 
@@ -148,13 +148,13 @@ def max_over_shards(x: Array, axes: Axes = BATCH + SEQUENCE) -> Array:
     return jax.lax.pmax(x, split_over(axes))
 
 
-def join_shards(x: Array, axes: Axes, axis: int) -> Array:
+def all_gather(x: Array, axes: Axes, axis: int) -> Array:
     """Inside `per_shard`, the parts of x that the devices along `axes` hold, end to end."""
     names = split_over(axes)
     return jax.lax.all_gather(x, names, axis=axis, tiled=True) if names else x
 
 
-def sum_to_own_part(x: Array, axes: Axes, axis: int) -> Array:
+def reduce_scatter(x: Array, axes: Axes, axis: int) -> Array:
     """Inside `per_shard`, this device's part of the sum of x over the devices along `axes`."""
     names = split_over(axes)
     return jax.lax.psum_scatter(x, names, scatter_dimension=axis, tiled=True) if names else x

@@ -12,11 +12,11 @@ from jax import Array
 
 from k3jax.parallel.sharding import (
     SEQUENCE,
-    join_shards,
+    all_gather,
     max_over_shards,
     own_shard,
+    reduce_scatter,
     sum_over_shards,
-    sum_to_own_part,
 )
 from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.paged_attention.api import paged_attention
@@ -47,7 +47,7 @@ def attend_to_pages(
     """Maps this device's heads of q [B, T, H, W], at `positions` [B, T], to [B, T, H, V]."""
     stripe, stripes = own_shard(SEQUENCE)
     width = pool.shape[-1]
-    every = pad_to_multiple(join_shards(q, "tensor", axis=2), width, axis=3)
+    every = pad_to_multiple(all_gather(q, "tensor", axis=2), width, axis=3)
     batch, length, heads, _ = every.shape
     out, log_total = paged_attention(
         every.reshape(batch, -1, width),
@@ -61,5 +61,5 @@ def attend_to_pages(
     if stripes > 1:
         weight = jnp.exp(log_total - max_over_shards(log_total, SEQUENCE))
         out *= (weight / sum_over_shards(weight, SEQUENCE))[..., None]
-    out = sum_to_own_part(out.reshape(batch, length, heads, -1), "tensor", axis=2)
+    out = reduce_scatter(out.reshape(batch, length, heads, -1), "tensor", axis=2)
     return sum_over_shards(out, "context").astype(q.dtype)

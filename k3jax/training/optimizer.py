@@ -13,7 +13,7 @@ from jax import Array
 
 from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
-from k3jax.model.weights import Matrix, Table, trained_leaves
+from k3jax.model.weights import Embedding, Matrix, trained_leaves
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import row_major, shards, spec_of
 from k3jax.training.config import OptimizerConfig
@@ -68,7 +68,7 @@ def apply_gradients(
 
     def stepped(name: str, weight: Array, update: Array) -> Array:
         # Zero is no neutral value for a gain, a filter or a decay rate, so they are not decayed.
-        decay = config.weight_decay if isinstance(variables[name], Matrix | Table) else 0.0
+        decay = config.weight_decay if isinstance(variables[name], Matrix | Embedding) else 0.0
         return jnp.where(applies, weight - rate * (update + decay * weight), weight)
 
     def muon_step(name: str, weight: Array, old: Array, gradient: Array) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from k3jax.model.model import Model
 from k3jax.model.statistics import ByKind, empty_statistics, merge_statistics
 from k3jax.model.trees import Arrays, with_leaves
 from k3jax.model.weights import trained_leaves
-from k3jax.parallel.replicas import side_by_side, summed_over_replicas
+from k3jax.parallel.replicas import per_replica, summed_over_replicas
 from k3jax.parallel.scopes import repeated
 from k3jax.training.balancing import balanced_bias
 from k3jax.training.config import OptimizerConfig
@@ -87,7 +87,7 @@ def loss_and_gradients(
     if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
         only = compute(trained, {name: x[0] for name, x in batches.items()})
         return only._replace(logprobs=jax.tree.map(lambda x: x[None], only.logprobs))
-    replicas = side_by_side(trained)
+    replicas = per_replica(trained)
     zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, replicas), empty_statistics(model.config))
     with repeated("batch", len(batches["tokens"])):
         (loss, gradients, statistics), logprobs = jax.lax.scan(accumulate, zeros, batches)

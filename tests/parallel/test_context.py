@@ -147,7 +147,7 @@ def whole_mla(ids, tokens, weights):
 
 
 def split_mla(ids, tokens, weights, implementation="xla"):
-    q = context.trade_halves(tokens[0]).swapaxes(1, 2)
+    q = context.zigzag(tokens[0]).swapaxes(1, 2)
     options = {"implementation": implementation, "interpret": True}
     return tuple(
         x.swapaxes(1, 2) for x in context.attend_to_row(q, tokens[1], *weights, ids, **options)
@@ -180,7 +180,7 @@ def test_mla_never_holds_the_keys_of_a_whole_row():
 def test_every_device_looks_back_over_as_many_blocks(count):
     with jax.set_mesh(k3jax.make_mesh(jax.devices()[:count], context=count)):
         blocks = jax.device_put(np.arange(2 * count)[None], PIECES)
-        held = np.asarray(jax.shard_map(context.trade_halves, out_specs=PIECES)(blocks))
+        held = np.asarray(jax.shard_map(context.zigzag, out_specs=PIECES)(blocks))
     assert held.reshape(count, 2).tolist() == [
         context.traded_places(i, count).tolist() for i in range(count)
     ]
