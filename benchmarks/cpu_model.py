@@ -15,8 +15,8 @@ import optax
 import k3jax
 from benchmarks.transformers_peer import CONFIG, transformers_peer
 from k3jax.checking.timing import median_seconds
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
+from k3jax.model.types import BatchInfo
 
 BATCH, LENGTH = 4, 512
 
@@ -26,7 +26,7 @@ def loss_and_gradient_norm(model: k3jax.Model, ids: jax.Array) -> tuple[jax.Arra
     """As the trainer computes them, rematerialisation included."""
 
     def loss(model: k3jax.Model) -> jax.Array:
-        return model.cross_entropy(model.hidden(ids[:, :-1], BatchInfo())[0], ids[:, 1:]).mean()
+        return model.cross_entropy(model.forward(ids[:, :-1]).hidden, ids[:, 1:]).mean()
 
     value, gradients = jax.value_and_grad(loss)(model)
     return value, optax.tree.norm(gradients)
@@ -55,7 +55,7 @@ def scale_length(rounds: int) -> None:
     @jax.jit
     @functools.partial(jax.grad, argnums=(0, 1))
     def gradients(layer: KDA, x: jax.Array) -> jax.Array:
-        return jnp.sum(layer(x, BatchInfo(), {})[0] ** 2)
+        return jnp.sum(layer(x, BatchInfo(), {}).y ** 2)
 
     calls, temporaries = {}, {}
     for decay, bound in {"bounded": -5.0, "unbounded": None}.items():

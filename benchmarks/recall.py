@@ -16,7 +16,7 @@ import numpy as np
 import k3jax
 from k3jax.checking.report import markdown_table
 from k3jax.training.config import OptimizerConfig
-from k3jax.training.optimizer import init_optimizer
+from k3jax.training.optimizer import UpdateRule, init_optimizer, learning_rate
 from k3jax.training.step import TrainState, train_step
 
 FACTS, KEYS, VALUES, FILLERS = 4, 16, 32, 16
@@ -60,7 +60,8 @@ def train(length: int, steps: int, seed: int) -> k3jax.Model:
     )
     for step in range(1, steps + 1):
         batch = {name: x[None] for name, x in make_batch(rng, length).items()}
-        state, metrics = train_step(state, batch, step, config, steps)
+        rate = learning_rate(config, step, steps)
+        state, metrics = train_step(state, batch, rate, rule=UpdateRule.of(config))
         if step % 100 == 0:
             print(f"Seed {seed}, step {step}: loss {metrics['loss']:.3f}", file=sys.stderr)
     return state.model

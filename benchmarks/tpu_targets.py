@@ -13,8 +13,8 @@ from jax.tree_util import Partial
 
 from k3jax.checking import peers
 from k3jax.checking.kda_job import LOWER_BOUND, Job, with_gradients
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
+from k3jax.model.types import BatchInfo
 from k3jax.model.weights import cast
 from k3jax.training.presets import freeze
 from pallas_kernels import kda_step
@@ -97,7 +97,7 @@ def layer(
             mock.patch(f"pallas_kernels.{op}.tpu.suits", return_value=False).start()
 
     def forward(segment_ids: Array, module: KDA, x: Array) -> Array:
-        return module(x, BatchInfo(segment_ids), {})[0]
+        return module(x, BatchInfo(segment_ids), {}).y
 
     x = ShapeDtypeStruct((1, tokens, width), jnp.bfloat16)
     shapes = [ShapeDtypeStruct((1, tokens), jnp.int32), module, x]

@@ -1,5 +1,6 @@
-"""`k3jax.train`: picks the loop that a config asks for."""
+"""`k3jax.train`: starts the kind of run that a config asks for."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,18 +9,31 @@ import jax
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.parallel.hosts import failing_together
-from k3jax.rl.loop import train_on_tasks
-from k3jax.training.loop import train_on_data
+from k3jax.rl.run import train_on_tasks
+from k3jax.training.metrics import Callback
 from k3jax.training.presets import freeze
-from k3jax.training.result import TrainResult
+from k3jax.training.setup import TrainResult
+from k3jax.training.step import LossFn, next_token_loss
+from k3jax.training.supervised import train_on_data
 
 
-def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
+def train(
+    config: Any,
+    workdir: str | os.PathLike[str],
+    *,
+    loss_fn: LossFn | None = None,
+    callback: Callback | None = None,
+) -> TrainResult:
     """Trains in the run folder `workdir`, resuming from its latest checkpoint if it has one.
 
-    `config` is a ConfigDict from `get_config`, a nested dict, or a preset's name. On SIGTERM or
-    Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is raised.
-    In a job of several processes, every one calls this, and a signal to any of them stops them all.
+    On SIGTERM or Ctrl-C the step is finished and saved, and then SystemExit or KeyboardInterrupt is
+    raised. In a job of several processes, every one calls this, and a signal to any stops them all.
+
+    Args:
+        config: A ConfigDict from `get_config`, a nested dict, or a preset's name.
+        workdir: A local or gs:// folder.
+        loss_fn: Maps (model, batch) to (loss, output), as the default `next_token_loss` does.
+        callback: Is given each line of metrics.jsonl as a dict, on the first process.
 
     Raises:
         ValueError: The config, the data or the folder is unusable, or the run has diverged.
@@ -30,4 +44,16 @@ def train(config: Any, workdir: str | os.PathLike[str]) -> TrainResult:
     )
     with failing_together():
         config, run = freeze(config), RunFolder(workdir)
-    return train_on_tasks(config, run) if config.rl.tasks else train_on_data(config, run)
+        for name, function in {"loss_fn": loss_fn, "callback": callback}.items():
+            require(function is None or callable(function), f"{name} must be a function.")
+        require(
+            not (loss_fn and config.rl.tasks),
+            "RL has its own loss, which the rl.* keys set; give loss_fn only without rl.tasks.",
+        )
+    if config.rl.tasks:
+        return train_on_tasks(config, run, callback)
+    if loss_fn in (None, next_token_loss):
+        return train_on_data(config, run, callback=callback)
+    assert loss_fn
+    # A new object, which JAX traces anew: a global that the function reads may have changed.
+    return train_on_data(config, run, functools.partial(loss_fn), callback)

@@ -71,12 +71,12 @@ def time_training(size: Size) -> Timer:
         batch = {"tokens": ids, "targets": np.roll(ids, -1, -1), "segment_ids": np.ones_like(ids)}
         batch = {name: x.astype(np.int32) for name, x in batch.items()}
         batch = jax.device_put(batch | {"weights": np.ones(ids.shape, np.float32)}, layout.sharding)
-        state, warmed_up = create(), round(config.optimizer.warmup_fraction * config.steps)
+        state = create()
         losses: list[jax.Array] = []
 
         def run() -> Any:
             nonlocal state
-            state, metrics = step(state, batch, warmed_up + len(losses))
+            state, metrics = step(state, batch, config.optimizer.learning_rate, True)
             losses.append(metrics["loss"])
             return state
 

@@ -16,10 +16,10 @@ from k3jax.checking.report import Row
 from k3jax.inference.engine import Engine
 from k3jax.inference.requests import MOST_TOP_LOGPROBS, Request
 from k3jax.model.accounting import abstract_model
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, on_devices, with_leaves
+from k3jax.model.types import Batch
 from k3jax.model.weights import cast
 from k3jax.parallel.mesh import make_mesh
 
@@ -84,7 +84,7 @@ def _model(dtype: str, kernels: str) -> Model:
 @jax.jit
 def _logits_and_gradients(model: Model, tokens: Array, segment_ids: Array) -> Arrays:
     def loss(model: Model) -> tuple[Array, Array]:
-        hidden, _, _ = model.hidden(tokens, BatchInfo(segment_ids))
+        hidden = model.forward(Batch(tokens=tokens, segment_ids=segment_ids, is_packed=True)).hidden
         is_real = segment_ids != 0
         losses = model.cross_entropy(hidden, (tokens + 1) % VOCABULARY)
         return jnp.sum(losses * is_real), jnp.where(is_real[..., None], model.logits(hidden), 0)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.model.trees import Arrays
+from k3jax.model.types import Arrays
 
 # Of an array as it is, and of the same rounded to bfloat16, which is how it may be read back.
 type Checksums = dict[str, list[int]]

@@ -14,7 +14,7 @@ from k3jax.model.model import Model, create_model
 from k3jax.model.quantization import pack
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.weights import trained_leaves
-from k3jax.parallel.sharding import shard, spec
+from k3jax.parallel.sharding import shard, shard_map, spec, spec_of
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 
 
@@ -31,7 +31,7 @@ def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Mod
         split, like = variable.get_metadata().get("stays_split"), variable.get_value()
         if f"{adapter}.down" in have:
             factors = (have[f"{adapter}.down"], have[f"{adapter}.up"])
-            arrays[name] = _merge(model.config, _spec(like), arrays[name], *factors)
+            arrays[name] = _merge(model.config, arrays[name], *factors)
         elif name not in have and matrix in have:
             specs = Packed(_spec(like), _spec(wanted[f"{matrix}.scales"].get_value()))
             arrays[name], arrays[f"{matrix}.scales"] = _by_layer(pack, split, specs, have[matrix])
@@ -44,16 +44,16 @@ def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Mod
     return with_leaves(target, arrays).with_origin(model.origin)
 
 
-def _spec(stack: Any) -> Any:
+def _spec(stack: Array) -> jax.P:
     """Of one layer."""
-    return None if spec() is None else jax.P(*stack.sharding.spec[1:])
+    return jax.P(*spec_of(stack)[1:])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _merge(config: ModelConfig, layout: Any, *stacks: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _merge(config: ModelConfig, *stacks: Array) -> Array:
     def one(layer: tuple[Array, ...]) -> Array:
         matrix, down, up = layer
-        return lora.merged(matrix, shard(down), lora.scale(config) * shard(up), layout)
+        return lora.merged(matrix, shard(down), lora.scale(config) * shard(up))
 
     return jax.lax.map(one, stacks)
 
@@ -63,9 +63,8 @@ def _by_layer(function: Callable[[Any], Any], split: Any, specs: Any, stacks: An
     """Applies `function` to each layer as it is used, with no group of MXFP4 across devices."""
 
     def one(layer: Any) -> Any:
-        if spec() is None:
-            return function(layer)
         layer = jax.tree.map(lambda x: shard(x, *split), layer)
-        return jax.reshard(jax.shard_map(function, out_specs=spec(*split))(layer), specs)
+        converted = shard_map(function, spec(*split))(layer)
+        return jax.tree.map(lambda x, axes: shard(x, *axes), converted, specs)
 
     return jax.lax.map(one, stacks)

@@ -106,7 +106,7 @@ def _round_keeping_changes(model: Model, lora_targets: Sequence[str]) -> Model:
         names = [
             f"stack.{kind}.body.{name}"
             for kind in model.config.layers_of
-            for name in lora.targeted(lora_targets, kind, getattr(model.stack, kind).body)
+            for name in lora.targeted(lora_targets, kind, model.stack[kind].body)
         ]
     wide = {name: leaves[name] for name in names if leaves[name].dtype == jnp.float32}
     return with_leaves(model, jax.jit(lambda x: jax.tree.map(lora.round_stochastically, x))(wide))

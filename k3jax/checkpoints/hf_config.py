@@ -21,6 +21,8 @@ from pallas_kernels.experts.mxfp4 import GROUP
 
 GENERATION_FILE = "generation_config.json"
 CHAT_DEFAULTS = "default_chat_template_kwargs"  # Ours, named after the option of vLLM's server.
+# A model that Moonshot's layout cannot describe has a type that other libraries will not open.
+OWN_TYPE, OWN_LAYERS, OWN_FEED_FORWARD = "k3jax", "k3jax_layers", "k3jax_feed_forward"
 _NEEDED = object()
 _LINEAR = "linear_attn_config."
 # Each of our fields, with its key and what that means when it is absent.
@@ -60,6 +62,7 @@ _KEYS: dict[str, tuple[str, Any]] = {
 # What else is read.
 _OTHER_KEYS = (
     *("model_type", "text_config", "eos_token_id", "dtype", "torch_dtype", CHAT_DEFAULTS),
+    *(OWN_LAYERS, OWN_FEED_FORWARD),
     *("num_hidden_layers", _LINEAR[:-1], f"{_LINEAR}kda_layers", f"{_LINEAR}full_attn_layers"),
 )
 # The switches that K3 added to Kimi Linear.
@@ -115,12 +118,12 @@ def _flattened(outer: dict[str, Any]) -> dict[str, Any]:
 def _translate(outer: dict[str, Any]) -> ModelConfig:
     kind = outer.get("model_type")
     require(
-        kind in ("kimi_k3", "kimi_linear"),
+        kind in ("kimi_k3", "kimi_linear", OWN_TYPE),
         f"model_type is {kind!r}, but k3jax reads only kimi_k3 and kimi_linear.",
     )
     text = _flattened(outer)
     require(
-        text["model_type"] in ("kimi_k3", "kimi_linear"),
+        text["model_type"] in ("kimi_k3", "kimi_linear", OWN_TYPE),
         f"text_config.model_type is {text['model_type']!r}, but k3jax reads only kimi_linear.",
     )
     check_options(text)
@@ -131,7 +134,8 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
             fields[field] = text.get(key, default)
         else:
             require(field.startswith("expert") and not fields["experts"], f"{key} is missing.")
-    return from_dict(ModelConfig, fields | {"layers": _layers(text)}, "model.")
+    fields["layers"] = text.get(OWN_LAYERS) or _layers(text)
+    return from_dict(ModelConfig, fields | {"feed_forward": text.get(OWN_FEED_FORWARD)}, "model.")
 
 
 def _stop_ids(section: dict[str, Any]) -> list[Any]:
@@ -185,7 +189,8 @@ def describe(
     if config.packed_experts and "quantization_config" not in _flattened(outer):
         sections[-1]["quantization_config"] = _mxfp4_section()
     _state_context(sections[-1], context)
-    if len(sections) == 1 and "auto_map" not in outer:  # Otherwise it has code of its own.
+    # With an auto_map, it has code of its own.
+    if len(sections) == 1 and "auto_map" not in outer and outer["model_type"] != OWN_TYPE:
         outer["architectures"] = _architectures(config)
     outer.pop(CHAT_DEFAULTS, None)
     return outer if thinking else outer | {CHAT_DEFAULTS: {"thinking": False}}
@@ -218,8 +223,10 @@ def _from_scratch(config: ModelConfig) -> dict[str, Any]:
 
     values = {key: getattr(config, field) for field, (key, _) in _KEYS.items()}
     linear = {k.removeprefix(_LINEAR): values.pop(k) for k in list(values) if k.startswith(_LINEAR)}
+    own = {OWN_LAYERS: config.layers, OWN_FEED_FORWARD: config.feed_forward}
+    is_own = config.feed_forward or not set(config.layers) <= {"K", "M"}
     return {
-        "model_type": "kimi_linear",
+        **({"model_type": OWN_TYPE, **own} if is_own else {"model_type": "kimi_linear"}),
         "dtype": config.dtype,
         "num_hidden_layers": len(config.layers),
         "num_key_value_heads": config.mla_heads,

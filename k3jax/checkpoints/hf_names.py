@@ -10,6 +10,7 @@ import numpy as np
 from k3jax.checkpoints.hf_tensors import CODES, SCALES
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.sublayer import BUILT_IN
 from k3jax.model.trees import named_leaves
 
 _GLU = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
@@ -124,6 +125,8 @@ def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     part = None
     if path in _TOP:
         names = np.array(_TOP[path], object)
+    elif path.split(".")[1] not in BUILT_IN:
+        return _place_of_own_kind(path, shape, config)
     else:
         _, kind, module, name = path.split(".", 3)
         if module == "read":
@@ -157,3 +160,15 @@ def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     elif part:
         stored = (config.mla_heads * part.stride, config.kv_rank)
     return Place(names, stored, shape, transposed, part)
+
+
+def _place_of_own_kind(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
+    """A user's weight keeps its own name, and is stored as vectors or matrices, like any other."""
+    _, kind, name = path.split(".", 2)
+    if len(shape) == 1:  # One number a layer.
+        return Place(np.array(f"model.{kind}.{name}", object), shape, shape, False)
+    layers, names = config.layers_of[kind], np.empty(shape[: max(1, len(shape) - 2)], object)
+    for layer, *within in np.ndindex(names.shape):
+        parts = ("model.layers", layers[layer], kind, name, *within)
+        names[layer, *within] = ".".join(map(str, parts))
+    return Place(names, shape[names.ndim :], shape[names.ndim :], False)

@@ -144,7 +144,7 @@ def _synonyms(config: ModelConfig) -> dict[str, Any]:
     kinds = {"K": "linear_attention", "M": "full_attention"}
     sparse = config.layers_of.get("moe", ())
     return {
-        "layer_types": [kinds[letter] for letter in config.layers],
+        "layer_types": [kinds.get(letter) for letter in config.layers],
         "mlp_layer_types": [
             "sparse" if i in sparse else "dense" for i in range(len(config.layers))
         ],

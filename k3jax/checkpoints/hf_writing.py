@@ -93,4 +93,4 @@ def _fetch(
         return [np.concatenate(by_head, axis=1)]
     if len(arrays) == 2:
         return map(mxfp4.decode, *arrays)
-    return arrays[0] if place.names.ndim == 2 else arrays
+    return arrays[0].reshape(-1, *arrays[0].shape[-2:])

@@ -14,7 +14,8 @@ from orbax.checkpoint import v1 as ocp
 from k3jax.checkpoints.checksums import checksums, find_damage
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import is_remote, parse_json
-from k3jax.model.trees import Arrays, named_leaves, with_leaves
+from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.types import Arrays
 
 METADATA = "_CHECKPOINT_METADATA"
 # A save that is slower than either of these, after its first 20 minutes, has hung.

@@ -11,8 +11,9 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.inference import sampling
 from k3jax.inference.requests import check_prompt, check_sampling, check_stop_ids
-from k3jax.model.cache import Cache, CacheIndex, private_cache
+from k3jax.model.cache import private_cache
 from k3jax.model.model import Model
+from k3jax.model.types import Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, mesh_of, shard, shards
 
 PREFILL_CHUNK = 512  # Long prompts go in by pieces, which bounds the memory they need.
@@ -27,6 +28,7 @@ def generate(
     temperature: float = 0.0,
     *,
     top_p: float = 1.0,
+    top_k: int = 0,
     seed: int | None = None,
     stop_ids: Iterable[int] | None = None,
 ) -> list[list[int]]:
@@ -38,6 +40,8 @@ def generate(
         max_new_tokens: The most ids to add to each.
         temperature: 0 always takes the likeliest id.
         top_p: Samples only from the likeliest ids whose probabilities add up to this.
+        top_k: Samples only from so many of the likeliest ids, unless it is 0. `top_p` applies to
+            what this leaves.
         seed: The same seed, prompts and settings give the same result. With none, each call
             gets a new one.
         stop_ids: A row ends with the first of these that it produces. By default they are the
@@ -45,6 +49,10 @@ def generate(
     """
     rows = [check_prompt(prompt, model.config) for prompt in prompts]
     check_sampling(max_new_tokens, temperature, top_p, seed)
+    require(
+        isinstance(top_k, int | np.integer) and 0 <= top_k < 2**31,
+        f"top_k must be a whole number, or 0 for no limit, not {top_k!r}.",
+    )
     stops = check_stop_ids(stop_ids, model.config)
     results: list[list[int]] = [[] for _ in rows]
     if not rows or not max_new_tokens:
@@ -56,7 +64,7 @@ def generate(
     with mesh_of(model):
         rows += [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))
         logits, past = _prefill(model, rows, int(max_new_tokens))
-        settings = sampling.Settings.of([(seed, temperature, top_p, 0)] * len(rows))
+        settings = sampling.Settings.of([(seed, temperature, top_p, top_k)] * len(rows))
         tokens = ones = np.ones(len(rows), np.int32)
         for step in range(max_new_tokens):
             if step:
@@ -70,7 +78,7 @@ def generate(
     return results
 
 
-def _round_up(count: int, least: int) -> int:
+def round_up(count: int, least: int) -> int:
     """To a power of two, so that similar requests share one compiled program."""
     return max(least, 1 << (count - 1).bit_length())
 
@@ -78,11 +86,11 @@ def _round_up(count: int, least: int) -> int:
 def _prefill(model: Model, rows: list[np.ndarray], max_new_tokens: int) -> tuple[Array, Past]:
     lengths = np.array([len(row) for row in rows], np.int32)
     longest = int(lengths.max())
-    chunk = min(PREFILL_CHUNK, _round_up(longest, 16))
+    chunk = min(PREFILL_CHUNK, round_up(longest, 16))
     tokens = np.zeros((len(rows), longest + -longest % chunk), np.int32)
     for padded, row in zip(tokens, rows, strict=True):
         padded[: len(row)] = row
-    past = private_cache(model.config, len(rows), _round_up(longest + max_new_tokens, 128))
+    past = private_cache(model.config, len(rows), round_up(longest + max_new_tokens, 128))
     logits = shard(jnp.zeros((len(rows), model.head.shape[1]), jnp.float32), BATCH)
     for start in range(0, longest, chunk):
         new = np.clip(lengths - start, 0, chunk)
@@ -95,10 +103,10 @@ def _extend(
     model: Model, past: Past, logits: Array, tokens: Any, lengths: Any
 ) -> tuple[Array, Past]:
     """A row that gets no new token keeps the logits that it had."""
-    cache, places = past
-    new_logits, _, cache = model.extend(cache, places, tokens, lengths)
+    cache, index = past
+    new_logits, _, cache = model.extend(cache, index, tokens, lengths)
     logits = jnp.where(shard(lengths, BATCH)[:, None] > 0, new_logits, logits)
-    return logits, (cache, places._replace(cached=places.cached + lengths))
+    return logits, (cache, index._replace(cached=index.cached + lengths))
 
 
 @jax.jit

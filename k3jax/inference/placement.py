@@ -9,6 +9,7 @@ from flax import nnx
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.sublayer import KINDS
 from k3jax.model.weights import cast
 from k3jax.parallel.mesh import count_slices
 from k3jax.parallel.sharding import axis_names, is_variable, spec_of
@@ -21,17 +22,21 @@ MOST_TENSOR = 8  # Beyond this, its sums at every sublayer cost more than it sav
 def serving_mesh(config: ModelConfig, devices: Sequence[Any]) -> dict[str, int]:
     """The axes' sizes: as much of `tensor` as suits the model, then `expert`, then `data`."""
     count, kinds = len(devices) // count_slices(devices), config.layers_of
-    hidden = config.expert_hidden
-    # A device's part of an expert should stay whole registers, or at least whole MXFP4 groups.
-    unit = LANES if hidden % LANES == 0 else GROUP if config.uses_mxfp4 else 1
-    splits = {
-        "kda": config.kda_heads,
-        "mla": config.mla_heads,
-        "dense": config.dense_hidden,
-        "moe": hidden // unit,
-    }
-    tensor = math.gcd(count, MOST_TENSOR, *(splits[kind] for kind in kinds))
-    expert = math.gcd(count // tensor, config.experts) if "moe" in kinds else 1
+
+    def most_ways(axis: str, kind: str) -> int:
+        """0 for any number."""
+        key = KINDS[kind].splits.get(axis)
+        if key == "expert_hidden":
+            # A device's part of an expert should stay whole registers, or whole MXFP4 groups.
+            hidden = config.expert_hidden
+            return hidden // (LANES if hidden % LANES == 0 else GROUP if config.uses_mxfp4 else 1)
+        return getattr(config, key) if key else 0
+
+    can_split = all("tensor" in KINDS[kind].splits for kind in kinds)
+    sizes = (most_ways("tensor", kind) for kind in kinds)
+    tensor = math.gcd(count, MOST_TENSOR, *sizes) if can_split else 1
+    experts = math.gcd(*(most_ways("expert", kind) for kind in kinds))
+    expert = math.gcd(count // tensor, experts) if experts else 1
     return {"data": len(devices) // (tensor * expert), "expert": expert, "tensor": tensor}
 
 

@@ -13,9 +13,10 @@ from k3jax.inference import moves, sampling
 from k3jax.inference.pacing import prefill_sizes
 from k3jax.inference.requests import MOST_TOP_LOGPROBS
 from k3jax.inference.scheduler import Sizes
-from k3jax.model.cache import Cache, CacheIndex, empty_cache
+from k3jax.model.cache import empty_cache
 from k3jax.model.model import Model
 from k3jax.model.trees import abstract_array, on_devices
+from k3jax.model.types import Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, per_shard, shard, shards
 from pallas_kernels.arrays import largest_divisor
 

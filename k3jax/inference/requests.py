@@ -10,7 +10,7 @@ import numpy as np
 
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
-from k3jax.model.model import check_ids
+from k3jax.model.rows import check_ids
 from k3jax.text.grammar import Grammar
 
 MOST_TOP_LOGPROBS = 20

@@ -1,1 +1,4 @@
 """Kimi K3 and Kimi Linear: one model, told apart by the switches in its config."""
+
+# Each of these enters its kind of sublayer in the table of kinds.
+from k3jax.model import kda, mla, mlp, moe  # noqa: F401

@@ -1,6 +1,5 @@
 """Facts about a model that need no weights: shapes, parameter counts, FLOPs and kernels."""
 
-import functools
 import math
 from typing import Any
 
@@ -8,6 +7,8 @@ import jax
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
+from k3jax.model.sublayer import KINDS
+from k3jax.model.types import kernel_options
 from k3jax.model.weights import cast, trained_leaves
 from k3jax.parallel.ragged import known_fault
 from pallas_kernels import choose_kda
@@ -21,7 +22,6 @@ def abstract_model(config: ModelConfig, dtype: Any = "float32") -> Model:
     return jax.eval_shape(lambda: cast(create_model(config), dtype))
 
 
-@functools.cache
 def count_parameters(config: ModelConfig, active: bool = False) -> int:
     """All but the adapters, or those that one token uses besides the embedding and the head."""
 
@@ -31,8 +31,9 @@ def count_parameters(config: ModelConfig, active: bool = False) -> int:
     model = abstract_model(config.plain())
     if not active:
         return size(model)
-    routed = size(model.stack.moe.body.experts) if "moe" in config.layers_of else 0
-    idle = routed and routed // config.experts * (config.experts - config.experts_per_token)
+    idle = sum(
+        len(at) * KINDS[kind].idle_parameters(config) for kind, at in config.layers_of.items()
+    )
     return size(model) - idle - size((model.embedding, model.head))
 
 
@@ -44,11 +45,12 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
     """Forward and backward, without rematerialisation, for unpacked rows of `length` tokens."""
     assert config.vocab_size
     weights = count_parameters(config, active=True) + config.width * config.vocab_size
-    head_size = config.key_size + config.shared_key_size + config.value_size
-    mla = config.layers.count("M") * config.mla_heads * head_size * length / 2
-    kda = config.layers.count("K") * config.kda_heads * 3 * config.kda_head_size**2
+    mixing = sum(
+        len(layers) * KINDS[kind].mixing_multiplies(config, length)
+        for kind, layers in config.layers_of.items()
+    )
     # A frozen weight has no gradient of its own to compute.
-    return (4 if config.lora_rank else 6) * weights + 6 * (mla + kda)
+    return (4 if config.lora_rank else 6) * weights + 6 * mixing
 
 
 def attention_break_even(config: ModelConfig) -> int:
@@ -65,7 +67,7 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
         "mla": (tpu_or_xla(), None) if serving else choose_attention(),
         "moe": choose_grouped_matmul(),
     }
-    if forced := config.kernel_options["implementation"]:
+    if forced := kernel_options(config.kernels)["implementation"]:
         choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
         if forced == "gpu":
             choices["mla"] = ("xla", None)

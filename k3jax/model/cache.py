@@ -1,49 +1,52 @@
-"""What decoding keeps of the tokens so far, and how a batch's rows find their part of it.
+"""What decoding keeps of the tokens so far.
 
-The devices that share a row of the batch are a *lane*. Each lane has its own slots, for KDA's
-states, and its own pool of blocks, for MLA's latents. Inside a lane, nothing of MLA's is held
-twice: the devices take a row's tokens in turn.
+A sublayer may keep states of a fixed size, as KDA does, in a *slot* for each sequence. It may also
+keep an entry for each token, as MLA does, in the *pool*: blocks that all such sublayers share.
+
+The devices that share a row of the batch are a *replica*, and each has its own slots and pool.
+Inside a replica no entry is held twice: the devices take a row's tokens in turn.
 """
-
-from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
+from k3jax.errors import require
 from k3jax.model.config import ModelConfig
-from k3jax.parallel.sharding import BATCH, SEQUENCE, shards, spec
+from k3jax.model.sublayer import KINDS
+from k3jax.model.types import Arrays, BatchInfo, Cache, CacheIndex
+from k3jax.parallel.sharding import BATCH, SEQUENCE, Axes, shards, spec
+from k3jax.parallel.stripes import append_entries, attend_to_pages
 from pallas_kernels.paged_attention.api import pool_dtype, pool_width
 
-type Cache = dict[str, Array]  # Each array's axes begin with the layer, then the slot or block.
+POOL = "pool"  # The states' keys are like "kda.state".
 
 
-class CacheIndex(NamedTuple):
-    """Slots and blocks are numbered within their lane."""
-
-    cached: Array  # [B]: how many of the row's tokens are in the cache. With 0, it starts afresh.
-    slots: Array  # [B]. A row with no new token writes nothing, so its slot may be any.
-    pages: Array  # [B, P]: the blocks that hold its latents, in order.
+def first_pool_layers(config: ModelConfig) -> tuple[dict[str, int], int]:
+    """Where the layers of each kind that keeps entries begin in the pool, and how many it has."""
+    firsts, count = {}, 0
+    for kind, layers in config.layers_of.items():
+        if KINDS[kind].entry_width(config):
+            firsts[kind], count = count, count + len(layers)
+    return firsts, count
 
 
 def empty_cache(config: ModelConfig, slots: int, blocks: int, page_size: int) -> Cache:
-    """Gives each lane `slots`, and `blocks` that hold `page_size` tokens each."""
-    heads, size = config.kda_heads, config.kda_head_size
-    # A kind of layer that the model lacks is given one, so that no array is empty.
-    kda, mla = (max(config.layers.count(letter), 1) for letter in "KM")
-    width = pool_width(config.kv_rank + config.shared_key_size)
+    """Gives each replica `slots`, and `blocks` that hold `page_size` tokens each."""
     slots, blocks = slots * shards(BATCH), blocks * shards(BATCH)
 
-    def zeros(shape: tuple[int, ...], dtype: Any, *axes: Any) -> Array:
+    def zeros(shape: tuple[int, ...], dtype: jnp.dtype | str, *axes: Axes) -> Array:
         return jnp.zeros(shape, dtype, out_sharding=spec(None, BATCH, *axes))
 
-    if "K" not in config.layers:
-        heads, size = shards("tensor"), 1
-    history = (kda, slots, 3 * (config.conv_size - 1), heads * size)
-    return {
-        "state": zeros((kda, slots, heads, size, size), "float32", "tensor"),
-        "history": zeros(history, config.dtype, None, "tensor"),
-        "pool": zeros((mla, blocks, page_size, width), pool_dtype(config.dtype), SEQUENCE),
+    states = {
+        f"{kind}.{name}": zeros((len(layers), slots, *state.shape), state.dtype, *state.axes)
+        for kind, layers in config.layers_of.items()
+        for name, state in KINDS[kind].states(config).items()
     }
+    # The prefix cache keeps snapshots of the states in the pool, so neither may be empty.
+    paged, count = first_pool_layers(config)
+    width = pool_width(max(KINDS[kind].entry_width(config) for kind in paged or ["mla"]))
+    pool = zeros((max(count, 1), blocks, page_size, width), pool_dtype(config.dtype), SEQUENCE)
+    return (states or {"unused": zeros((1, slots, 1), "float32")}) | {POOL: pool}
 
 
 def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache, CacheIndex]:
@@ -54,14 +57,40 @@ def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache,
     return cache, CacheIndex(jnp.zeros_like(own), own, own.reshape(-1, 1))
 
 
-def read_slots(stack: Array, layer: Array, places: CacheIndex) -> Array:
-    """[L, slots, ...] -> [B, ...]. A new row gets zeros, even if its slot was left with a NaN."""
-    rows = stack.at[layer, places.slots].get(mode="clip")
-    return jnp.where(jnp.expand_dims(places.cached > 0, range(1, rows.ndim)), rows, 0)
+def read_state(cache: Arrays, name: str, info: BatchInfo) -> Array:
+    """The rows' states [B, ...]. A new row gets zeros, even if its slot was left with a NaN."""
+    index = info.cache_index
+    assert index
+    rows = cache[name].at[info.layer, index.slots].get(mode="clip")
+    return jnp.where(jnp.expand_dims(index.cached > 0, range(1, rows.ndim)), rows, 0)
 
 
-def write_slots(
-    stack: Array, layer: Array, places: CacheIndex, rows: Array, active: Array
-) -> Array:
-    slots = jnp.where(active, places.slots, stack.shape[1])
-    return stack.at[layer, slots].set(rows, mode="drop")
+def write_states(cache: Arrays, states: Arrays, info: BatchInfo) -> Arrays:
+    """The cache with these states [B, ...] in it, for the rows that have a new token."""
+    index, written = info.cache_index, {}
+    assert index and info.segment_ids is not None
+    for name, rows in states.items():
+        slots = jnp.where(info.segment_ids.any(1), index.slots, cache[name].shape[1])
+        written[name] = cache[name].at[info.layer, slots].set(rows, mode="drop")
+    return cache | written
+
+
+def attend_to_entries(
+    q: Array, entries: Array, value_size: int, info: BatchInfo, cache: Arrays
+) -> tuple[Array, Arrays]:
+    """Appends `entries` [B, T, W] to the rows' pages, and has q [B, T, H, W] attend to them all.
+
+    An entry is every head's key, and its first `value_size` channels are every head's value.
+    Returns the output [B, T, H, value_size] and the new cache.
+    """
+    require(
+        POOL in cache and entries.shape[-1] <= cache[POOL].shape[-1],
+        f"This sublayer caches {entries.shape[-1]} values for each token; its class's "
+        "entry_width(config) must return that number.",
+    )
+    assert info.cache_index
+    pages, positions = info.cache_index.pages, jnp.where(info.real(q), info.positions(q), -1)
+    layer = jnp.asarray(info.pool_layer)
+    pool = append_entries(cache[POOL], layer, pages, entries, positions)
+    out = attend_to_pages(q, pool, layer, pages, positions, value_size, **info.kernel_options)
+    return out, cache | {POOL: pool}

@@ -4,16 +4,18 @@ import dataclasses
 from typing import Any
 
 from k3jax.errors import require
+from k3jax.model.sublayer import Role, letters
+from k3jax.model.types import KERNELS
 from k3jax.settings import check_types
 from pallas_kernels.delta_attention.gpu import HEAD_SIZES
 from pallas_kernels.experts.mxfp4 import GROUP
 
 # How the model is run, as against what it is: the same weights work under any of these.
 EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
+# All that leaves the weights' shapes and the logits alone, but for rounding.
+RUN_KEYS = (*EXECUTION_KEYS, "stop_ids", "pad_id")
 # How the weights are held and tuned, which a run chooses whatever model it starts from.
 TUNING_KEYS = ("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets")
-# The implementation that each value of `kernels` asks of an op. None picks by the device.
-KERNELS = {"auto": None, "xla": "xla", "interpret": "tpu", "interpret_gpu": "gpu"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,10 @@ class ModelConfig:
 
     vocab_size: int | None = None  # Training fills this in from the tokenizer.
     width: int = 128
-    layers: str = "KKKM"  # A letter a layer: K is KDA and M is MLA.
+    layers: str = "KKKM"  # A letter for each layer's attention: K is KDA and M is MLA.
+    # The same for its feed-forward sublayer: D is dense and E has experts.
+    # None leaves that to `dense_layers` and `moe_every`.
+    feed_forward: str | None = None
     residual_block: int | None = 2  # Layers a block of attention residuals. None: plain residuals.
     norm_epsilon: float = 1e-5
 
@@ -81,10 +86,7 @@ class ModelConfig:
                 require(value >= 0, f"model.{name} must be 0 or more, not {value}.")
             else:
                 require(value > 0, f"model.{name} must be positive, not {value}.")
-        require(
-            self.layers and set(self.layers) <= {"K", "M"},
-            f"model.layers must be letters K (KDA) and M (MLA), like KKKM, not {self.layers!r}.",
-        )
+        self._check_letters()
         require(
             not self.experts or self.experts_per_token <= self.experts,
             f"model.experts_per_token ({self.experts_per_token}) cannot exceed model.experts "
@@ -109,7 +111,7 @@ class ModelConfig:
                 f"MXFP4 needs routed experts whose widths are multiples of {GROUP}; this model "
                 + (f"has {sizes[0]} and {sizes[1]}." if "moe" in self.layers_of else "has none."),
             )
-        if self.is_interpreted and "K" in self.layers:
+        if self.kernels.startswith("interpret") and "K" in self.layers:
             size, bound = self.kda_head_size, self.decay_lower_bound
             chip, sizes = ("TPU", (128,)) if self.kernels == "interpret" else ("GPU", HEAD_SIZES)
             require(
@@ -119,20 +121,52 @@ class ModelConfig:
                 f"of -5 or more, not {size} and {bound}.",
             )
 
+    def _check_letters(self) -> None:
+        roles: dict[str, Role] = {"layers": "attention", "feed_forward": "feed_forward"}
+        for key, role in roles.items():
+            given, known = getattr(self, key), letters(role)
+            choices = " and ".join(f"{letter} ({kind.upper()})" for letter, kind in known.items())
+            require(
+                given is None or (given and set(given) <= known.keys()),
+                f"model.{key} must be letters {choices}, one for each layer, not {given!r}. For a "
+                "kind of sublayer of your own, first import the file that registers it.",
+            )
+        if self.feed_forward:
+            require(
+                len(self.feed_forward) == len(self.layers),
+                f"model.feed_forward has {len(self.feed_forward)} letters, but model.layers has "
+                f"{len(self.layers)}; give each layer one in both.",
+            )
+            require(
+                (self.dense_layers, self.moe_every) == (ModelConfig.dense_layers, 1),
+                "model.feed_forward replaces model.dense_layers and model.moe_every; unset them.",
+            )
+            require(
+                self.experts or "E" not in self.feed_forward,
+                "model.feed_forward has an E, but model.experts is 0.",
+            )
+
     @property
     def layers_of(self) -> dict[str, list[int]]:
         """The layers that have each kind of sublayer, with the kinds in the order they run."""
-        every = range(len(self.layers))
-        moe = [
-            i for i in every if self.experts and i >= self.dense_layers and i % self.moe_every == 0
+        feed_forward = self.feed_forward or [
+            "E" if self.experts and i >= self.dense_layers and i % self.moe_every == 0 else "D"
+            for i in range(len(self.layers))
         ]
-        kinds = {
-            "kda": [i for i in every if self.layers[i] == "K"],
-            "mla": [i for i in every if self.layers[i] == "M"],
-            "dense": [i for i in every if i not in moe],
-            "moe": moe,
+        return {
+            kind: [layer for layer, each in enumerate(given) if each == letter]
+            for given, known in [
+                (self.layers, letters("attention")),
+                (feed_forward, letters("feed_forward")),
+            ]
+            for letter, kind in known.items()
+            if letter in given
         }
-        return {kind: layers for kind, layers in kinds.items() if layers}
+
+    @property
+    def architecture(self) -> "ModelConfig":
+        """The same with `RUN_KEYS` at their defaults. It is all that a sublayer is built from."""
+        return dataclasses.replace(self, **{key: getattr(ModelConfig, key) for key in RUN_KEYS})
 
     @property
     def uses_mxfp4(self) -> bool:
@@ -148,12 +182,3 @@ class ModelConfig:
     def is_scanned(self) -> bool:
         """Autodiff cannot go through the loop over layers, so `remat="none"` unrolls it."""
         return self.scan_layers and self.remat != "none"
-
-    @property
-    def kernel_options(self) -> dict[str, Any]:
-        """What `kernels` asks of each op in `pallas_kernels`."""
-        return {"implementation": KERNELS[self.kernels], "interpret": self.is_interpreted}
-
-    @property
-    def is_interpreted(self) -> bool:
-        return self.kernels.startswith("interpret")

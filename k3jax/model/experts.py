@@ -13,6 +13,7 @@ from jax import Array
 from k3jax.model.config import ModelConfig
 from k3jax.model.mlp import activate
 from k3jax.model.quantization import as_mxfp4, as_mxfp8
+from k3jax.model.types import BatchInfo
 from k3jax.model.weights import Bits, Matrix, key_stream, sharded_param, storage
 from k3jax.parallel.experts import with_balanced_experts
 from k3jax.parallel.sharding import all_gather, own_shard, reduce_scatter, spec
@@ -33,13 +34,16 @@ def _sum_copies(copies: Array, cotangent: Array) -> tuple[Array, None, None]:
 _take_rows.defvjp(lambda x, rows, copies: (_take_rows(x, rows, copies), copies), _sum_copies)
 
 
-def _by_expert(run: Callable[[Array, Array], Array], x: Array, experts: Array, count: int) -> Array:
+def _by_expert(
+    run: Callable[[Array, Array], Array], x: Array, experts: Array, count: int, info: BatchInfo
+) -> Array:
     """Calls `run(rows, sizes)` on copies of x [N, L], sorted by `experts` [N, k]: -> [N, k, L]."""
     order = jnp.argsort(experts.ravel())
     place = jnp.argsort(order)
     sizes = jnp.sum(experts[..., None] == jnp.arange(count), (0, 1), jnp.int32)
-    rows = run(_take_rows(x, order // experts.shape[1], place.reshape(experts.shape)), sizes)
-    return _take_rows(rows, place, order[:, None]).reshape(*experts.shape, -1)
+    take = _take_rows.fun if info.kernels == "reference" else _take_rows  # JAX's own derivative.
+    rows = run(take(x, order // experts.shape[1], place.reshape(experts.shape)), sizes)
+    return take(rows, place, order[:, None]).reshape(*experts.shape, -1)
 
 
 class PackedMatrices(nnx.Module):
@@ -75,19 +79,21 @@ class Experts(nnx.Module):
         self.up = stack(width, hidden, None, "tensor")
         self.down = stack(hidden, width, "tensor", None)
 
-    def __call__(self, x: Array, experts: Array, weights: Array) -> Array:
+    def __call__(self, x: Array, experts: Array, weights: Array, info: BatchInfo) -> Array:
         """Sums the outputs of each token's `experts` [N, k] on x [N, L], with `weights` [N, k]."""
 
+        multiply = functools.partial(grouped_matmul, **info.kernel_options)
+
         def compute(rows: Array, matrices: list[Any], sizes: Array) -> Array:
-            return self._compute(grouped_matmul, rows, matrices, sizes)
+            return self._compute(multiply, rows, matrices, sizes)
 
         def run(rows: Array, sizes: Array) -> Array:
             return with_balanced_experts(compute, rows, self._matrices(), sizes)
 
-        rows = _by_expert(run, x, experts, self.config.experts)
+        rows = _by_expert(run, x, experts, self.config.experts, info)
         return jnp.sum(rows * weights[..., None], axis=1).astype(x.dtype)
 
-    def decode(self, x: Array, experts: Array, weights: Array, layer: Array) -> Array:
+    def decode(self, x: Array, experts: Array, weights: Array, info: BatchInfo) -> Array:
         """The same for decoding, where a token is too cheap to be worth borrowing an expert for.
 
         Each device along `expert` sees all their tokens, and computes its own experts' part. An
@@ -99,10 +105,10 @@ class Experts(nnx.Module):
         is_own = experts // count == rank
 
         def run(rows: Array, sizes: Array) -> Array:
-            multiply = functools.partial(layer_matmul, layer=layer)
+            multiply = functools.partial(layer_matmul, layer=info.layer, **info.kernel_options)
             return self._compute(multiply, rows, self._matrices(), sizes)
 
-        rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count)
+        rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count, info)
         total = jnp.sum(rows * weights[..., None], axis=1, where=is_own[..., None])
         return reduce_scatter(total, "expert", axis=0).astype(x.dtype)
 
@@ -119,7 +125,7 @@ class Experts(nnx.Module):
     ) -> Array:
         def multiply(rows: Array, matrix: Array | Packed) -> Array:
             rows = as_mxfp8(rows) if self.config.quantize_experts else rows
-            return matmul(rows, matrix, sizes, **self.config.kernel_options)
+            return matmul(rows, matrix, sizes)
 
         gate, up, down = matrices
         return multiply(activate(self.config, multiply(rows, gate), multiply(rows, up)), down)

@@ -1,17 +1,18 @@
 """The Kimi Delta Attention layer: projections and a short convolution around the KDA kernel."""
 
 import math
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.model.batch_info import BatchInfo
-from k3jax.model.cache import read_slots, write_slots
+from k3jax.model.cache import read_state, write_states
 from k3jax.model.config import ModelConfig
-from k3jax.model.trees import Arrays
+from k3jax.model.sublayer import State, Sublayer, register
+from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import (
     input_matrix,
     key_stream,
@@ -37,8 +38,11 @@ def _initial_decay_bias(key: Array, size: int, lower_bound: float | None) -> Arr
     return jax.scipy.special.logit(jnp.minimum(rate / -lower_bound, 0.5))
 
 
-class KDA(nnx.Module):
-    """Maps x [B, T, D] to y [B, T, D]. Its cache is the state and the convolution's history."""
+@register("kda", letter="K", role="attention")
+class KDA(Sublayer):
+    """Its cache is the delta rule's state, and the last inputs of the convolution."""
+
+    splits: ClassVar[Mapping[str, str | None]] = {"tensor": "kda_heads", "context": None}
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)
@@ -67,63 +71,76 @@ class KDA(nnx.Module):
         self.output_norm = norm_scale(size)
         self.output = output_matrix(next(keys), channels, width)
 
-    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
         config = self.config
         x, ids = info.join_tokens(x), info.join_tokens(info.segment_ids)
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
-        histories: Any = [None] * 3
-        state, places = None, info.places
-        if places:
-            state = read_slots(cache["state"], info.layer, places)
-            histories = jnp.split(read_slots(cache["history"], info.layer, places), 3, axis=1)
+        histories: list[Any] = [None] * 3
+        state = None
+        if info.is_cached:
+            state = read_state(cache, "state", info)
+            histories = jnp.split(read_state(cache, "history", info), 3, axis=1)
         elif rows_are_split():
             histories = [halo(z, ids, config.conv_size - 1) for z in inputs]
         taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
         convolved = [
-            short_convolution(*arrays, ids, **config.kernel_options)
+            short_convolution(*arrays, ids, **info.kernel_options)
             for arrays in zip(inputs, taps, histories, strict=True)
         ]
-        out, state = self._attend(x, convolved, ids, state)
-        if places:
-            lengths = info.real(x).sum(1)
-            latest = lengths[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
-            windows = (
-                jnp.concatenate(pair, axis=1) for pair in zip(histories, inputs, strict=True)
-            )
+        out, state = self._attend(x, convolved, ids, state, info)
+        if info.is_cached:
+            latest = info.real(x).sum(1)[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
+            windows = (jnp.concatenate(pair, 1) for pair in zip(histories, inputs, strict=True))
             kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]
-            cache = {
-                name: write_slots(cache[name], info.layer, places, rows, lengths > 0)
-                for name, rows in {"state": state, "history": jnp.concatenate(kept, 1)}.items()
-            }
+            cache = write_states(cache, {"state": state, "history": jnp.concatenate(kept, 1)}, info)
 
         if config.kda_full_rank_gate:
             gate = project(x, self.gate)
         else:
             gate = project(project(x, self.gate_down), self.gate_up)
         weight, epsilon = self.output_norm[...], config.norm_epsilon
-        out = gated_norm(out.reshape(gate.shape), gate, weight, epsilon, **config.kernel_options)
-        return info.sum_parts(project(out, self.output)), cache, {}
+        out = gated_norm(out.reshape(gate.shape), gate, weight, epsilon, **info.kernel_options)
+        return SublayerOutput(info.sum_parts(project(out, self.output)), cache)
 
     def _attend(
-        self, x: Array, convolved: list[Array], ids: Array | None, state: Array | None
+        self,
+        x: Array,
+        convolved: list[Array],
+        ids: Array | None,
+        state: Array | None,
+        info: BatchInfo,
     ) -> tuple[Array, Any]:
         """Returns the output, and the new state if there was one."""
         config = self.config
         by_head = (*x.shape[:2], -1, config.kda_head_size)
-        decay = project(project(x, self.decay_down), self.decay_up)
+        q, k, v = (z.reshape(by_head) for z in convolved)
+        decay = project(project(x, self.decay_down), self.decay_up).reshape(by_head)
         beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
-        tokens: Any = [*(z.reshape(by_head) for z in (*convolved, decay)), beta]
-        options: Any = config.kernel_options | {
+        options: dict[str, Any] = {
+            **info.kernel_options,
             "a_log": self.a_log[...],
             "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
             "lower_bound": config.decay_lower_bound,
         }
-        if state is None and rows_are_split():
+        if not info.is_cached and rows_are_split():
             options |= {"segment_ids": ids, "exchange": state_exchange(ids)}
-            return kda_piece(*tokens, **options), None
-        if state is not None and x.shape[1] == 1:
-            options |= {"state": state, "active": None if ids is None else ids[:, 0] != 0}
+            return kda_piece(q, k, v, decay, beta, **options), None
+        if info.is_cached and x.shape[1] == 1:
+            options |= {"state": state, "active": info.real(x)[:, 0]}
             if options["implementation"] == "gpu":  # One token has no GPU kernel.
                 options["implementation"] = "xla"
-            return kda_step(*(z[:, 0] for z in tokens), **options)
-        return kda(*tokens, **options | {"initial_state": state, "segment_ids": ids})
+            return kda_step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], beta[:, 0], **options)
+        return kda(q, k, v, decay, beta, initial_state=state, segment_ids=ids, **options)
+
+    @classmethod
+    def states(cls, config: ModelConfig) -> dict[str, State]:
+        heads, size = config.kda_heads, config.kda_head_size
+        history = (3 * (config.conv_size - 1), heads * size)  # Of the queries, keys and values.
+        return {
+            "state": State((heads, size, size), "float32", ("tensor",)),
+            "history": State(history, config.dtype, (None, "tensor")),
+        }
+
+    @classmethod
+    def mixing_multiplies(cls, config: ModelConfig, length: int) -> float:
+        return config.kda_heads * 3 * config.kda_head_size**2

@@ -18,7 +18,7 @@ from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_variables
 from k3jax.model.weights import LowRank, Matrix, RouterMatrix, key_stream, sharded_param
-from k3jax.parallel.sharding import is_variable, spec, spec_of
+from k3jax.parallel.sharding import is_variable, spec_like
 from pallas_kernels.arrays import matmul
 
 
@@ -72,19 +72,14 @@ def round_stochastically(x: Array) -> Array:
     Rounding to the nearest would undo every change of less than half a bit to a bfloat16 weight.
     The draws are the same each time, and on any mesh.
     """
-    layout = None if spec() is None or _is_per_shard() else spec_of(x)
-    draws = jax.random.bits(jax.random.key(0), x.shape, jnp.uint16, out_sharding=layout)
+    draws = jax.random.bits(jax.random.key(0), x.shape, jnp.uint16, out_sharding=spec_like(x))
     bits = (jax.lax.bitcast_convert_type(x, jnp.uint32) + draws) >> 16
     return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
 
 
-def _is_per_shard() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def merged(matrix: Array, down: Array, up: Array, layout: Any = None) -> Array:
+def merged(matrix: Array, down: Array, up: Array) -> Array:
     """W + AB in the dtype of W, with the gradients of the exact sum."""
-    exact = matrix + jnp.matmul(down, up, precision=jax.lax.Precision.HIGHEST, out_sharding=layout)
+    exact = matrix + jnp.matmul(down, up, precision="highest", out_sharding=spec_like(matrix))
     if matrix.dtype == jnp.float32:
         return exact
     fixed = jax.lax.stop_gradient(exact)
@@ -114,10 +109,10 @@ class Adapted:
         return merged(self.matrix, self.down, self.up)[index]
 
 
-def adapted(body: Any, adapters: Any) -> Any:
+def adapted[T](body: T, adapters: nnx.Dict, config: ModelConfig) -> T:
     """Inside `per_shard`, the sublayer's body with its adapters."""
     variables = named_variables(body)
     for name, adapter in adapters.items():
-        up = scale(body.config) * adapter.up[...]
+        up = scale(config) * adapter.up[...]
         variables[name] = Adapted(variables[name][...], adapter.down[...], up)
     return jax.tree.unflatten(jax.tree.structure(body, is_leaf=is_variable), variables.values())

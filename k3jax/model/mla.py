@@ -1,13 +1,17 @@
-"""Gated multi-head latent attention, with no positions."""
+"""Gated multi-head latent attention, with no positions, and QK-Clip for it."""
+
+from collections.abc import Mapping
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.model.batch_info import BatchInfo
+from k3jax.model.cache import attend_to_entries
 from k3jax.model.config import ModelConfig
-from k3jax.model.trees import Arrays
+from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
+from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import (
     input_matrix,
     key_stream,
@@ -18,8 +22,7 @@ from k3jax.model.weights import (
     rms_norm,
 )
 from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
-from k3jax.parallel.sharding import BATCH, all_gather, max_over_shards
-from k3jax.parallel.stripes import append_entries, attend_to_pages
+from k3jax.parallel.sharding import all_gather
 from pallas_kernels.arrays import precision
 from pallas_kernels.softmax_attention.api import causal_attention
 
@@ -32,8 +35,11 @@ def _by_head(x: Array, size: int) -> Array:
     return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
 
 
-class MLA(nnx.Module):
-    """Maps x [B, T, D] to y [B, T, D]. Its cache is each token's latent and shared key."""
+@register("mla", letter="M", role="attention")
+class MLA(Sublayer):
+    """Its cache is each token's latent and shared key."""
+
+    splits: ClassVar[Mapping[str, str | None]] = {"tensor": "mla_heads", "context": None}
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)
@@ -52,7 +58,7 @@ class MLA(nnx.Module):
             self.gate = input_matrix(next(keys), width, heads * config.value_size)
         self.output = output_matrix(next(keys), heads * config.value_size, width)
 
-    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
         config = self.config
         source = x
         if config.query_rank:
@@ -63,21 +69,19 @@ class MLA(nnx.Module):
         source, entries, ids = map(info.join_tokens, (source, entries, info.segment_ids))
 
         statistics = {}
-        if cache:
-            out, pool = self._attend_to_cache(source, entries, info, cache["pool"])
-            cache = {"pool": pool}
+        if info.is_cached:
+            out, cache = self._attend_to_cache(source, entries, info, cache)
         else:
-            out, peaks = self._attend(source, entries, ids)
+            out, peaks = self._attend(source, entries, ids, info)
             if info.statistics:
                 real = True if ids is None else ids[:, None] != 0
                 peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
-                peak = max_over_shards(peak, (*BATCH, "context"))
                 statistics["max_logit"] = all_gather(peak, "tensor", axis=0)
 
         out = out.swapaxes(1, 2).reshape(*source.shape[:2], -1)
         if config.mla_gate:
             out *= jax.nn.sigmoid(project(info.join_tokens(x), self.gate))
-        return info.sum_parts(project(out, self.output)), cache, statistics
+        return SublayerOutput(info.sum_parts(project(out, self.output)), cache, statistics)
 
     def _queries(self, source: Array) -> Array:
         """[B, H, T, K], scaled."""
@@ -85,8 +89,10 @@ class MLA(nnx.Module):
         q = _by_head(project(source, self.query), size)
         return (q.astype(jnp.float32) * size**-0.5).astype(q.dtype)
 
-    def _attend(self, source: Array, entries: Array, ids: Array | None) -> tuple[Array, Array]:
-        config, options = self.config, self.config.kernel_options
+    def _attend(
+        self, source: Array, entries: Array, ids: Array | None, info: BatchInfo
+    ) -> tuple[Array, Array]:
+        config, options = self.config, info.kernel_options
         if rows_are_split():
             q = self._queries(zigzag(source))
             return attend_to_row(q, entries, self.key[...], self.value[...], ids, **options)
@@ -97,26 +103,49 @@ class MLA(nnx.Module):
         return causal_attention(self._queries(source), k, v, ids, **options)
 
     def _attend_to_cache(
-        self, source: Array, entries: Array, info: BatchInfo, pool: Array
-    ) -> tuple[Array, Array]:
-        """Appends `entries` [B, T, L] to the rows' pages, and attends to them as they are.
+        self, source: Array, entries: Array, info: BatchInfo, cache: Arrays
+    ) -> tuple[Array, Arrays]:
+        """Attends to the cached latents as they are.
 
         The up-projections are folded into the query and the output, so all heads share one key.
         """
-        config, places, q = self.config, info.places, self._queries(source)
-        assert places
-        positions = places.cached[:, None] + jnp.arange(entries.shape[1])
-        positions = jnp.where(info.real(entries), positions, -1)
-        pool = append_entries(pool, info.layer, places.pages, entries, positions)
+        config, q = self.config, self._queries(source)
 
         def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
             by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[1], -1)
             return jnp.einsum(subscripts, x, by_head, precision=precision(x.dtype))
 
         own, shared = jnp.split(q, [config.key_size], axis=-1)
-        folded = [fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)]
-        where = (pool, info.layer, places.pages, positions)
-        out = attend_to_pages(
-            jnp.concatenate(folded, axis=-1), *where, config.kv_rank, **config.kernel_options
-        )
-        return fold("bthl,lhv->bhtv", out, self.value), pool
+        folded = jnp.concatenate([fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)], -1)
+        out, cache = attend_to_entries(folded, entries, config.kv_rank, info, cache)
+        return fold("bthl,lhv->bhtv", out, self.value), cache
+
+    def after_update(self, statistics: Arrays, options: UpdateOptions) -> Arrays:
+        """QK-Clip: shrinks the query and key weights of each head whose logits passed the limit."""
+        if not options.qk_clip:
+            return {}
+        factor = (options.qk_clip / jnp.maximum(statistics["max_logit"], options.qk_clip))[:, None]
+        own = jnp.repeat(jnp.sqrt(factor), self.config.key_size, axis=-1)
+        # The shared key serves the other heads too, so its part of the query takes all the factor.
+        shared = jnp.repeat(factor, self.config.shared_key_size, axis=-1)
+        return {
+            "query": self.query[...] * jnp.concatenate([own, shared], axis=-1).ravel(),
+            "key": self.key[...] * own.ravel(),
+        }
+
+    @classmethod
+    def entry_width(cls, config: ModelConfig) -> int:
+        return config.kv_rank + config.shared_key_size
+
+    @classmethod
+    def statistics(cls, config: ModelConfig) -> dict[str, Statistic]:
+        return {"max_logit": Statistic((config.mla_heads,), "float32", "max")}
+
+    @classmethod
+    def metrics(cls, statistics: Arrays) -> Arrays:
+        return {"max_logit": statistics["max_logit"].max()}
+
+    @classmethod
+    def mixing_multiplies(cls, config: ModelConfig, length: int) -> float:
+        head_size = config.key_size + config.shared_key_size + config.value_size
+        return config.mla_heads * head_size * length / 2

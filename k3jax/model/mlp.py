@@ -1,13 +1,15 @@
 """The gated feed-forward layer, which is also the shape of every expert."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
-from k3jax.model.trees import Arrays
+from k3jax.model.sublayer import Sublayer, register
+from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import input_matrix, key_stream, output_matrix, project
 
 
@@ -25,8 +27,9 @@ def activate(config: ModelConfig, gate: Array, up: Array) -> Array:
     return (gated * cap(up, config.situ_up_cap)).astype(dtype)
 
 
-class MLP(nnx.Module):
-    """Maps x [B, T, D] to y [B, T, D]."""
+@register("dense", letter="D", role="feed_forward")
+class MLP(Sublayer):
+    splits: ClassVar[Mapping[str, str | None]] = {"tensor": "dense_hidden", "context": None}
 
     def __init__(self, config: ModelConfig, key: Array, hidden: int | None = None):
         keys = key_stream(key)
@@ -36,7 +39,7 @@ class MLP(nnx.Module):
         self.up = input_matrix(next(keys), config.width, hidden)
         self.down = output_matrix(next(keys), hidden, config.width)
 
-    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
         x = info.join_tokens(x)
         hidden = activate(self.config, project(x, self.gate), project(x, self.up))
-        return info.sum_parts(project(hidden, self.down)), cache, {}
+        return SublayerOutput(info.sum_parts(project(hidden, self.down)))

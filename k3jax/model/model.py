@@ -1,6 +1,8 @@
-"""The whole model: embedding, layers and output head."""
+"""The whole model: embedding, layers and output head. `plain_forward` shows what it computes."""
 
-from collections.abc import Sequence
+import dataclasses
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -8,28 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.typing import ArrayLike
 
-from k3jax.errors import UserError, require
-from k3jax.model.batch_info import BatchInfo
-from k3jax.model.cache import Cache, CacheIndex
-from k3jax.model.config import ModelConfig
-from k3jax.model.layout import check_mesh, padded_length
-from k3jax.model.origin import Origin
+from k3jax.errors import require
+from k3jax.model import head, rows
+from k3jax.model.config import RUN_KEYS, ModelConfig
+from k3jax.model.origin import Origin, Settings
 from k3jax.model.residuals import AttnResidual
-from k3jax.model.stack import Stack
-from k3jax.model.statistics import ByKind
+from k3jax.model.rows import Ids, as_ids, check_ids
+from k3jax.model.stack import Span, Stack, first_residual, run_layers
+from k3jax.model.sublayer import Sublayer, check_mesh
+from k3jax.model.types import Batch, BatchInfo, Cache, CacheIndex, Output, Residual
 from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
-from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard, shards
+from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard
 from k3jax.settings import from_dict
-from pallas_kernels.arrays import matmul, pad_to_multiple
-from pallas_kernels.delta_attention.inputs import number_documents
-from pallas_kernels.devices import target_platform
 
-LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
-CPU_LOSS_CHUNK = 256  # Few enough to stay in the cache.
 
-type Ids = ArrayLike | Sequence[Sequence[int]]
+def plain_forward(model: "Model", tokens: Array) -> Array:
+    """Kimi K3, as its report defines it: maps ids [B, T], a document a row, to logits [B, T, V].
+
+    Calling the model gives the same logits and gradients, on any mesh and from a program whose size
+    does not grow with depth. This runs on one device, and is for reading and for copying.
+    """
+    config, info = model.config, BatchInfo(kernels=model.config.kernels)
+    bank: list[Array] = []  # The embedding, and then the sum of each finished block.
+    block = [model.embed(tokens)]  # The sum of the present block so far, once it has a term.
+    for layer in range(len(config.layers)):
+        if config.residual_block and layer % config.residual_block == 0:
+            bank, block = bank + block, []
+        # KDA or MLA, and then a dense MLP or the mixture of experts.
+        for attn_residual, sublayer in model.sublayers(layer):
+            y = sublayer(attn_residual.mix(bank + block), info, {}).y
+            block = [sum(block, y)]
+    return model.logits(model.read.mix(bank + block))
 
 
 class Model(nnx.Module):
@@ -41,11 +53,19 @@ class Model(nnx.Module):
         check_mesh(config)
         keys = key_stream(key)
         vocabulary, width = config.vocab_size, config.width
-        self.config, self.origin = config, Origin()
+        self._settings = Settings(config, Origin())
         self.embedding = sharded_param(Embedding, next(keys), (vocabulary, width), 1.0)
-        self.stack = Stack(config, next(keys))
+        self.stack = Stack(config.architecture, next(keys))
         self.read = AttnResidual(config)
         self.head = sharded_param(Embedding, next(keys), (width, vocabulary), 0.5 * width**-0.5)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self._settings.config
+
+    @property
+    def origin(self) -> Origin:
+        return self._settings.origin
 
     def __call__(self, tokens: Ids, segment_ids: Ids | None = None) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].
@@ -53,94 +73,146 @@ class Model(nnx.Module):
         A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
         and is skipped as if it were not there; its logits mean nothing.
         """
-        ids = as_ids(tokens, "tokens")
-        check_ids(ids, self.config)
-        segments = None if segment_ids is None else as_ids(segment_ids, "segment_ids")
-        if segments is not None and segments.shape != ids.shape:
-            raise UserError(f"segment_ids must be {ids.shape} like tokens, not {segments.shape}.")
+        batch = rows.checked(Batch(tokens=tokens, segment_ids=segment_ids), self.config)  # type: ignore[arg-type]
         with mesh_of(self):
-            return _logits_of_any_rows(self, ids, segments)
+            return _logits_of_rows(self, batch)
 
-    def with_origin(self, origin: Origin) -> "Model":
-        """The same weights, not copied."""
-        model = jax.tree.map(lambda x: x, self)
-        model.origin = origin
-        return model
+    def forward(
+        self,
+        tokens: Ids | Batch | None = None,
+        segment_ids: Ids | None = None,
+        *,
+        embeddings: Array | None = None,
+        layers: Iterable[int] = (),
+    ) -> Output:
+        """Runs all but the head.
 
-    def embed(self, tokens: Array) -> Array:
-        """[B, T] -> [B, T, D]."""
-
-        def local(table: Embedding, tokens: Array) -> tuple[Array, None]:
-            x = table[...][tokens]
-            if self.config.pad_id is not None:
-                is_pad = (tokens == self.config.pad_id)[..., None]
-                x = jnp.where(is_pad, jax.lax.stop_gradient(x), x)
-            return x.astype(self.config.dtype), None
-
-        return per_shard(local, self.embedding, tokens)[0]
-
-    def hidden(
-        self, tokens: Array, info: BatchInfo, cache: Cache | None = None
-    ) -> tuple[Array, Cache, ByKind]:
-        """Maps ids [B, T] to the head's input [B, T, D], the new cache, and statistics.
-
-        With no cache, T must be a `padded_length`.
+        Args:
+            tokens: Ids [B, T], or a whole `Batch`.
+            segment_ids: As in a call of the model.
+            embeddings: [B, T, D], in place of `tokens`.
+            layers: The numbers of the layers whose outputs to give in `Output.layers`.
         """
-        if cache is None:
-            tokens, info = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (tokens, info))
-        x = self.embed(tokens)
-        sources, cache, statistics = self.stack(x, info, cache)
-        hidden, _ = per_shard(lambda read, x: (read(x), None), self.read, sources, like=x)
-        return hidden, cache, statistics
+        if isinstance(tokens, Batch):
+            require(
+                segment_ids is None and embeddings is None,
+                "A Batch holds its own segment_ids and embeddings; give it alone.",
+            )
+            batch = tokens
+        else:
+            batch = Batch(tokens=tokens, segment_ids=segment_ids, embeddings=embeddings)  # type: ignore[arg-type]
+        with mesh_of(self):
+            return _forward_rows(
+                self, rows.checked(batch, self.config), _layer_numbers(layers, self.config)
+            )
+
+    def embed(self, tokens: Ids) -> Array:
+        """Ids [B, T] -> [B, T, D]."""
+        ids = check_ids(as_ids(tokens, "tokens"), self.config)
+        with mesh_of(self):
+            return head.embed(self.embedding, ids, self.config.pad_id, self.config.dtype)
 
     def logits(self, hidden: Array) -> Array:
         """[B, ..., D] -> float32 [B, ..., V]."""
+        with mesh_of(self):
+            return head.logits(self.head, hidden)
 
-        def local(head: Embedding, hidden: Array) -> tuple[Array, None]:
-            return matmul(hidden, head[...], hidden.dtype), None
-
-        return per_shard(local, cast(self.head, hidden.dtype), hidden)[0]
-
-    def cross_entropy(self, hidden: Array, targets: Array) -> Array:
+    def cross_entropy(self, hidden: Array, targets: Ids) -> Array:
         """Each token's loss [B, T], without ever holding the logits of the whole batch."""
+        ids = check_ids(as_ids(targets, "targets"), self.config)
+        require(
+            ids.shape == hidden.shape[:2],
+            f"targets must be {hidden.shape[:2]} like the hidden states, not {ids.shape}.",
+        )
+        with mesh_of(self):
+            return head.cross_entropy(self.head, hidden, ids)
 
-        def local(head: Embedding, hidden: Array, targets: Array) -> tuple[Array, None]:
-            wide = head[...].astype(jnp.float32)  # So that the chunks' gradients add up in float32.
+    def run_layers(
+        self, residual: Residual | Array, start: int = 0, stop: int | None = None
+    ) -> Residual:
+        """Runs layers `start` to `stop - 1` on rows that are one document each.
 
-            @jax.checkpoint
-            def losses(chunk: tuple[Array, ...]) -> Array:
-                logits = matmul(chunk[0], wide, hidden.dtype)
-                is_target = chunk[1][:, None] == jnp.arange(logits.shape[-1])
-                return jax.nn.logsumexp(logits, -1) - jnp.sum(logits, -1, where=is_target)
+        For layer 0, `residual` is the embeddings [B, T, D]. `read_out` takes the last one.
+        """
+        depth = len(self.config.layers)
+        stop = depth if stop is None else stop
+        require(0 <= start < stop <= depth, f"Layers {start} to {stop} are not among the {depth}.")
+        require(
+            isinstance(residual, Residual) or start == 0,
+            f"Layer {start} takes the Residual that run_layers returned for the layers before it.",
+        )
+        with mesh_of(self):
+            return _run_span(self.stack, residual, Span(self.config, start, stop))
 
-            most = CPU_LOSS_CHUNK if target_platform() == "cpu" else LOSS_CHUNK
-            count = -(-targets.size // most)
-            flat = (hidden.reshape(targets.size, -1), targets.ravel())
-            chunks = tuple(
-                pad_to_multiple(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat
-            )
-            return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
+    def read_out(self, residual: Residual) -> Array:
+        """The head's input [B, T, D], from what the last layer returned."""
+        visible = None if residual.bank is None else np.ones(len(residual.bank) + 1, bool)
 
-        targets = shard(targets, BATCH, SEQUENCE)
-        return per_shard(local, cast(self.head, hidden.dtype), hidden, targets, like=targets)[0]
+        def local(read: AttnResidual, residual: Residual) -> tuple[Array, None]:
+            return read(residual, visible), None  # type: ignore[arg-type]
+
+        with mesh_of(self):
+            return per_shard(local, self.read, residual, like=residual.running)[0]
+
+    def sublayers(self, layer: int) -> Iterator[tuple[AttnResidual, Sublayer]]:
+        """Copies of one layer's two sublayers, each with the attention residual that feeds it."""
+        for kind, layers in self.config.layers_of.items():
+            if layer in layers:
+                branch = jax.tree.map(operator.itemgetter(layers.index(layer)), self.stack[kind])
+                yield branch.read, cast(branch, self.config.dtype).adapted_body(self.config)
 
     def extend(
-        self, cache: Cache, places: CacheIndex, tokens: Array, lengths: Array
+        self, cache: Cache, index: CacheIndex, tokens: Array, lengths: Array
     ) -> tuple[Array, Array, Cache]:
         """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
 
         Returns the logits [B, V] that follow each row's last new token, the head's input at every
         token [B, T, D], and the new cache.
         """
-        places, tokens, lengths = jax.tree.map(lambda x: shard(x, BATCH), (places, tokens, lengths))
+        index, tokens, lengths = jax.tree.map(lambda x: shard(x, BATCH), (index, tokens, lengths))
         position = jnp.arange(tokens.shape[1])
-        info = BatchInfo((position < lengths[:, None]).astype(jnp.int32), places)
-        hidden, cache, _ = self.hidden(tokens, info, cache)
-        last = jnp.sum(hidden, axis=1, where=(position == lengths[:, None] - 1)[..., None])
-        return self.logits(last), hidden, cache
+        info = BatchInfo((position < lengths[:, None]).astype(jnp.int32), index)
+        output = _forward(self, self.embed(tokens), info, cache=cache)
+        is_last = position == lengths[:, None] - 1
+        last = jnp.sum(output.hidden, axis=1, where=is_last[..., None])
+        return self.logits(last), output.hidden, output.cache
+
+    def replace(self, **settings: Any) -> "Model":
+        """The same weights, not copied, to be run in another way: as `replace(remat="none")`."""
+        others = sorted(settings.keys() - set(RUN_KEYS))
+        require(not others, f"replace takes {', '.join(RUN_KEYS)}, not {', '.join(others)}.")
+        return self._with(Settings(dataclasses.replace(self.config, **settings), self.origin))
+
+    def with_origin(self, origin: Origin) -> "Model":
+        """The same weights, not copied."""
+        return self._with(Settings(self.config, origin))
+
+    def _with(self, settings: Settings) -> "Model":
+        model = jax.tree.map(lambda x: x, self)
+        model._settings = settings
+        return model
+
+    def __repr__(self) -> str:
+        config = self.config
+
+        def line(name: str, part: object) -> str:
+            sizes = [x.size for x in jax.tree.leaves(part) if hasattr(x, "size")]
+            return f"  {name}: {sum(sizes):,} values\n"
+
+        stacks = (
+            line(f"{len(layers)} x {kind}", self.stack[kind])
+            for kind, layers in config.layers_of.items()
+        )
+        return (
+            f"Model(layers={config.layers!r}, width={config.width}, vocab_size={config.vocab_size},"
+            f" dtype={config.dtype!r}\n{line('embedding', self.embedding)}{''.join(stacks)}"
+            f"{line('head', (self.read, self.head))})"
+        )
+
+    __str__ = __repr__
 
 
-def create_model(config: Any, seed: int = 0) -> Model:
+def create_model(config: ModelConfig | Mapping[str, Any], seed: int = 0) -> Model:
     """A model with random float32 weights, born sharded on the current mesh.
 
     `config` is a ModelConfig, or the `model` section of a training config.
@@ -156,56 +228,67 @@ def _create_model(config: ModelConfig, seed: int) -> Model:
     return Model(config, jax.random.key(seed))
 
 
-def check_ids(ids: Any, config: ModelConfig) -> None:
-    """JAX would clamp an id that is out of range, and give plausible logits for the wrong token."""
-    assert config.vocab_size
-    if not isinstance(ids, jax.core.Tracer):
-        with jax.ensure_compile_time_eval():
-            low, high = int(ids.min()), int(ids.max())
-        require(
-            low >= 0 and high < config.vocab_size,
-            f"Token id {low if low < 0 else high} is outside the model's vocabulary of "
-            f"{config.vocab_size}; use the tokenizer that belongs to this model.",
-        )
-
-
-def as_ids(x: Any, name: str) -> Any:
-    try:
-        x = x if isinstance(x, Array) else np.asarray(x)
-    except ValueError:
-        raise UserError(f"The rows of {name} must be equally long; pad the short ones.") from None
-    require(
-        x.ndim == 2 and x.size and (jnp.issubdtype(x.dtype, jnp.integer) or x.dtype == bool),
-        f"{name} must be non-empty [batch, length] integers, not {x.dtype}{list(x.shape)}.",
+def _forward(
+    model: Model, x: Array, info: BatchInfo, kept: tuple[int, ...] = (), cache: Cache | None = None
+) -> Output:
+    """Takes embeddings [B, T, D], in rows that are as `BatchInfo` promises."""
+    config = model.config
+    span = Span(config, 0, len(config.layers), kept)
+    end = run_layers(span, model.stack, first_residual(config, x), info, cache)
+    return Output(
+        hidden=model.read_out(end.residual),
+        bank=end.residual.bank,
+        layers={} if end.kept is None else dict(zip(kept, jnp.unstack(end.kept), strict=True)),
+        losses=end.losses,
+        statistics=end.statistics,
+        cache=end.cache,
     )
-    return x
+
+
+def _embedded(model: Model, batch: Batch) -> Array:
+    if batch.embeddings is not None:
+        return batch.embeddings.astype(model.config.dtype)
+    assert batch.tokens is not None
+    return model.embed(batch.tokens)
+
+
+@jax.jit(static_argnums=2)
+def _forward_rows(model: Model, batch: Batch, kept: tuple[int, ...]) -> Output:
+    batch, arrangement = rows.packed(batch, model.config)
+    info = BatchInfo(batch.segment_ids, statistics=True)
+    output = _forward(model, _embedded(model, batch), info, kept)
+
+    def as_given(x: Array) -> Array:
+        return arrangement.unpadded(arrangement.in_given_order(x))
+
+    return dataclasses.replace(
+        output,
+        hidden=as_given(output.hidden),
+        bank=None if output.bank is None else jax.vmap(as_given)(output.bank),
+        layers={layer: as_given(x) for layer, x in output.layers.items()},
+    )
 
 
 @jax.jit
-def _logits_of_any_rows(model: Model, tokens: Array, segment_ids: Array | None) -> Array:
-    """Brings the rows into the form that `BatchInfo` promises the layers, and the results back."""
-    batch, length = tokens.shape
-    missing = (-batch % shards(BATCH), padded_length(model.config, length) - length)
+def _logits_of_rows(model: Model, batch: Batch) -> Array:
+    batch, arrangement = rows.packed(batch, model.config)
+    hidden = _forward(model, _embedded(model, batch), BatchInfo(batch.segment_ids)).hidden
+    return arrangement.unpadded(model.logits(arrangement.in_given_order(hidden)))
 
-    def spread(x: Array) -> Array:
-        x = x.astype(jnp.int32)
-        return shard(jnp.pad(shard(x), [(0, n) for n in missing]) if any(missing) else x, BATCH)
 
-    def padding_last(_: None, tokens: Array, segment_ids: Array) -> tuple[Any, None]:
-        order = jnp.argsort(segment_ids == 0, axis=1, stable=True)
-        renumbered = jnp.where(segment_ids != 0, number_documents(segment_ids) + 1, 0)
-        moved = [jnp.take_along_axis(x, order, axis=1) for x in (tokens, renumbered)]
-        return (*moved, jnp.argsort(order, axis=1)), None
+@jax.jit(static_argnums=2)
+def _run_span(stack: Stack, residual: Residual | Array, span: Span) -> Residual:
+    if not isinstance(residual, Residual):
+        x = shard(residual.astype(span.config.dtype), BATCH, SEQUENCE)
+        residual = first_residual(span.config, x)
+    return run_layers(span, stack, residual, BatchInfo()).residual
 
-    def restore(_: None, hidden: Array, place: Array) -> tuple[Array, None]:
-        return jnp.take_along_axis(hidden, place[..., None], axis=1), None
 
-    if segment_ids is None:
-        hidden, _, _ = model.hidden(spread(tokens), BatchInfo())
-    else:
-        (tokens, ids, place), _ = per_shard(padding_last, None, spread(tokens), spread(segment_ids))
-        hidden, _ = per_shard(
-            restore, None, shard(model.hidden(tokens, BatchInfo(ids))[0], BATCH), place
-        )
-    logits = model.logits(shard(hidden, BATCH, SEQUENCE))
-    return shard(logits)[:batch, :length] if any(missing) else logits
+def _layer_numbers(layers: Iterable[int], config: ModelConfig) -> tuple[int, ...]:
+    depth = len(config.layers)
+    numbers = list(layers) if isinstance(layers, Iterable) else [None]
+    require(
+        all(isinstance(x, int | np.integer) and 0 <= x < depth for x in numbers),
+        f"layers must be a list of numbers from 0 to {depth - 1}, not {layers!r}.",
+    )
+    return tuple(sorted(set(map(int, numbers))))  # type: ignore[arg-type]

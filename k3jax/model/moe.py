@@ -1,20 +1,29 @@
 """Stable LatentMoE: routed experts in a narrow latent, beside shared ones. No token is dropped."""
 
+from collections.abc import Mapping
+from typing import ClassVar
+
+import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.config import ModelConfig
 from k3jax.model.experts import Experts
 from k3jax.model.mlp import MLP
-from k3jax.model.routing import Router
-from k3jax.model.trees import Arrays
+from k3jax.model.routing import HISTOGRAM_BINS, Router, balanced_bias
+from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
+from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import key_stream, matrix, norm_scale, project, rms_norm
+from k3jax.parallel.sharding import axis_names, shards, spec_of
 
 
-class MoE(nnx.Module):
-    """Maps x [B, T, D] to y [B, T, D]."""
+@register("moe", letter="E", role="feed_forward")
+class MoE(Sublayer):
+    splits: ClassVar[Mapping[str, str | None]] = {
+        "tensor": "expert_hidden",
+        "expert": "experts",
+        "context": None,
+    }
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)
@@ -29,25 +38,58 @@ class MoE(nnx.Module):
         if config.shared_experts:
             self.shared = MLP(config, next(keys), config.shared_experts * config.expert_hidden)
 
-    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arrays, Arrays]:
+    def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
         config = self.config
         tokens = x.reshape(-1, config.width)
         counted = info.real(x).ravel() if info.statistics else None
         experts, weights, statistics = self.router(tokens, counted)
         latent = project(tokens, self.to_latent) if config.expert_width else tokens
-        if info.places:
+        if info.is_cached:
             experts = jnp.where(info.real(x).reshape(-1, 1), experts, -1)
-            y = self.experts.decode(latent, experts, weights, info.layer)
+            y = self.experts.decode(latent, experts, weights, info)
             y = info.sum_parts(y.reshape(*x.shape[:2], -1))
         else:
             routed = (latent, experts, weights)
             joined = [info.join_tokens(z.reshape(*x.shape[:2], -1)) for z in routed]
-            y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined))
+            y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined), info=info)
             y = info.sum_parts(y.reshape(joined[0].shape))
         if config.expert_width:
             if config.expert_norm:
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)
             y = project(y, self.from_latent)
         if config.shared_experts:
-            y += self.shared(x, info, cache)[0]
-        return y, cache, statistics
+            y += self.shared(x, info, cache).y
+        return SublayerOutput(y, statistics=statistics)
+
+    def after_update(self, statistics: Arrays, options: UpdateOptions) -> Arrays:
+        """Quantile Balancing."""
+        if not options.balance_experts:
+            return {}
+        bias, k = self.router.bias[...], self.config.experts_per_token
+        return {"router.bias": balanced_bias(bias, statistics["histogram"], k)}
+
+    def read_from_stack(self, config: ModelConfig) -> tuple[str, ...]:
+        """The experts, if they are used as they are stored: neither gathered, cast nor rounded."""
+        leaves = jax.tree.leaves(self.experts)
+        axes = {name for x in leaves for entry in spec_of(x) for name in axis_names(entry)}
+        is_whole = shards(tuple(axes - {"expert", "tensor"})) == 1
+        is_final = leaves[0].dtype == config.dtype and not config.quantize_experts
+        return ("experts",) if is_whole and (config.packed_experts or is_final) else ()
+
+    @classmethod
+    def statistics(cls, config: ModelConfig) -> dict[str, Statistic]:
+        return {
+            "load": Statistic((config.experts,), "int32"),
+            "histogram": Statistic((config.experts, HISTOGRAM_BINS), "int32"),
+        }
+
+    @classmethod
+    def metrics(cls, statistics: Arrays) -> Arrays:
+        load = statistics["load"]
+        relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
+        return {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
+
+    @classmethod
+    def idle_parameters(cls, config: ModelConfig) -> int:
+        expert = 3 * (config.expert_width or config.width) * config.expert_hidden
+        return expert * (config.experts - config.experts_per_token)

@@ -1,7 +1,6 @@
 """`k3jax.probe`: where the attention residuals look, and where the routers send tokens."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +8,12 @@ import numpy as np
 from jax import Array
 
 from k3jax.errors import require
-from k3jax.model.batch_info import BatchInfo
-from k3jax.model.layout import padded_length
-from k3jax.model.model import Ids, Model, as_ids, check_ids
+from k3jax.model.model import Model
 from k3jax.model.residuals import AttnResidual
-from k3jax.model.stack import visible_sources
+from k3jax.model.rows import Ids, as_ids, check_ids
+from k3jax.model.stack import Span, first_residual, scan_layers, visible_sources
+from k3jax.model.sublayer import padded_length
+from k3jax.model.types import BatchInfo
 from k3jax.parallel.hosts import to_host
 from k3jax.parallel.sharding import (
     BATCH,
@@ -64,22 +64,25 @@ def probe(model: Model, tokens: Ids) -> Probe:
 
 
 @jax.jit
-def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], Any]:
-    config = model.config
+def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], Array | tuple[()]]:
+    config = dataclasses.replace(model.config, remat="sublayer")
     tokens, real = (shard(x, BATCH, SEQUENCE) for x in (tokens, real))
-    end = model.stack.watch(model.embed(tokens), BatchInfo(real, statistics=True))
-    loads: Any = end.statistics["moe"]["load"] if "moe" in end.statistics else []
-    if end.bank is None or end.inputs is None:
+    span, first = Span(config, 0, len(config.layers)), first_residual(config, model.embed(tokens))
+    info = BatchInfo(real, statistics=True, kernels=config.kernels)
+    end = scan_layers(span, model.stack, first, info, keep_inputs=True)
+    loads = end.statistics["moe"]["load"] if "moe" in end.statistics else ()
+    last, bank = end.residual
+    if bank is None:
         return {}, loads
 
-    def summed(read: AttnResidual, running: Array, visible: Any) -> Array:
+    def summed(read: AttnResidual, running: Array, visible: Array) -> Array:
         # The bank only grows, so its last value serves every sublayer.
-        return per_shard(_sum_weights, read, real, running, end.bank, visible)[1]
+        return per_shard(_sum_weights, read, real, running, bank, visible)[1]
 
-    sums = {"head": summed(model.read, end.running, jnp.ones(len(end.bank) + 1, bool))}
+    sums = {"head": summed(model.read, last, jnp.ones(len(bank) + 1, bool))}
     for kind, layers in config.layers_of.items():
         visible = jnp.stack([jnp.asarray(visible_sources(config, kind, x)) for x in layers])
-        stacks = (getattr(model.stack, kind).read, end.inputs[kind], visible)
+        stacks = (model.stack[kind].read, end.inputs[kind], visible)
         sums[kind] = jax.lax.map(lambda each: summed(*each), stacks)
     return sums, loads
 

@@ -1,4 +1,4 @@
-"""The router: picks each token's experts, and counts what Quantile Balancing needs."""
+"""The router: picks each token's experts, and Quantile Balancing, which evens out their loads."""
 
 import math
 
@@ -8,18 +8,34 @@ from flax import nnx
 from jax import Array
 
 from k3jax.model.config import ModelConfig
-from k3jax.model.statistics import HISTOGRAM_BINS
-from k3jax.model.trees import Arrays
+from k3jax.model.types import Arrays
 from k3jax.model.weights import RouterBias, RouterMatrix, project, sharded_param
-from k3jax.parallel.sharding import sum_over_shards
 from pallas_kernels.arrays import precision
 from pallas_kernels.devices import target_platform
+
+HISTOGRAM_BINS = 1000
 
 
 def histogram_range(bias: Array) -> tuple[Array, Array]:
     """The lower edge and the width of the bins, each [..., 1], for a bias [..., E]."""
     low, high = bias.min(-1, keepdims=True) - 1, bias.max(-1, keepdims=True) + 1
     return low, (high - low) / HISTOGRAM_BINS
+
+
+def balanced_bias(bias: Array, histogram: Array, experts_per_token: int) -> Array:
+    """Quantile Balancing: the bias [..., E] at which each expert would have won its share.
+
+    `histogram` [..., E, bins] counts the tokens by the bias that the expert needed to win them,
+    as the router measured it under `bias`. The new bias is that histogram's k / E quantile.
+    """
+    low, width = histogram_range(bias)
+    through = jnp.cumsum(histogram, axis=-1)
+    tokens = through[..., -1:]
+    share = tokens * (experts_per_token / bias.shape[-1])
+    # Each bin adds the fraction of itself that lies below the quantile: 1, 1, ..., a part, 0, 0.
+    part = jnp.clip((share - (through - histogram)) / jnp.maximum(histogram, 1), 0, 1)
+    quantile = low + width * jnp.where(through < share, 1, part).sum(-1)
+    return jnp.where(tokens[..., 0] > 0, quantile - quantile.mean(-1, keepdims=True), bias)
 
 
 def count_by_scatter(bins: Array, real: Array) -> Array:
@@ -53,10 +69,14 @@ class Router(nnx.Module):
         self.weight = sharded_param(RouterMatrix, key, shape, config.width**-0.5, heads=1)
         self.bias = RouterBias(jnp.zeros(config.experts, jnp.float32))
 
+    def scores(self, x: Array) -> Array:
+        """[..., D] -> [..., E], each from 0 to 1, before the bias."""
+        return jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight))
+
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:
         """Maps x [N, D] to experts [N, k], weights [N, k], and statistics of `counted` [N]."""
         config, k = self.config, self.config.experts_per_token
-        scores = jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight))
+        scores = self.scores(x)
         plain, bias = jax.lax.stop_gradient((scores, self.bias[...]))
         best, experts = jax.lax.top_k(plain + bias, min(k + 1, config.experts))
         experts = experts[:, :k]
@@ -74,4 +94,4 @@ class Router(nnx.Module):
             count = count_by_matmul if target_platform() == "tpu" else count_by_scatter
             load = jnp.sum(chosen & counted[:, None, None], axis=(0, 1), dtype=jnp.int32)
             statistics = {"load": load, "histogram": count(bins, counted)}
-        return experts, weights * config.routed_scale, jax.tree.map(sum_over_shards, statistics)
+        return experts, weights * config.routed_scale, statistics

@@ -1,14 +1,16 @@
-"""The layers, as one loop that compiles each kind of sublayer once, whatever their order or number.
+"""Runs the layers: the fast equivalent of `plain_forward` in model.py.
 
-Each kind's weights are stacked. At every layer the loop runs the next sublayer of each kind that
-the layer has. The backward pass is a second such loop, which recomputes one sublayer at a time.
-It is written out because autodiff would keep a copy of the whole residual bank for every layer,
-whereas the bank only ever grows, so its last value serves them all.
+Each kind's weights are stacked, and one loop over the layers runs the next sublayer of each kind
+that a layer has. So each kind is compiled once, whatever the order or number of the layers.
+
+The backward pass is a second such loop, which recomputes one sublayer at a time (gradient
+checkpointing). It is written out because autodiff would keep a copy of the whole residual bank for
+every layer, whereas the bank only ever grows, so its last value serves them all.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,122 +18,342 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters.ad import zeros_like_aval
 
+from k3jax.errors import require
 from k3jax.model import lora
-from k3jax.model.batch_info import BatchInfo
-from k3jax.model.cache import Cache
+from k3jax.model.cache import POOL, first_pool_layers
 from k3jax.model.config import ModelConfig
-from k3jax.model.kda import KDA
-from k3jax.model.mla import MLA
-from k3jax.model.mlp import MLP
-from k3jax.model.moe import MoE
-from k3jax.model.residuals import AttnResidual, Sources
-from k3jax.model.statistics import ByKind, empty_statistics
-from k3jax.model.trees import Arrays, named_leaves, with_leaves
+from k3jax.model.residuals import AttnResidual
+from k3jax.model.sublayer import KINDS, Sublayer, empty_statistics
+from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.types import Arrays, BatchInfo, Cache, Residual, Statistics, SublayerOutput
 from k3jax.model.weights import cast, key_stream, trained_leaves
 from k3jax.parallel.scopes import repeated
-from k3jax.parallel.sharding import axis_names, per_shard, row_major, shards, spec_of
+from k3jax.parallel.sharding import max_over_shards, per_shard, row_major, sum_over_shards
+from pallas_kernels.arrays import ceil_div
 
-BODIES = {"kda": KDA, "mla": MLA, "dense": MLP, "moe": MoE}
-ATTENTION = ("kda", "mla")
-CACHED = {"kda": ("state", "history"), "mla": ("pool",)}
+# What happens at a layer besides its sublayers: a block begins, or its output is kept.
+BLOCK, KEEP = "Block", "Keep"
+type Index = Array | int
 
 
-class Sublayer(nnx.Module):
+class Branch(nnx.Module):
+    """A sublayer, with the attention residual that gives it its input, and any LoRA adapters."""
+
     def __init__(self, config: ModelConfig, kind: str, key: Array):
         self.read = AttnResidual(config)
-        self.body: Any = BODIES[kind](config, key)
+        self.body = KINDS[kind](config, key)
         if config.lora_rank:
             self.lora = lora.create_adapters(config, kind, self.body, key)
 
+    def adapted_body(self, config: ModelConfig) -> Sublayer:
+        return lora.adapted(self.body, self.lora, config) if config.lora_rank else self.body
+
 
 class Stack(nnx.Module):
-    """Has an attribute for each kind in `config.layers_of`: its sublayers, stacked."""
-
-    kda: Sublayer
-    mla: Sublayer
-    dense: Sublayer
-    moe: Sublayer
+    """Has an attribute for each kind in `config.layers_of`: its branches, stacked."""
 
     def __init__(self, config: ModelConfig, key: Array):
-        self.config = config
-        for (kind, layers), kind_key in zip(
-            config.layers_of.items(), key_stream(key), strict=False
-        ):
-            create = jax.vmap(functools.partial(Sublayer, config, kind))
-            setattr(self, kind, create(jax.random.split(kind_key, len(layers))))
+        keys = key_stream(key)
+        for kind, layers in config.layers_of.items():
+            create = jax.vmap(functools.partial(Branch, config, kind))
+            setattr(self, kind, create(jax.random.split(next(keys), len(layers))))
         if config.lora_rank:
-            bodies = {kind: getattr(self, kind).body for kind in config.layers_of}
+            bodies = {kind: self[kind].body for kind in config.layers_of}
             lora.check_targets(config, lora.adaptable(bodies))
 
-    def __call__(
-        self, x: Array, info: BatchInfo, cache: Cache | None = None
-    ) -> tuple[Sources, Cache, ByKind]:
-        """Maps embeddings [B, T, D] to the last read's sources, the new cache, and statistics."""
-        config = self.config
-        sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
-        if config.remat != "none" and cache is None:
-            end = _rematerialized(config, sublayers, x, info)
-        else:
-            end = _forward(config, sublayers, x, info, cache)
-        visible = None if end.bank is None else jnp.ones(len(end.bank) + 1, bool)
-        return Sources(end.running, end.bank, visible), end.cache, end.statistics
+    def __getitem__(self, kind: str) -> Branch:
+        return getattr(self, kind)
 
-    def watch(self, x: Array, info: BatchInfo) -> "Progress":
-        """The same forward pass, for its statistics and what every sublayer read."""
-        config = dataclasses.replace(self.config, remat="sublayer")
-        sublayers = {kind: getattr(self, kind) for kind in config.layers_of}
-        return _forward(config, sublayers, x, info, keep_inputs=True)
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """The layers to run, and those among them whose output is wanted."""
+
+    config: ModelConfig
+    start: int
+    stop: int
+    kept: tuple[int, ...] = ()
+
+    @property
+    def events(self) -> dict[str, Sequence[int]]:
+        """The layers at which each thing happens, in the order of things within a layer."""
+        size, depth = self.config.residual_block, len(self.config.layers)
+        every = {BLOCK: range(0, depth, size) if size else (), **self.config.layers_of}
+        return {
+            event: layers
+            for event, layers in (every | {KEEP: self.kept}).items()
+            if any(self.start <= layer < self.stop for layer in layers)
+        }
 
 
 class Progress(NamedTuple):
-    running: Array
-    bank: Array | None
+    """What the loop carries."""
+
+    residual: Residual
     cache: Cache
-    statistics: ByKind
-    inputs: dict[str, Array] | None  # Each sublayer's `running`, kept for the backward pass.
+    statistics: Statistics
+    losses: Arrays
+    kept: Array | None  # The running sum after each layer in `Span.kept`.
+    inputs: Arrays  # The running sum before each sublayer, by kind, for the backward pass.
 
 
-@jax.jit
-def _apply(
-    sublayer: Sublayer, sources: Sources, info: BatchInfo, cache: Arrays
-) -> tuple[Array, tuple[Arrays, Arrays]]:
-    """Returns the new running sum, with the sublayer's new cache and its statistics."""
-
-    def local(sublayer: Sublayer, sources: Sources, info: BatchInfo, cache: Arrays) -> Any:
-        body = sublayer.body
-        body = lora.adapted(body, sublayer.lora) if body.config.lora_rank else body
-        y, cache, statistics = body(sublayer.read(sources), info, cache)
-        return (sources.running + y, cache), statistics
-
-    weights = cast(sublayer, sources.running.dtype)
-    like = (sources.running, cache)
-    (running, cache), statistics = per_shard(local, weights, sources, info, cache, like=like)
-    return running, (cache, statistics)
+def first_residual(config: ModelConfig, x: Array) -> Residual:
+    """What layer 0 takes, from the embeddings [B, T, D]."""
+    size = config.residual_block
+    return Residual(x, _zeros(ceil_div(len(config.layers), size), x) if size else None)
 
 
-def visible_sources(config: ModelConfig, kind: str, layer: Any) -> Array | None:
-    """A block's first attention sublayer runs after the push, so its running sum is still empty."""
+def visible_sources(config: ModelConfig, kind: str, layer: Index) -> Array | None:
+    """Which of the bank's entries, and then the running sum, a sublayer can read.
+
+    A block's first attention sublayer runs just after the running sum has moved into the bank.
+    """
     if not config.residual_block:
         return None
     block, offset = divmod(layer, config.residual_block)
-    slots = jnp.arange(-(-len(config.layers) // config.residual_block))
-    return jnp.append(slots <= block, (offset > 0) | (kind not in ATTENTION))
+    entries = jnp.arange(ceil_div(len(config.layers), config.residual_block))
+    return jnp.append(entries <= block, (offset > 0) | (KINDS[kind].role != "attention"))
 
 
-def _is_ready(config: ModelConfig, experts: Any) -> bool:
-    """Whether these are used as they are stored: neither gathered, cast nor rounded."""
-    leaves = jax.tree.leaves(experts)
-    axes = {name for x in leaves for entry in spec_of(x) for name in axis_names(entry)}
-    is_final = leaves[0].dtype == config.dtype and not config.quantize_experts
-    return shards(tuple(axes - {"expert", "tensor"})) == 1 and (config.packed_experts or is_final)
+def run_layers(
+    span: Span, stack: Stack, residual: Residual, info: BatchInfo, cache: Cache | None = None
+) -> Progress:
+    """Gradients pass through the residual, the kept outputs and the sublayers' losses."""
+    info = dataclasses.replace(info, kernels=span.config.kernels)
+    if info.is_cached or span.config.remat == "none":
+        return scan_layers(span, stack, residual, info, cache)
+    return _checkpointed(span, stack, residual, info)
 
 
-def _take(tree: Any, index: Any) -> Any:
+def scan_layers(
+    span: Span,
+    stack: Stack,
+    residual: Residual,
+    info: BatchInfo,
+    cache: Cache | None = None,
+    keep_inputs: bool = False,
+) -> Progress:
+    config, x = span.config, residual.running
+
+    def visit(event: str, layer: Index, index: Index, now: Progress) -> Progress:
+        running, bank = now.residual
+        if event == BLOCK:
+            return now._replace(residual=Residual(jnp.zeros_like(x), _put(bank, index, running)))
+        if event == KEEP:
+            return now._replace(kept=_put(now.kept, index, running))
+        branch, own_info, keys = row_major(_take(stack[event], index)), info, {}
+        if info.is_cached:
+            # Pass the whole KV cache, and the whole stack of experts: slicing would copy a layer.
+            own_info, keys = _cache_of(config, event, index, info)
+            for name in stack[event].body.read_from_stack(config):
+                setattr(branch.body, name, getattr(stack[event].body, name))
+        own_cache = {name: now.cache[key] for name, key in keys.items()}
+        visible = visible_sources(config, event, layer)
+        new = _run_branch(config, branch, now.residual, visible, own_info, own_cache)
+
+        def recorded(stacks: dict[str, Any], value: Any) -> dict[str, Any]:
+            return stacks | {event: _put(stacks[event], index, value)}
+
+        if info.statistics:
+            now = now._replace(statistics=recorded(now.statistics, new.statistics))
+        if keep_inputs:
+            now = now._replace(inputs=recorded(now.inputs, _offloaded(config, row_major(running))))
+        return now._replace(
+            residual=Residual(new.y, bank),
+            cache=now.cache | {key: new.cache[name] for name, key in keys.items()},
+            losses=now.losses | {name: now.losses[name] + y for name, y in new.losses.items()},
+        )
+
+    counts = {kind: len(layers) for kind, layers in config.layers_of.items() if kind in span.events}
+    loss_names = () if info.is_cached else (x for kind in counts for x in KINDS[kind].losses)
+    start = Progress(
+        residual=residual,
+        cache=cache or {},
+        statistics=empty_statistics(config) if info.statistics else {},
+        losses={name: jnp.zeros(()) for name in loss_names},
+        kept=_zeros(len(span.kept), x) if span.kept else None,
+        inputs={k: _offloaded(config, _zeros(n, x)) for k, n in counts.items() if keep_inputs},
+    )
+    return _for_each_event(span, visit, start)
+
+
+def _cache_of(
+    config: ModelConfig, kind: str, index: Index, info: BatchInfo
+) -> tuple[BatchInfo, dict[str, str]]:
+    """Tells a sublayer its place in the cache. Also returns the cache's key for each of its own."""
+    keys = {name: f"{kind}.{name}" for name in KINDS[kind].states(config)}
+    first = first_pool_layers(config)[0].get(kind)
+    if first is None:
+        return dataclasses.replace(info, layer=index), keys
+    return dataclasses.replace(info, layer=index, pool_layer=first + index), keys | {POOL: POOL}
+
+
+@jax.jit(static_argnums=0)
+def _run_branch(
+    config: ModelConfig,
+    branch: Branch,
+    residual: Residual,
+    visible: Array | None,
+    info: BatchInfo,
+    cache: Arrays,
+) -> SublayerOutput:
+    """Its `y` is the new running sum, and its statistics and losses are of the whole batch."""
+
+    def on_one_device(
+        branch: Branch, residual: Residual, visible: Array | None, info: BatchInfo, cache: Arrays
+    ) -> tuple[tuple[Array, Arrays], tuple[Arrays, Arrays]]:
+        body = branch.adapted_body(config) if config.lora_rank else branch.body
+        x = branch.read(residual, visible)
+        out = body(x, info, cache)
+        _check_output(type(body), config, out, x, info, cache)
+        running = residual.running + out.y.astype(x.dtype)
+        return (running, out.cache if cache else {}), _over_the_batch(type(body), config, out, info)
+
+    branch, like = cast(branch, residual.running.dtype), (residual.running, cache)
+    (running, cache), totals = per_shard(
+        on_one_device, branch, residual, visible, info, cache, like=like
+    )
+    return SublayerOutput(running, cache, *totals)
+
+
+def _check_output(
+    kind: type[Sublayer], config: ModelConfig, out: object, x: Array, info: BatchInfo, cache: Arrays
+) -> None:
+    """A user's sublayer is told what is wrong, and nothing that it returns is dropped unseen."""
+    require(
+        isinstance(out, SublayerOutput) and out.y.shape == x.shape,
+        f"{kind.__name__} must return a SublayerOutput whose y is shaped like its input.",
+    )
+    assert isinstance(out, SublayerOutput)
+    declared = {"cache": cache} if info.is_cached else {"losses": dict.fromkeys(kind.losses)}
+    for part, names in (declared | {"statistics": kind.statistics(config)}).items():
+        returned = getattr(out, part)
+        require(
+            returned.keys() == names.keys() or (part == "statistics" and not info.statistics),
+            f"{kind.__name__} returned the {part} {sorted(returned)}, but its class declares "
+            f"{sorted(names)}; make the two agree.",
+        )
+
+
+def _over_the_batch(
+    kind: type[Sublayer], config: ModelConfig, out: SublayerOutput, info: BatchInfo
+) -> tuple[Arrays, Arrays]:
+    """Combines the devices' statistics, and averages each loss over all their real tokens."""
+    combine = {"sum": sum_over_shards, "max": max_over_shards}
+    statistics = {
+        name: combine[x.combine](jax.lax.stop_gradient(out.statistics[name]).astype(x.dtype))
+        for name, x in kind.statistics(config).items()
+        if info.statistics
+    }
+    real, losses = info.real(out.y), {}
+    for name in () if info.is_cached else kind.losses:
+        total = jnp.where(real, out.losses[name], 0).sum(dtype=jnp.float32)
+        losses[name] = sum_over_shards(total) / jnp.maximum(sum_over_shards(real.sum()), 1)
+    return statistics, losses
+
+
+def _for_each_event[T](
+    span: Span, visit: Callable[[str, Index, Index, T], T], carry: T, reverse: bool = False
+) -> T:
+    """Calls `visit(event, layer, how many such events precede it, carry)` for each, in order."""
+    config, events = span.config, span.events
+
+    def unrolled(start: int, stop: int, body: Callable[[int, T], T], carry: T) -> T:
+        return functools.reduce(lambda carry, i: body(i, carry), range(start, stop), carry)
+
+    loop: Callable[..., T] = jax.lax.fori_loop if config.is_scanned else unrolled
+
+    def run_layer(step: Index, carry: T) -> T:
+        layer = span.start + span.stop - 1 - step if reverse else step
+        for event, layers in reversed(events.items()) if reverse else events.items():
+            counts = np.searchsorted(layers, range(len(config.layers) + 1)).astype(np.int32)
+            before = jnp.asarray(counts) if config.is_scanned else counts
+            trips = int(counts[span.stop] - counts[span.start]) if config.is_scanned else 1
+            # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
+            with repeated(event.lower(), trips):
+                body = functools.partial(visit, event, layer)
+                carry = loop(before[layer], before[layer + 1], body, carry)
+        return carry
+
+    return loop(span.start, span.stop, run_layer, carry)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _checkpointed(span: Span, stack: Stack, residual: Residual, info: BatchInfo) -> Progress:
+    return scan_layers(span, stack, residual, info)
+
+
+type Saved = tuple[Stack, BatchInfo, Arrays, Array | None]
+
+
+def _forward_pass(span: Span, *arguments: Any) -> tuple[Progress, Saved]:
+    stack, residual, info = custom_vjp_primal_tree_values(arguments)
+    end = scan_layers(span, stack, residual, info, keep_inputs=True)
+    return end._replace(inputs={}), (stack, info, end.inputs, end.residual.bank)
+
+
+def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Residual, None]:
+    config, (stack, info, inputs, bank) = span.config, saved
+    require(
+        all(isinstance(x, SymbolicZero) for x in jax.tree.leaves(d_end.statistics)),
+        "The loss depends on output.statistics, which have no gradient; have the sublayer return "
+        "the quantity among its losses, or wrap it in jax.lax.stop_gradient.",
+    )
+    info = dataclasses.replace(info, statistics=False)
+    d_losses = {name: d for name, d in d_end.losses.items() if not isinstance(d, SymbolicZero)}
+    d_kept, (d_running, d_bank) = jax.tree.map(
+        lambda d: zeros_like_aval(d.aval) if isinstance(d, SymbolicZero) else d,
+        (d_end.kept, d_end.residual),
+    )
+    type Gradients = tuple[dict[str, Arrays], Array, Array | None]
+
+    def visit(event: str, layer: Index, index: Index, gradients: Gradients) -> Gradients:
+        d_weights, d_running, d_bank = gradients
+        if event == BLOCK:
+            return d_weights, _take(d_bank, index).astype(d_running.dtype), d_bank
+        if event == KEEP:
+            return d_weights, d_running + _take(d_kept, index), d_bank
+        d_own_losses = {name: d for name, d in d_losses.items() if name in KINDS[event].losses}
+
+        def run(trained: Arrays, residual: Residual) -> tuple[Array, Arrays]:
+            visible = visible_sources(config, event, layer)
+            new = _run_branch(config, with_leaves(branch, trained), residual, visible, info, {})
+            return new.y, {name: new.losses[name] for name in d_own_losses}
+
+        branch, running = _take((stack[event], inputs[event]), index)
+        if config.remat == "offload":
+            running = jax.device_put(running, jax.memory.Space.Device)
+        branch, running = row_major((branch, running))
+        _, pullback = jax.vjp(run, trained_leaves(branch, config), Residual(running, bank))
+        d_branch, (d_running, d_read) = pullback((d_running, d_own_losses))
+        d_weights = d_weights | {event: _put(d_weights[event], index, row_major(d_branch))}
+        return d_weights, d_running, jax.tree.map(jnp.add, d_bank, d_read)
+
+    trained = {kind: trained_leaves(stack[kind], config) for kind in inputs}
+    # Every later sublayer adds to a block's gradient: too many terms for bfloat16.
+    d_bank = None if bank is None else d_bank.astype(jnp.float32)
+    start = (jax.tree.map(jnp.zeros_like, trained), d_running, d_bank)
+    d_weights, d_running, d_bank = _for_each_event(span, visit, start, reverse=True)
+    if bank is not None:  # What came in was overwritten wherever a block began.
+        first_layers = np.array(range(0, len(config.layers), config.residual_block or 1))
+        is_written = (span.start <= first_layers) & (first_layers < span.stop)
+        d_bank = jnp.where(is_written[:, None, None, None], 0, d_bank).astype(bank.dtype)
+    # A frozen weight's gradient is None, which takes no memory.
+    d_stack = with_leaves(stack, dict.fromkeys(named_leaves(stack)) | named_leaves(d_weights))
+    return d_stack, Residual(d_running, d_bank), None
+
+
+_checkpointed.defvjp(_forward_pass, _backward_pass, symbolic_zeros=True)
+
+
+def _take(tree: Any, index: Index) -> Any:
     return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), tree)
 
 
-def _put(tree: Any, index: Any, values: Any) -> Any:
+def _put(tree: Any, index: Index, values: Any) -> Any:
     return jax.tree.map(
         lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0), tree, values
     )
@@ -141,139 +363,6 @@ def _zeros(count: int, like: Array) -> Array:
     return jnp.broadcast_to(jnp.zeros_like(like), (count, *like.shape))
 
 
-def _kept(config: ModelConfig, x: Array) -> Array:
+def _offloaded(config: ModelConfig, x: Array) -> Array:
     """Moves x to where the sublayers' inputs wait for the backward pass."""
     return jax.device_put(x, jax.memory.Space.Host) if config.remat == "offload" else x
-
-
-def _sweep[T](
-    config: ModelConfig,
-    at_sublayer: Callable[[str, Any, Any, T], T],
-    at_block_start: Callable[[Any, T], T],
-    carry: T,
-    reverse: bool = False,
-) -> T:
-    """Visits each block's start and each sublayer `(kind, layer, index in its stack)` in order."""
-    depth = len(config.layers)
-    events: dict[str, Any] = dict(config.layers_of)
-    if config.residual_block:
-        events = {"block": range(0, depth, config.residual_block)} | events
-
-    def loop(start: Any, stop: Any, body: Callable[[Any, T], T], carry: T) -> T:
-        if config.is_scanned:
-            return jax.lax.fori_loop(start, stop, body, carry)
-        return functools.reduce(lambda carry, i: body(i, carry), range(start, stop), carry)
-
-    def run_layer(step: Any, carry: T) -> T:
-        layer = depth - 1 - step if reverse else step
-        for kind, layers in reversed(events.items()) if reverse else events.items():
-            visit = (
-                at_block_start if kind == "block" else functools.partial(at_sublayer, kind, layer)
-            )
-            before: Any = np.searchsorted(layers, range(depth + 1)).tolist()
-            before = jnp.array(before) if config.is_scanned else before
-            # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
-            with repeated(kind, len(layers) if config.is_scanned else 1):
-                carry = loop(before[layer], before[layer + 1], visit, carry)
-        return carry
-
-    return loop(0, depth, run_layer, carry)
-
-
-def _forward(
-    config: ModelConfig,
-    sublayers: dict[str, Sublayer],
-    x: Array,
-    info: BatchInfo,
-    cache: Cache | None = None,
-    keep_inputs: bool = False,
-) -> Progress:
-    def at_block_start(block: Any, now: Progress) -> Progress:
-        return now._replace(bank=_put(now.bank, block, now.running), running=jnp.zeros_like(x))
-
-    def at_sublayer(kind: str, layer: Any, index: Any, now: Progress) -> Progress:
-        sources = Sources(now.running, now.bank, visible_sources(config, kind, layer))
-        weights, told, own = row_major(_take(sublayers[kind], index)), info, {}
-        if now.cache:
-            # What is large and little used is passed whole, since a slice of it would be a copy.
-            told = dataclasses.replace(info, layer=index)
-            own = {name: now.cache[name] for name in CACHED.get(kind, ())}
-            if kind == "moe" and _is_ready(config, sublayers[kind].body.experts):
-                weights.body.experts = sublayers[kind].body.experts
-        running, (own, statistics) = _apply(weights, sources, told, own)
-
-        def record(stacks: Any, values: Any) -> Any:
-            return stacks and stacks | {kind: _put(stacks[kind], index, values)}
-
-        return Progress(
-            running,
-            now.bank,
-            now.cache | own,
-            record(now.statistics, statistics),
-            now.inputs and record(now.inputs, _kept(config, row_major(now.running))),
-        )
-
-    counts = {kind: len(layers) for kind, layers in config.layers_of.items()}
-    size = config.residual_block
-    start = Progress(
-        running=x,
-        bank=_zeros(-(-len(config.layers) // size), x) if size else None,
-        cache=cache or {},
-        statistics=empty_statistics(config) if info.statistics else {},
-        inputs={k: _kept(config, _zeros(n, x)) for k, n in counts.items()} if keep_inputs else None,
-    )
-    return _sweep(config, at_sublayer, at_block_start, start)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _rematerialized(
-    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
-) -> Progress:
-    return _forward(config, sublayers, x, info)
-
-
-def _forward_keeping_inputs(
-    config: ModelConfig, sublayers: dict[str, Sublayer], x: Array, info: BatchInfo
-) -> tuple[Progress, Any]:
-    end = _forward(config, sublayers, x, info, keep_inputs=True)
-    return end._replace(inputs=None), (sublayers, info, end.inputs, end.bank)
-
-
-def _backward(config: ModelConfig, residuals: Any, d_end: Progress) -> tuple[Any, Array, None]:
-    sublayers, info, inputs, bank = residuals
-    info = dataclasses.replace(info, statistics=False)
-
-    def at_block_start(block: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        d_sublayers, d_running, d_bank = grads
-        return d_sublayers, _take(d_bank, block).astype(d_running.dtype), d_bank
-
-    def at_sublayer(kind: str, layer: Any, index: Any, grads: tuple[Any, ...]) -> tuple[Any, ...]:
-        d_sublayers, d_running, d_bank = grads
-
-        def run(trained: Arrays, running: Array, bank: Array | None) -> Array:
-            sources = Sources(running, bank, visible_sources(config, kind, layer))
-            return _apply(with_leaves(weights, trained), sources, info, {})[0]
-
-        weights, running = _take((sublayers[kind], inputs[kind]), index)
-        if config.remat == "offload":
-            running = jax.device_put(running, jax.memory.Space.Device)
-        weights, running = row_major((weights, running))
-        _, pullback = jax.vjp(run, trained_leaves(weights, config), running, bank)
-        d_weights, d_running, d_read = pullback(d_running)
-        d_weights = row_major(d_weights)
-        d_sublayers = d_sublayers | {kind: _put(d_sublayers[kind], index, d_weights)}
-        return d_sublayers, d_running, jax.tree.map(jnp.add, d_bank, d_read)
-
-    # Every later sublayer adds to a block's gradient: too many terms for bfloat16.
-    d_bank = None if d_end.bank is None else d_end.bank.astype(jnp.float32)
-    trained = {kind: trained_leaves(stack, config) for kind, stack in sublayers.items()}
-    start = (jax.tree.map(jnp.zeros_like, trained), d_end.running, d_bank)
-    d_trained, d_x, _ = _sweep(config, at_sublayer, at_block_start, start, reverse=True)
-    d_sublayers = {
-        kind: with_leaves(stack, dict.fromkeys(named_leaves(stack)) | d_trained[kind])
-        for kind, stack in sublayers.items()
-    }  # None for a frozen weight, which takes no memory.
-    return d_sublayers, d_x, None
-
-
-_rematerialized.defvjp(_forward_keeping_inputs, _backward)

@@ -4,11 +4,8 @@ import math
 from typing import Any
 
 import jax
-from jax import Array
 
 from k3jax.parallel.sharding import Axes, is_variable, spec
-
-Arrays = dict[str, Array]
 
 
 def named_variables(tree: Any) -> dict[str, Any]:

@@ -76,9 +76,9 @@ def sharded_param[T: nnx.Variable](
     return kind(normal(key, shape, scale, *layout), stays_split=split, **facts)
 
 
-def matrix(key: Array, inputs: int, outputs: int) -> Matrix:
-    """A matrix that every device uses whole."""
-    return sharded_param(Matrix, key, (inputs, outputs), inputs**-0.5, heads=1)
+def matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
+    """A matrix that every device uses whole. Muon treats each of its `heads` as a matrix apart."""
+    return sharded_param(Matrix, key, (inputs, outputs), inputs**-0.5, heads=heads)
 
 
 def input_matrix(key: Array, inputs: int, outputs: int, heads: int = 1) -> Matrix:
@@ -136,5 +136,5 @@ def inverse_rms(x: Array, epsilon: float) -> Array:
 
 
 def rms_norm(x: Array, weight: nnx.Variable, epsilon: float) -> Array:
-    """Rounds to the dtype of x before the gain is applied, as Moonshot's code does."""
+    """Rounds to the dtype of x before the scale is applied, as Moonshot's code does."""
     return (x * inverse_rms(x, epsilon)).astype(x.dtype) * weight[...].astype(x.dtype)

@@ -1,4 +1,8 @@
-"""Shardings, and the step from global arrays to one device's share. All work with no mesh."""
+"""Shardings, and the step from global arrays to one device's share.
+
+A script need not set a mesh. This file alone knows of that case: to all its callers, no mesh is a
+mesh whose every axis has size 1.
+"""
 
 import contextlib
 import functools
@@ -61,6 +65,19 @@ def shard(x: Array, *axes: Axes) -> Array:
     return x if sharding is None else jax.reshard(x, sharding)
 
 
+def spec_like(x: Array) -> P | None:
+    """The `out_sharding` that makes a new array lie as x does, inside `per_shard` or outside."""
+    return spec(*spec_of(x))
+
+
+def shard_map[F: Callable[..., Any]](function: F, out_specs: Any) -> F:
+    """Runs `function` on each device's share of its arguments."""
+    if spec() is None:
+        return function
+    # Pallas kernels and hand-written gradients do not track which values vary across devices.
+    return jax.shard_map(function, out_specs=out_specs, check_vma=False)
+
+
 def row_major[T](tree: T) -> T:
     """Pins how a TPU lays out slices of stacks. Left to choose, XLA gives each loop over a stack
     the layout that it likes best, and copies the whole stack in between."""
@@ -97,13 +114,11 @@ def per_shard(
     `function` returns a pair: arrays that are sharded as `like` is (by default, the first of
     `rows`), and arrays that are the same on every device.
     """
-    if spec() is None:
-        return function(weights, *rows)
     variables, structure = jax.tree.flatten(weights, is_leaf=is_variable)
-    specs = [spec_of(variable[...]) for variable in variables]
+    specs = [spec_of(jax.tree.leaves(variable)[0]) for variable in variables]
 
     def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
-        stays = variable.get_metadata().get("stays_split")
+        stays = getattr(variable, "stays_split", None)
         for axis, name in innermost_first(spec):
             if stays is not None and name not in ("data", *stays):
                 variable = jax.tree.map(
@@ -111,14 +126,11 @@ def per_shard(
                 )
         return variable
 
-    # Pallas kernels and hand-written gradients do not track which values vary across devices.
-    @jax.shard_map(
-        out_specs=(jax.tree.map(spec_of, rows[0] if like is None else like), P()), check_vma=False
-    )
     def local(variables: list[nnx.Variable], *rows: Any) -> tuple[Any, Any]:
         return function(jax.tree.unflatten(structure, map(gather, variables, specs)), *rows)
 
-    return local(variables, *rows)
+    out_specs = (jax.tree.map(spec_of, rows[0] if like is None else like), P())
+    return shard_map(local, out_specs)(variables, *rows)
 
 
 def split_over(axes: Axes) -> tuple[str, ...]:
@@ -164,3 +176,31 @@ def own_shard(axes: Axes) -> tuple[Any, int]:
     """Inside `per_shard`, this device's number along `axes`, and how many there are."""
     names = split_over(axes)
     return (jax.lax.axis_index(names), jax.lax.axis_size(names)) if names else (0, 1)
+
+
+def per_replica[T](weights: T) -> T:
+    """[..., N] -> [..., replicas * N], so that data parallel replicas keep their gradients apart.
+
+    The gradient of a weight that they share is all-reduced wherever the weight is used: in every
+    layer of every micro-batch, and between slices over the slowest network. So each replica's copy
+    is declared to be its own part of a wider array. Nothing moves, and inside `per_shard` nothing
+    looks different.
+    """
+    return _with_last_axis(lambda x: x, lambda *axes: ("data", *axes), weights)
+
+
+def summed_over_replicas[T](gradients: T) -> T:
+    """[..., replicas * N] -> [..., N]: the one all-reduce that `per_replica` leaves to be done."""
+    return _with_last_axis(lambda x: jax.lax.psum(x, "data"), lambda _, *axes: axes, gradients)
+
+
+def _with_last_axis[T](
+    local: Callable[[Array], Array], new_axes: Callable[..., tuple[str, ...]], tree: T
+) -> T:
+    def respec(x: Array) -> P:
+        *leading, last = spec_of(x)
+        return P(*leading, new_axes(*axis_names(last)) or None)
+
+    if shards("data") == 1:
+        return tree
+    return shard_map(lambda x: jax.tree.map(local, x), jax.tree.map(respec, tree))(tree)

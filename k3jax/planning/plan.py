@@ -13,7 +13,7 @@ from k3jax.errors import UserError, require
 from k3jax.files import is_remote
 from k3jax.model.accounting import count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
-from k3jax.model.layout import check_mesh
+from k3jax.model.sublayer import check_mesh
 from k3jax.parallel.mesh import count_slices
 from k3jax.planning import roofline
 from k3jax.planning.chips import Chip

@@ -12,7 +12,7 @@ from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.chips import Chip
 from k3jax.planning.collectives import SLICES, Collective
 from k3jax.training.config import TrainConfig
-from k3jax.training.muon import orthogonalize_flops
+from k3jax.training.optimizer import orthogonalize_flops
 
 
 def step_flops(config: TrainConfig, model: ModelConfig) -> dict[str, float]:

@@ -13,7 +13,7 @@ from k3jax.inference.scheduler import Sizes
 from k3jax.inference.sizing import SPARE, Room, fit_cache, step_bytes, working_space
 from k3jax.model.accounting import abstract_model, count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
-from k3jax.model.layout import check_mesh
+from k3jax.model.sublayer import check_mesh
 from k3jax.model.trees import bytes_per_device, on_devices
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.chips import Chip

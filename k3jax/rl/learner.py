@@ -1,36 +1,113 @@
-"""The devices' side of a step: the updates on one harvest of samples."""
+"""A step of reinforcement learning. Sampling and training take turns on the same devices."""
 
-from collections.abc import Sequence
+import contextlib
+import json
+import logging
+import time
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
-from k3jax.parallel.hosts import to_host
+from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.inference.config import tokens_for_all
+from k3jax.inference.engine import Engine
+from k3jax.model.model import Model
+from k3jax.model.trees import on_devices
+from k3jax.model.types import Arrays
+from k3jax.parallel.hosts import failing_together, is_first_host, to_host
 from k3jax.parallel.rows import from_all_rows
-from k3jax.rl.loss import PolicyLoss
+from k3jax.parallel.sharding import BATCH, shards
+from k3jax.rl.environment import Environment
+from k3jax.rl.loss import PolicyLoss, has_signal
+from k3jax.rl.rollouts import Position
+from k3jax.rl.sampler import Sampler
 from k3jax.rl.samples import RL_DTYPES, Packed, Sample, pack_samples
 from k3jax.rl.teachers import Teachers
 from k3jax.training.compiling import batch_layout, lower_step
 from k3jax.training.job import Job
+from k3jax.training.metrics import Record, continue_records
+from k3jax.training.optimizer import learning_rate
 from k3jax.training.step import TrainState
+from pallas_kernels.arrays import ceil_div
+
+log = logging.getLogger(__name__)
 
 
-class Learner:
-    def __init__(self, job: Job):
-        rl = job.config.rl
-        self._teachers, self._layout = Teachers(job), batch_layout(job.config, job.model)
-        self._loss = PolicyLoss(rl.clip_low, rl.clip_high, rl.drift_penalty, rl.teacher_clip)
-        self._take_step = lower_step(job.config, job.model, self._loss, RL_DTYPES).compile()
-        self._shape = job.config.data.batch_size, self._layout.shape[-1]
+class RolloutLearner:
+    """Only the first process has an `environment`. What it opens is closed with `held`."""
 
-    def learn(
+    headline = "reward"
+
+    def __init__(
+        self,
+        job: Job,
+        run: RunFolder,
+        model: Model,
+        environment: Environment | None,
+        held: contextlib.ExitStack,
+    ):
+        self._job, self._environment, rl = job, environment, job.config.rl
+        with (
+            failing_together()
+        ):  # A barrier: a first collective does not wait long for a slow host.
+            log.info("Compiling the training step and the engine.")
+            self._teachers, self._layout = Teachers(job), batch_layout(job.config, job.model)
+            self._loss = PolicyLoss(rl.clip_low, rl.clip_high, rl.drift_penalty, rl.teacher_clip)
+            self._update = lower_step(job.config, job.model, self._loss, RL_DTYPES).compile()
+            self._position = _stored_position(run, job.start, rl.groups)
+        sampler = Sampler(_make_engine(job, model), job.tokenizer, job.start)
+        self._sampler = held.enter_context(sampler)
+        self._groups = None
+        if is_first_host():
+            self._groups = held.enter_context(continue_records(run.groups, job.start))
+        self._sampling(lambda environment: environment.begin(sampler, run, self._position))
+
+    def take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
+        started = time.perf_counter()
+        harvest = self._sampling(lambda environment: environment.harvest())
+        state, metrics = self._learn(state, harvest.samples, step)
+        self._sampler.set_weights(state.model, step)
+        self._position = harvest.position
+        metrics = harvest.metrics | metrics | {"seconds": time.perf_counter() - started}
+        if self._groups:
+            lines = (json.dumps({"step": step, **group}) for group in harvest.groups)
+            print(*lines, sep="\n", file=self._groups, flush=True)
+        return state, metrics
+
+    def evaluate(self, model: Model) -> Record:
+        """The sampler holds this model already."""
+        return self._sampling(lambda environment: environment.evaluate())
+
+    first_record = evaluate
+
+    def since_last_record(self) -> Record:
+        return {}
+
+    def position(self) -> dict[str, Arrays]:
+        return _position_arrays(self._position, self._job.config.rl.groups)
+
+    def _sampling[T](self, work: Callable[[Environment], T]) -> T:
+        """All processes run the engine while the first does `work`, and all get its result."""
+
+        def on_first_process() -> T:
+            assert self._environment
+            return work(self._environment)
+
+        return self._sampler.serving(on_first_process)
+
+    def _learn(
         self, state: TrainState, samples: Sequence[Sample], step: int
-    ) -> tuple[TrainState, dict[str, float]]:
+    ) -> tuple[TrainState, Record]:
         """One update for each batch that the samples fill. Metrics are means over the updates."""
-        updates: list[dict[str, float]] = []
-        for packed in pack_samples(self._teachers.score(samples), *self._shape, seed=step):
-            state, results = self._take_step(state, from_all_rows(packed.batch, self._layout), step)
-            logprobs = to_host(results.pop("logprobs")).reshape(self._shape)
+        config, updates = self._job.config, list[Record]()
+        shape = config.data.batch_size, self._layout.shape[-1]
+        rate = learning_rate(config.optimizer, step, config.steps)
+        for packed in pack_samples(self._teachers.score(samples), *shape, seed=step):
+            batches = from_all_rows(packed.batch, self._layout)
+            state, results = self._update(state, batches, rate, has_signal(packed.batch))
+            logprobs = to_host(results.pop("logprobs")).reshape(shape)
             metrics = {name: value.item() for name, value in jax.device_get(results).items()}
             # Only before the first update does the trainer hold the weights that were sampled from.
             updates.append(metrics | self._measure(packed, logprobs, None if updates else step - 1))
@@ -50,3 +127,27 @@ class Learner:
         if (taught := written & batch["is_taught"]).any():
             measures["teacher_kl"] = (logprobs - batch["teacher_logprobs"])[taught].mean()
         return {name: float(value) for name, value in measures.items()}
+
+
+def _make_engine(job: Job, model: Model) -> Engine:
+    """Its pool is by default just large enough for every rollout at its longest."""
+    rl, context = job.config.rl, job.config.data.sequence_length
+    slots = ceil_div(rl.groups * rl.group_size, shards(BATCH))
+    pool = rl.cache_tokens or tokens_for_all(job.model, slots, context)
+    return Engine(model, slots=slots, context=context, host_cache_gib=0.0, cache_tokens=pool)
+
+
+def _position_arrays(position: Position, groups: int) -> dict[str, Arrays]:
+    """The rollouts' position goes into the checkpoint, so that it never parts from the weights."""
+    unfinished = [*position.unfinished, *[-1] * (groups - len(position.unfinished))]
+    arrays = {"begun": np.int32(position.begun), "unfinished": np.array(unfinished, np.int32)}
+    return {"rollouts": jax.device_put(arrays, jax.P())}
+
+
+def _stored_position(run: RunFolder, step: int, groups: int) -> Position:
+    if not step:
+        return Position()
+    targets = on_devices(jax.eval_shape(lambda: _position_arrays(Position(), groups)))
+    arrays = orbax_io.restore(run.checkpoints, step, targets)["rollouts"]
+    unfinished = to_host(arrays["unfinished"]).tolist()
+    return Position(int(to_host(arrays["begun"])), tuple(x for x in unfinished if x >= 0))

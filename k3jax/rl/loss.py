@@ -4,9 +4,12 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from k3jax.model.trees import Arrays
+from k3jax.model.model import Model
+from k3jax.model.types import Arrays, Batch, Output
+from k3jax.training.step import next_token_loss, weighted_mean
 
 
 def teacher_advantage(teacher: Array, student: Array, most: float) -> Array:
@@ -27,7 +30,14 @@ class PolicyLoss:
     drift_penalty: float
     teacher_clip: float
 
-    def __call__(self, logprobs: Array, batch: Arrays) -> Array:
+    def __call__(self, model: Model, batch: Batch) -> tuple[Array, Output]:
+        _, output = next_token_loss(model, batch)
+        assert output.logprobs is not None and batch.weights is not None
+        output.metrics["logprobs"] = output.logprobs
+        losses = self.token_losses(output.logprobs, batch.extras | {"weights": batch.weights})
+        return weighted_mean(losses, batch), output
+
+    def token_losses(self, logprobs: Array, batch: Arrays) -> Array:
         """All [B, T]. Where `is_taught`, the teacher's log-probabilities give the advantage."""
         drift = jnp.where(batch["weights"] > 0, logprobs - batch["sampler_logprobs"], 0)
         taught = teacher_advantage(batch["teacher_logprobs"], logprobs, self.teacher_clip)
@@ -35,7 +45,11 @@ class PolicyLoss:
         ratio = jnp.exp(jnp.clip(drift, self.low, self.high))
         return self.drift_penalty * drift**2 - ratio * advantages
 
-    def has_signal(self, batches: Arrays) -> Array:
-        """Not if every group's rewards are equal, but for rounding, and there is no teacher."""
-        is_telling = batches["is_taught"] | (jnp.abs(batches["advantages"]) > 1e-9)
-        return jnp.any(is_telling & (batches["weights"] > 0))
+
+def has_signal(batch: dict[str, np.ndarray]) -> bool:
+    """Whether there is anything to learn: not with equal rewards in every group, and no teacher.
+
+    The gradient is then rounding error, which Muon and AdamW would scale up to a full step.
+    """
+    is_telling = batch["is_taught"] | (np.abs(batch["advantages"]) > 1e-9)
+    return bool(np.any(is_telling & (batch["weights"] > 0)))

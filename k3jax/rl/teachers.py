@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +17,7 @@ from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.compiling import micro_batch_layout
 from k3jax.training.config import split_teacher
 from k3jax.training.job import Job
-from k3jax.training.step import token_logprobs
+from k3jax.training.step import target_logprobs
 
 
 def teacher_for(teachers: Sequence[str], domain: str, effort: str) -> str | None:
@@ -44,11 +43,6 @@ def effort_message(sample: Sample, tokenizer: Tokenizer) -> range:
 
 def _moved(model: Model, memory: str) -> Model:
     return jax.tree.map(lambda x: jax.device_put(x, x.sharding.with_memory_kind(memory)), model)
-
-
-@jax.jit
-def _logprobs(model: Model, batch: Any) -> jax.Array:
-    return token_logprobs(model, batch)[0]
 
 
 class Teachers:
@@ -92,7 +86,7 @@ class Teachers:
         results = [np.zeros(len(sample.ids), np.float32) for sample in samples]
         for batch, _, places in pack_samples(shown, layout.shape[0], layout.shape[1], seed=0):
             inputs = {name: batch[name] for name in ("tokens", "targets", "segment_ids")}
-            logprobs = to_host(_logprobs(model, from_all_rows(inputs, layout)))
+            logprobs = to_host(target_logprobs(model, from_all_rows(inputs, layout)))
             for index, place in places.items():
                 results[index][kept[index][1:]] = logprobs[place]
         return results

@@ -13,8 +13,8 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.files import write_atomically
 from k3jax.parallel.hosts import failing_together
 from k3jax.training.config import RLConfig, TrainConfig
-from k3jax.training.loop import train_on_data
 from k3jax.training.metrics import run_log
+from k3jax.training.supervised import train_on_data
 
 log = logging.getLogger(__name__)
 

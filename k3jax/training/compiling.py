@@ -1,21 +1,27 @@
 """A config's training step, compiled from shapes alone, for the devices here or absent ones."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
 
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import BATCH_DTYPES
 from k3jax.errors import require
+from k3jax.files import is_remote
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
-from k3jax.model.layout import padded_length
+from k3jax.model.sublayer import padded_length
 from k3jax.model.trees import abstract_array, on_devices
+from k3jax.parallel.hosts import can_share_programs
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from k3jax.training.config import OptimizerConfig, TrainConfig
-from k3jax.training.optimizer import init_optimizer
-from k3jax.training.step import Objective, TrainState, train_step
+from k3jax.training.optimizer import UpdateRule, init_optimizer
+from k3jax.training.step import LossFn, TrainState, next_token_loss, train_step
 
 
 def check_batch(config: TrainConfig) -> None:
@@ -65,16 +71,55 @@ def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruc
 def trace_step(
     config: TrainConfig,
     model: ModelConfig,
-    objective: Objective | None = None,
+    loss_fn: LossFn = next_token_loss,
     dtypes: Mapping[str, str] = BATCH_DTYPES,
 ) -> jax.stages.Traced:
-    """Once lowered and compiled, it maps (state, micro-batches, step) to (state, metrics)."""
+    """Once lowered and compiled, it takes the positional arguments of `train_step`."""
     layout = batch_layout(config, model)
     batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
     state = abstract_state(model, config.optimizer)
-    return train_step.trace(state, batches, 0, config.optimizer, config.steps, objective)
+    rule = UpdateRule.of(config.optimizer)
+    return train_step.trace(state, batches, 0.0, True, rule=rule, loss_fn=loss_fn)
 
 
-def lower_step(config: TrainConfig, model: ModelConfig, *options: Any) -> jax.stages.Lowered:
-    """Takes what `trace_step` takes."""
-    return trace_step(config, model, *options).lower()
+def lower_step(
+    config: TrainConfig,
+    model: ModelConfig,
+    loss_fn: LossFn = next_token_loss,
+    dtypes: Mapping[str, str] = BATCH_DTYPES,
+) -> jax.stages.Lowered:
+    return trace_step(config, model, loss_fn, dtypes).lower()
+
+
+@contextlib.contextmanager
+def compiled_programs_in(run: RunFolder) -> Iterator[None]:
+    """Keeps compiled programs for a restart, unless the user has given JAX's cache a folder.
+
+    Only process 0 writes to it and every process reads, and a pre-empted machine loses its own
+    disk. So it lies in the run folder, which all of them share and which outlives them.
+
+    The programs are machine code. Their folder is named for where the run lies, so that a run
+    copied from someone else does not bring any into use.
+    """
+    if jax.config.jax_compilation_cache_dir or not can_share_programs():
+        yield
+        return
+    place = str(run.path if is_remote(run.path) else run.path.resolve())
+    folder = run.compiled / hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+    settings = {
+        "jax_compilation_cache_dir": str(folder),
+        # XLA would write these itself, and cannot reach a bucket.
+        "jax_persistent_cache_enable_xla_caches": "none",
+    }
+    before = {name: getattr(jax.config, name) for name in settings}
+    _apply(settings)
+    try:
+        yield
+    finally:
+        _apply(before)
+
+
+def _apply(settings: dict[str, str]) -> None:
+    for name, value in settings.items():
+        jax.config.update(name, value)
+    compilation_cache.reset_cache()  # JAX reads its settings only once.

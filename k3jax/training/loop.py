@@ -1,125 +1,141 @@
-"""The loop around the training step, for texts and conversations."""
+"""The one loop of training. Pre-training, fine-tuning and RL differ only in their `Learner`."""
 
 import contextlib
 import logging
-from typing import Any
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import jax
 import numpy as np
 
-from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import evaluation_batches, training_batches
-from k3jax.data.packing import PackedConversations
+from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.run_folder import RunFolder, split_frozen
+from k3jax.errors import require
 from k3jax.model.model import Model
-from k3jax.parallel.hosts import failing_together, is_first_host
-from k3jax.parallel.rows import from_own_rows, own_rows
-from k3jax.training.compiling import batch_layout, lower_step, micro_batch_layout
+from k3jax.model.types import Arrays
+from k3jax.parallel.hosts import from_every_host, is_first_host
 from k3jax.training.config import TrainConfig
 from k3jax.training.job import Job
-from k3jax.training.metrics import open_recorder
-from k3jax.training.result import TrainResult
-from k3jax.training.setup import initial_state, opened
-from k3jax.training.speed import Speedometer
-from k3jax.training.step import TrainState, eval_step
-from k3jax.training.step_endings import step_endings
+from k3jax.training.metrics import Callback, Record, open_recorder
+from k3jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
 
-
-def train_on_data(config: TrainConfig, run: RunFolder) -> TrainResult:
-    with opened(config, run) as job:
-        _describe_data(job)
-        state, eval_loss = initial_state(job, run), None
-        if job.start < config.last_step:
-            state, eval_loss = _run_steps(job, run, state)
-        elif job.eval:
-            eval_loss = _evaluate(state.model, job)
-    model = state.model.with_origin(run.read_origin())
-    return TrainResult(model=model, tokenizer=job.tokenizer, eval_loss=eval_loss)
+MOST_SKIPPED_IN_A_ROW = 10
 
 
-def _describe_data(job: Job) -> None:
-    assert job.train
-    data, steps = job.config.data, job.config.steps - job.stage.step
-    passes = steps * data.batch_size / len(job.train)
-    log.info(
-        f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
-        f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
-    )
-    for name, rows in {"training": job.train, "held-out": job.eval}.items():
-        if isinstance(rows, PackedConversations):
-            filled = rows.tokens / (len(rows) * rows.length)
-            kept = rows.count - rows.too_long
-            log.info(f"Conversations: {kept:,} fill {filled:.0%} of the {name} rows")
-            if rows.too_long:
-                log.warning(
-                    f"Left out {rows.too_long:,} of {rows.count:,} {name} conversations as too "
-                    f"long; data.sequence_length={rows.longest} would hold them all."
-                )
+class Learner(Protocol):
+    """Where a run's batches come from, and how it is judged. Every process calls every method."""
+
+    headline: str  # The metric that the progress bar shows.
+
+    def take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
+        """The metrics have `skipped`: the share of the step's updates that were not finite."""
+
+    def evaluate(self, model: Model) -> Record:
+        """Empty if nothing is held out."""
+
+    def first_record(self, model: Model) -> Record:
+        """What is known of a new run's model before its first step, if anything."""
+
+    def since_last_record(self) -> Record:
+        """Metrics, such as the speed, of all the steps since this was last called."""
+
+    def position(self) -> dict[str, Arrays]:
+        """What a checkpoint must hold, besides the state and the step, for the run to resume."""
 
 
-def _evaluate(model: Model, job: Job) -> float:
-    assert job.eval
-    config = job.config
-    rows = max(1, config.eval.max_tokens // config.data.sequence_length)
-    layout = micro_batch_layout(config, job.model)
-    batches = evaluation_batches(job.eval, layout.shape[0], rows, own_rows(layout))
-    sums = [eval_step(model, from_own_rows(batch, layout)) for batch in batches]
-    loss, weight = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
-    return float(loss / weight)
+def run_steps(
+    job: Job, run: RunFolder, state: TrainState, learner: Learner, callback: Callback | None
+) -> tuple[TrainState, Record]:
+    """Trains from `job.start` on. Returns the last state, and its evaluation."""
+    config, skipped_in_a_row = job.config, 0
+    evaluation: Record = {}
+    profiled = _profiled_steps(config, job.start)
+    with contextlib.ExitStack() as held:
+        recorder = held.enter_context(open_recorder(run, job.start, config.steps, callback))
+        if not job.start and (first := learner.first_record(state.model)):
+            recorder.write({"step": 0, **first})
+        stop_requested = held.enter_context(deferred_stop())
+        saver = held.enter_context(orbax_io.Saver(run.checkpoints, config.checkpoint.keep, state))
+        profiler = held.enter_context(contextlib.ExitStack())
 
-
-def _summary(record: dict[str, Any]) -> str:
-    held_out = f", held-out loss {record['eval_loss']:.4f}" if "eval_loss" in record else ""
-    return f"loss {record['loss']:.4f}{held_out}, {record['tokens_per_second']:,.0f} tokens/s"
-
-
-def _run_steps(job: Job, run: RunFolder, state: TrainState) -> tuple[TrainState, float | None]:
-    assert job.train
-    config, data = job.config, job.config.data
-    step_tokens = data.batch_size * data.sequence_length
-    stage, layout = job.stage, batch_layout(config, job.model)
-    position = (config.seed + stage.number, job.start - stage.step)
-    rows = training_batches(job.train, data.batch_size, *position, own_rows(layout))
-    batches = (from_own_rows(batch, layout) for batch in rows)
-    with failing_together():  # A barrier: a first collective does not wait long for a slow host.
-        batch = next(batches)
-        log.info("Compiling the training step.")
-        take_step = lower_step(config, job.model).compile()
-    # Counted from this start, and brought forward if the run would end first.
-    left = config.last_step - job.start
-    first = max(1, min(config.profile.start, left - config.profile.steps + 1))
-    profiled = range(first, first + config.profile.steps * is_first_host())
-    eval_loss, speedometer = None, Speedometer(job.model, data)
-
-    with (
-        open_recorder(run, job.start, config.steps) as recorder,
-        step_endings(config, run, recorder, state) as endings,
-        contextlib.ExitStack() as profiler,
-    ):
-        if job.eval and config.init_from and not job.start:  # So that any harm to the model shows.
-            before = _evaluate(state.model, job)
-            recorder.write(
-                {"step": 0, "tokens": 0, "eval_loss": before}, f"held-out loss {before:.4f}"
-            )
         for step in range(job.start + 1, config.last_step + 1):
-            if step - job.start in profiled[:1]:
+            if step in profiled[:1]:
                 profiler.enter_context(jax.profiler.trace(run.tensorboard))
-            with speedometer.timing_a_step():
-                state, results = take_step(state, batch, step)
-                batch = next(batches)  # While the devices work.
-                metrics = {name: value.item() for name, value in jax.device_get(results).items()}
-            if step - job.start in profiled[-1:]:
+            state, metrics = learner.take_step(state, step)
+            if step in profiled[-1:]:
                 profiler.close()
-            recorder.advance(metrics["loss"])
+            recorder.advance(learner.headline, metrics.get(learner.headline, 0))
 
             skipped = metrics.pop("skipped")
-            if job.eval and config.is_due(step, config.eval.every):
-                metrics["eval_loss"] = eval_loss = _evaluate(state.model, job)
-            if config.is_due(step, config.log_every) or "eval_loss" in metrics or skipped:
-                tokens = stage.tokens + (step - stage.step) * step_tokens
-                record = {"step": step, "tokens": tokens, **metrics, **speedometer.read()}
-                recorder.write(record, _summary(record))
-            if not endings.goes_on(step, skipped, state):
+            is_judged = config.is_due(step, config.eval.every)
+            evaluation = learner.evaluate(state.model) if is_judged else {}
+            if config.is_due(step, config.log_every) or evaluation or skipped:
+                recorder.write({"step": step} | metrics | evaluation | learner.since_last_record())
+
+            if skipped and is_first_host():
+                log.warning(
+                    "Step %d skipped an update: its loss or a gradient is not finite.", step
+                )
+            skipped_in_a_row = skipped_in_a_row + 1 if skipped == 1 else 0
+            require(
+                skipped_in_a_row < min(MOST_SKIPPED_IN_A_ROW, config.steps),
+                f"The run has diverged: none of the last {skipped_in_a_row} steps was finite, and "
+                "none was applied; start again with a lower optimizer.learning_rate.",
+            )
+
+            is_stopping = stop_requested()
+            if is_stopping or config.is_due(step, config.checkpoint.every):
+                recorder.sync()
+                trained, _ = split_frozen(state.model)  # The frozen weights are stored once, apart.
+                saver.save(step, state._asdict() | {"model": trained} | learner.position())
+            if is_stopping:
+                log.info("Stopping at step %d; the same command resumes from there.", step)
                 break
-    return state, eval_loss
+    return state, evaluation
+
+
+def _profiled_steps(config: TrainConfig, start: int) -> range:
+    """Counted from this start, and brought forward if the run would end first."""
+    count, left = config.profile.steps, config.last_step - start
+    first = start + max(1, min(config.profile.start, left - count + 1))
+    return range(first, first + count) if is_first_host() else range(0)
+
+
+@contextlib.contextmanager
+def deferred_stop() -> Iterator[Callable[[], bool]]:
+    """Yields a function that tells whether a signal has come to any process of the job.
+
+    The signal is acted on when the block is left. A second Ctrl-C acts at once. SIGTERM exits
+    with the usual status, 143, so that a scheduler does not take a stopped job for a finished one.
+    """
+    received: list[int] = []
+
+    def remember(number: int, _: object) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    def has_come() -> bool:
+        anywhere = from_every_host(np.array(max(received, default=0), np.int32)).max()
+        if anywhere and anywhere not in received:
+            received.append(int(anywhere))
+        # One that came during the exchange waits for the next, so that all stop at the same step.
+        return bool(anywhere)
+
+    # Python lets only the main thread handle signals.
+    main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGTERM, signal.SIGINT) if main else ()
+    previous = {number: signal.signal(number, remember) for number in numbers}
+    try:
+        yield has_come
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    if signal.SIGTERM in received:
+        raise SystemExit(128 + signal.SIGTERM)
+    if received:
+        raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Where a run's figures go: metrics.jsonl, TensorBoard, and the terminal."""
+"""Where a run's figures go: metrics.jsonl, TensorBoard, the terminal, and a user's callback."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
@@ -23,6 +23,25 @@ from k3jax.parallel.hosts import is_first_host
 log = logging.getLogger(__name__)
 
 PUBLISH_SECONDS = 60
+# How the log shows the main metrics of a record.
+SUMMARIES = {
+    "loss": "loss {:.4f}",
+    "eval_loss": "held-out loss {:.4f}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "reward": "reward {:.3f}",
+    "teacher_kl": "KL to the teachers {:.4f}",
+    "episodes": "{} episodes",
+    "seconds": "{:.1f} s",
+    "eval_success": "held-out success {:.1%}",
+}
+
+type Record = dict[str, float]  # A line of metrics.jsonl.
+type Callback = Callable[[Record], object]
+
+
+def _summary(record: Record) -> str:
+    shown = {name: x for name, x in record.items() if name != "loss" or "reward" not in record}
+    return ", ".join(form.format(shown[name]) for name, form in SUMMARIES.items() if name in shown)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
@@ -44,8 +63,8 @@ def continue_records(path: Path, start: int) -> TextIO:
 class Recorder:
     """Records the steps after `start`."""
 
-    def __init__(self, run: RunFolder, start: int, steps: int):
-        self._run, self._published = run, time.monotonic()
+    def __init__(self, run: RunFolder, start: int, steps: int, callback: Callback | None = None):
+        self._run, self._callback, self._published = run, callback, time.monotonic()
         self._file = continue_records(run.metrics, start)
         run.tensorboard.mkdir(exist_ok=True)
         # Not a SummaryWriter, whose flush leaves queued events behind for a kill to lose.
@@ -54,22 +73,24 @@ class Recorder:
         self._plot(start + 1 if start else 0, session_log=restart)
         self._bar = tqdm(initial=start, total=steps, unit="step", disable=None, dynamic_ncols=True)
 
-    def advance(self, value: float, name: str = "loss") -> None:
+    def advance(self, name: str, value: float) -> None:
         self._bar.set_postfix_str(f"{name} {value:.3f}", refresh=False)
         self._bar.update()
 
-    def write(self, record: dict[str, Any], summary: str) -> None:
+    def write(self, record: Record) -> None:
         finite = {name: value for name, value in record.items() if math.isfinite(value)}
         self._file.write(json.dumps({name: finite.get(name) for name in record}) + "\n")
         self._file.flush()
         for name, value in finite.items():
             if name != "step":
-                self._plot(record["step"], summary=scalar(name, value))
+                self._plot(int(record["step"]), summary=scalar(name, value))
         self._board.flush()
         if self._bar.disable or any(name.startswith("eval_") for name in record):
-            log.info("Step %d: %s", record["step"], summary)
+            log.info("Step %d: %s", record["step"], _summary(record))
         if time.monotonic() > self._published + PUBLISH_SECONDS:
             self.sync()
+        if self._callback:
+            self._callback(dict(record))
 
     def sync(self) -> None:
         """Puts the records on disk, so that no checkpoint is ahead of them."""
@@ -95,15 +116,17 @@ class Silent(contextlib.nullcontext["Silent"]):
     def __init__(self) -> None:
         super().__init__(self)
 
-    def advance(self, value: float, name: str = "loss") -> None: ...
+    def advance(self, name: str, value: float) -> None: ...
 
-    def write(self, record: dict[str, Any], summary: str) -> None: ...
+    def write(self, record: Record) -> None: ...
 
     def sync(self) -> None: ...
 
 
-def open_recorder(run: RunFolder, start: int, steps: int) -> Recorder | Silent:
-    return Recorder(run, start, steps) if is_first_host() else Silent()
+def open_recorder(
+    run: RunFolder, start: int, steps: int, callback: Callback | None
+) -> Recorder | Silent:
+    return Recorder(run, start, steps, callback) if is_first_host() else Silent()
 
 
 class _AboveTheBar(logging.Handler):

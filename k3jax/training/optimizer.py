@@ -1,9 +1,11 @@
-"""Muon for the hidden matrices and AdamW for the rest, on one cosine schedule."""
+"""Per-Head Muon for the hidden matrices, and AdamW for the rest."""
 
+import dataclasses
+import fnmatch
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,89 +13,211 @@ import optax
 from flax import nnx
 from jax import Array
 
+from k3jax.errors import require
 from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
-from k3jax.model.weights import Embedding, Matrix, trained_leaves
+from k3jax.model.types import Arrays
+from k3jax.model.weights import Embedding, LowRank, Matrix
 from k3jax.parallel.scopes import repeated
-from k3jax.parallel.sharding import row_major, shards, spec_of
-from k3jax.training.config import OptimizerConfig
-from k3jax.training.muon import muon_update
-from pallas_kernels.arrays import largest_divisor
+from k3jax.parallel.sharding import (
+    Axes,
+    innermost_first,
+    is_variable,
+    mesh_of,
+    row_major,
+    shard_map,
+    shards,
+    spec_of,
+)
+from pallas_kernels.arrays import largest_divisor, matmul, pad_to_multiple
 
+if TYPE_CHECKING:  # A script that uses `muon` alone need not import the data libraries.
+    from k3jax.training.config import OptimizerConfig
+
+NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+NEWTON_SCHULZ_STEPS = 5
+UPDATE_RMS = 0.2  # About that of AdamW's updates, so the two share a learning rate and decay.
 MUON_BYTES = 2**28  # The most of a stack that a device updates at once, unless one layer is more.
+
+type Weight = nnx.Variable | Array
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateRule:
+    """The optimiser's settings that a step is compiled for. The schedule is not among them."""
+
+    weight_decay: float
+    momentum: float
+    adam_b1: float
+    adam_b2: float
+    clip_norm: float | None = None
+    qk_clip: float | None = None
+    balance_experts: bool = False
+    offload: bool = False
+
+    @classmethod
+    def of(cls, config: "OptimizerConfig") -> "UpdateRule":
+        values = {field.name: getattr(config, field.name) for field in dataclasses.fields(cls)}
+        return cls(**values | {"balance_experts": config.balance_experts is not False})
 
 
 class OptimizerState(NamedTuple):
     """Each dict is keyed by the weight's name."""
 
-    momentum: dict[str, Array]
-    mean: dict[str, Array]
-    mean_square: dict[str, Array]
+    momentum: Arrays  # Muon's.
+    mean: Arrays  # AdamW's, as is the next.
+    mean_square: Arrays
     updates: Array  # How many were applied.
 
 
-def learning_rate(config: OptimizerConfig, step: Array, steps: int) -> Array:
+def learning_rate(config: "OptimizerConfig", step: int, steps: int) -> float:
     """The rate of update `step`, counted from 1: a linear warm-up, then a cosine to the last."""
     warmup = max(1, round(config.warmup_fraction * steps))
-    peak = config.learning_rate
-    end = peak * config.final_fraction
-    schedule = optax.warmup_cosine_decay_schedule(0.0, peak, warmup, max(steps, warmup + 1), end)
-    return jnp.asarray(schedule(step))
+    if step < warmup:
+        return config.learning_rate * step / warmup
+    cosine = (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
+    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * cosine)
 
 
-def init_optimizer(model: Model) -> OptimizerState:
-    trained = trained_leaves(model, model.config)
-    variables = {
-        k: v for k, v in named_variables(model).items() if k in trained and isinstance(v, nnx.Param)
-    }
+def _is_matrix(name: str, weight: Weight) -> bool:
+    """One of ours, the kernel of an `nnx.Linear`, or a bare array with two axes or more."""
+    is_named_so = not is_variable(weight) or name.rpartition(".")[2] == "kernel"
+    return isinstance(weight, Matrix) or (is_named_so and weight.ndim >= 2)
 
-    def zeros(muon: bool) -> dict[str, Array]:
-        return {
-            k: jnp.zeros_like(v[...]) for k, v in variables.items() if isinstance(v, Matrix) == muon
-        }
+
+def _decay(rule: UpdateRule, name: str, weight: Weight) -> float:
+    """Zero is no neutral value for a norm's scale, a filter or a decay rate: they keep theirs."""
+    is_table = isinstance(weight, Embedding) or name.rpartition(".")[2] == "embedding"
+    return rule.weight_decay if is_table or _is_matrix(name, weight) else 0.0
+
+
+def init_optimizer(params: Any, adamw: Sequence[str] = ()) -> OptimizerState:
+    """Takes a model or any other pytree. If it has LoRA's adapters, they alone are trained."""
+    weights = named_variables(params)
+    has_adapters = any(isinstance(x, LowRank) for x in weights.values())
+    kind = LowRank if has_adapters else nnx.Param
+    trained = {k: x for k, x in weights.items() if isinstance(x, kind) or not is_variable(x)}
+    by_muon = {name for name, x in trained.items() if _is_matrix(name, x)}
+    for pattern in adamw:
+        matches = fnmatch.filter(trained, pattern)
+        require(matches, f"adamw has {pattern!r}, which matches none of {', '.join(trained)}.")
+        by_muon -= set(matches)
+
+    def zeros(muon: bool) -> Arrays:
+        return {k: jnp.zeros_like(x[...]) for k, x in trained.items() if (k in by_muon) == muon}
 
     return OptimizerState(zeros(True), zeros(False), zeros(False), jnp.zeros((), jnp.int32))
 
 
+def _muon_direction(
+    rule: UpdateRule, weight: Weight, momentum: Array, gradient: Array, dtype: str
+) -> Array:
+    """Takes the momentum that has this gradient in it already, and looks ahead as Nesterov does."""
+    heads = weight.heads if isinstance(weight, Matrix) else 1
+    return muon_update(rule.momentum * momentum + gradient, heads, dtype)
+
+
+def _adam_directions(
+    rule: UpdateRule, gradients: Arrays, state: OptimizerState
+) -> tuple[Arrays, OptimizerState]:
+    before = optax.ScaleByAdamState(state.updates, state.mean, state.mean_square)
+    own = {name: gradients[name] for name in state.mean}
+    directions, after = optax.scale_by_adam(rule.adam_b1, rule.adam_b2).update(own, before)
+    return directions, OptimizerState(state.momentum, after.mu, after.nu, after.count)
+
+
+def muon(
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    weight_decay: float = 0.1,
+    momentum: float = 0.95,
+    adam_b1: float = 0.9,
+    adam_b2: float = 0.95,
+    adamw: Sequence[str] = (),
+) -> optax.GradientTransformation:
+    """The trainer's optimiser as an optax transformation, for a model or any other pytree.
+
+    Muon takes k3jax's hidden matrices, the kernel of each `nnx.Linear`, and bare arrays of two axes
+    or more. A matrix is the last two axes, and any before them count a stack of matrices. AdamW
+    takes the other parameters. Variables that are no `nnx.Param` get an update of zero.
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        weight_decay: Of the matrices, the embedding and the head.
+        momentum: Muon's.
+        adam_b1: AdamW's.
+        adam_b2: AdamW's.
+        adamw: Patterns of dotted names, like "classifier.*", that AdamW takes even if they are
+            matrices.
+    """
+    require(not isinstance(adamw, str), f"adamw must be a list of patterns, like [{adamw!r}].")
+    rule = UpdateRule(
+        weight_decay=weight_decay, momentum=momentum, adam_b1=adam_b1, adam_b2=adam_b2
+    )
+
+    def init(params: Any) -> OptimizerState:
+        with mesh_of(params):
+            return init_optimizer(params, adamw)
+
+    def update(gradients: Any, state: OptimizerState, params: Any = None) -> tuple[Any, Any]:
+        require(params is not None, "muon needs the weights: update(gradients, state, params).")
+        weights, grads = named_variables(params), named_leaves(gradients)
+        dtype = params.config.dtype if isinstance(params, Model) else "float32"
+        with mesh_of(params):
+            rate = learning_rate(state.updates) if callable(learning_rate) else learning_rate
+            directions, state = _adam_directions(rule, grads, state)
+            momenta = {name: momentum * old + grads[name] for name, old in state.momentum.items()}
+            for name, new in momenta.items():
+                directions[name] = _muon_direction(rule, weights[name], new, grads[name], dtype)
+            updates = {
+                name: -rate * (directions[name] + _decay(rule, name, x) * x[...])
+                if name in directions
+                else jnp.zeros_like(x[...])
+                for name, x in weights.items()
+            }
+        return with_leaves(params, updates), state._replace(momentum=momenta)
+
+    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+
+
 def apply_gradients(
-    config: OptimizerConfig,
+    rule: UpdateRule,
     model: Model,
-    gradients: Any,
+    gradients: Arrays | Model,
     state: OptimizerState,
-    rate: Array,
+    rate: Array | float,
     applies: Array | bool = True,
 ) -> tuple[Model, OptimizerState]:
-    """Changes nothing unless it `applies`."""
+    """What `muon` does, but in place and a few layers at a time, so that no whole update is held.
+
+    Changes nothing unless it `applies`.
+    """
     variables, grads = named_variables(model), named_leaves(gradients)
 
-    def stepped(name: str, weight: Array, update: Array) -> Array:
-        # Zero is no neutral value for a gain, a filter or a decay rate, so they are not decayed.
-        decay = config.weight_decay if isinstance(variables[name], Matrix | Embedding) else 0.0
-        return jnp.where(applies, weight - rate * (update + decay * weight), weight)
+    def stepped(name: str, weight: Array, direction: Array) -> Array:
+        decay = _decay(rule, name, variables[name])
+        return jnp.where(applies, weight - rate * (direction + decay * weight), weight)
 
     def muon_step(name: str, weight: Array, old: Array, gradient: Array) -> tuple[Array, Array]:
-        if config.offload:
+        if rule.offload:
             old = jax.device_put(old, jax.memory.Space.Device)
         weight, old, gradient = row_major((weight, old, gradient))
-        new = jnp.where(applies, config.momentum * old + gradient, old)
-        nesterov = config.momentum * new + gradient
-        update = row_major(muon_update(nesterov, variables[name].heads, model.config.dtype))
-        if config.offload:
+        new = jnp.where(applies, rule.momentum * old + gradient, old)
+        direction = _muon_direction(rule, variables[name], new, gradient, model.config.dtype)
+        if rule.offload:
             new = jax.device_put(new, jax.memory.Space.Host)
-        return stepped(name, weight, update), new
+        return stepped(name, weight, row_major(direction)), new
 
     weights, momentum = {}, {}
     for name, old in state.momentum.items():
         step = functools.partial(muon_step, name)
         weights[name], momentum[name] = _by_layers(step, variables[name][...], old, grads[name])
 
-    before = optax.ScaleByAdamState(state.updates, state.mean, state.mean_square)
-    updates, adam = optax.scale_by_adam(config.adam_b1, config.adam_b2).update(
-        {name: grads[name] for name in state.mean}, before
-    )
-    adam = optax.tree.where(applies, adam, before)
-    weights |= {k: stepped(k, variables[k][...], update) for k, update in updates.items()}
-    return with_leaves(model, weights), OptimizerState(momentum, adam.mu, adam.nu, adam.count)
+    before = state._replace(momentum={})
+    directions, after = _adam_directions(rule, grads, before)
+    weights |= {name: stepped(name, variables[name][...], x) for name, x in directions.items()}
+    after = optax.tree.where(applies, after, before)
+    return with_leaves(model, weights), after._replace(momentum=momentum)
 
 
 def _by_layers(
@@ -101,9 +225,10 @@ def _by_layers(
 ) -> tuple[Array, Array]:
     """Updates a stack in place, a few layers at a time, since Muon needs several copies of them."""
     layer_bytes = 4 * math.prod(weight.shape[1:]) // math.prod(map(shards, spec_of(weight)))
-    size = largest_divisor(len(weight), MUON_BYTES // layer_bytes)
+    is_stack = weight.ndim > 2
+    size = largest_divisor(len(weight), MUON_BYTES // layer_bytes) if is_stack else len(weight)
 
-    def update(turn: Array, stacks: tuple[Array, Array]) -> Any:
+    def update(turn: Array, stacks: tuple[Array, ...]) -> tuple[Array, ...]:
         start = turn * size
         parts = [jax.lax.dynamic_slice_in_dim(x, start, size) for x in (*stacks, gradient)]
         pairs = zip(stacks, step(*parts), strict=True)
@@ -113,3 +238,49 @@ def _by_layers(
         if size == len(weight):
             return step(weight, momentum, gradient)
         return jax.lax.fori_loop(0, len(weight) // size, update, (weight, momentum))
+
+
+def orthogonalize(x: Array, dtype: str) -> Array:
+    """Brings the singular values of each matrix in x [N, n, m] near 1, with matmuls in `dtype`."""
+    if x.shape[-2] > x.shape[-1]:
+        return orthogonalize(x.mT, dtype).mT
+    a, b, c = NEWTON_SCHULZ
+
+    def step(_: int, x: Array) -> Array:
+        gram = matmul(x, x.mT, dtype)
+        return a * x + matmul(b * gram + c * matmul(gram, gram, dtype), x, dtype)
+
+    x = x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12)
+    return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, step, x)
+
+
+def orthogonalize_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
+
+
+@jax.jit(static_argnames=("heads", "dtype"))
+def muon_update(momentum: Array, heads: int, dtype: str) -> Array:
+    """Takes [..., in, heads * out], and treats every [in, out] block as a matrix of its own."""
+    rows, columns = spec_of(momentum)[-2:]
+    if heads > 1:  # The columns are split between heads, never inside one.
+        heads, columns = heads // shards(columns), None
+    local = functools.partial(_update_shard, heads=heads, dtype=dtype, splits=(rows, columns))
+    return shard_map(local, spec_of(momentum))(momentum)
+
+
+def _update_shard(momentum: Array, heads: int, dtype: str, splits: tuple[Axes, Axes]) -> Array:
+    """The devices trade their slices of all the matrices for a few whole ones each, and back."""
+    by_head = momentum.reshape(*momentum.shape[:-1], heads, -1).swapaxes(-2, -3)
+    blocks = by_head.reshape(-1, *by_head.shape[-2:])
+    trades = innermost_first((None, *splits))
+    count = len(blocks)
+    blocks = pad_to_multiple(
+        blocks, math.prod(jax.lax.axis_size(name) for _, name in trades), axis=0
+    )
+    for axis, name in trades:
+        blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
+    blocks = orthogonalize(blocks, dtype) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
+    for axis, name in reversed(trades):
+        blocks = jax.lax.all_to_all(blocks, name, axis, 0, tiled=True)
+    return blocks[:count].reshape(by_head.shape).swapaxes(-2, -3).reshape(momentum.shape)

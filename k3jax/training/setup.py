@@ -1,4 +1,4 @@
-"""What every kind of run does before its first step."""
+"""What every kind of run does before its first step, and what it returns after its last."""
 
 import contextlib
 import dataclasses
@@ -12,14 +12,15 @@ from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require
 from k3jax.model import accounting
-from k3jax.model.layout import check_mesh
-from k3jax.model.model import create_model
+from k3jax.model.model import Model, create_model
+from k3jax.model.sublayer import check_mesh
 from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.parallel.mesh import describe_mesh, make_mesh
-from k3jax.training.compilation_cache import compiled_programs_in
+from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.compiling import (
     abstract_state,
     check_batch,
+    compiled_programs_in,
     weight_dtype,
 )
 from k3jax.training.config import TrainConfig
@@ -30,6 +31,14 @@ from k3jax.training.presets import preset_names
 from k3jax.training.step import TrainState
 
 log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    model: Model
+    tokenizer: Tokenizer
+    eval_loss: float | None = None  # In nats a token. None if nothing was held out.
+    eval_success: float | None = None  # Of reinforcement learning, on held-out tasks.
 
 
 @contextlib.contextmanager

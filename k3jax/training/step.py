@@ -1,34 +1,25 @@
-"""One training step, and one evaluation step."""
+"""One training step: a loss, its gradients, the optimiser, and what the sublayers do after it."""
 
-from typing import Any, NamedTuple, Protocol
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from k3jax.model.batch_info import BatchInfo
+from k3jax.errors import require
 from k3jax.model.model import Model
-from k3jax.model.statistics import ByKind, empty_statistics, merge_statistics
-from k3jax.model.trees import Arrays, with_leaves
+from k3jax.model.sublayer import KINDS, Sublayer, UpdateOptions, empty_statistics, merge_statistics
+from k3jax.model.trees import named_leaves, with_leaves
+from k3jax.model.types import Arrays, Batch, Output, Statistics
 from k3jax.model.weights import trained_leaves
-from k3jax.parallel.replicas import per_replica, summed_over_replicas
 from k3jax.parallel.scopes import repeated
-from k3jax.training.balancing import balanced_bias
-from k3jax.training.config import OptimizerConfig
-from k3jax.training.optimizer import OptimizerState, apply_gradients, learning_rate
-from k3jax.training.qk_clip import clip_heads
+from k3jax.parallel.sharding import mesh_of, per_replica, shard, spec_of, summed_over_replicas
+from k3jax.training.optimizer import OptimizerState, UpdateRule, apply_gradients
 
-
-class Objective(Protocol):
-    """What replaces the next-token loss."""
-
-    def __call__(self, logprobs: Array, batch: Arrays) -> Array:
-        """Maps the targets' log-probabilities [B, T], and their batch, to each token's loss."""
-
-    def has_signal(self, batches: Arrays) -> Array:
-        """Whether there is anything to learn. If not, the gradient is rounding error, which Muon
-        and AdamW would scale up to a full step."""
+type LossFn = Callable[[Model, Batch], tuple[Array, Output]]
 
 
 class TrainState(NamedTuple):
@@ -36,107 +27,188 @@ class TrainState(NamedTuple):
     optimizer: OptimizerState
 
 
-def token_logprobs(model: Model, batch: Arrays, statistics: bool = False) -> tuple[Array, ByKind]:
-    """How likely each of the targets of a batch of [B, T] arrays is."""
-    info = BatchInfo(batch["segment_ids"], statistics=statistics)
-    hidden, _, counted = model.hidden(batch["tokens"], info)
-    return -model.cross_entropy(hidden, batch["targets"]), counted
+def weighted_mean(values: Array, batch: Batch) -> Array:
+    """The mean of values [B, T] over a batch's targets, each by its weight."""
+    weights = batch.weights
+    if weights is None:
+        weights = jnp.ones(values.shape) if batch.segment_ids is None else batch.segment_ids != 0
+    with mesh_of(values):
+        weights = shard(jnp.asarray(weights), *spec_of(values))
+        total = weights.sum()
+        return jnp.sum(values * weights) / jnp.where(total > 0, total, 1)
 
 
-def summed_loss(model: Model, batch: Arrays) -> Array:
-    """The weighted sum of the next-token losses."""
-    return -jnp.sum(token_logprobs(model, batch)[0] * batch["weights"])
+def next_token_loss(
+    model: Model, batch: Batch, *, layers: Iterable[int] = ()
+) -> tuple[Array, Output]:
+    """The mean cross-entropy of the batch's targets, in nats a token, and the model's output.
+
+    The output has the targets' `logprobs`, and the hidden states of these `layers`.
+    """
+    require(
+        isinstance(batch, Batch) and batch.targets is not None,
+        "next_token_loss takes a k3jax.Batch with targets, as Batch(tokens=ids[:, :-1], "
+        "targets=ids[:, 1:]).",
+    )
+    assert batch.targets is not None
+    output = model.forward(batch, layers=layers)
+    losses = model.cross_entropy(output.hidden, batch.targets)
+    return weighted_mean(losses, batch), dataclasses.replace(output, logprobs=-losses)
+
+
+def packed_batch(arrays: Arrays) -> Batch:
+    """Takes arrays [B, T] from the trainer's own pipeline."""
+    extras = dict(arrays)
+    return Batch(
+        tokens=extras.pop("tokens"),
+        targets=extras.pop("targets"),
+        segment_ids=extras.pop("segment_ids"),
+        weights=extras.pop("weights", None),
+        extras=extras,
+        is_packed=True,
+    )
 
 
 @jax.jit
-def eval_step(model: Model, batch: Arrays) -> tuple[Array, Array]:
-    """The summed loss, and the sum of the weights."""
-    return summed_loss(model, batch), batch["weights"].sum()
+def target_logprobs(model: Model, arrays: Arrays) -> Array:
+    """[B, T]: how likely each target of a packed batch is."""
+    logprobs = next_token_loss(model, packed_batch(arrays))[1].logprobs
+    assert logprobs is not None
+    return logprobs
+
+
+@jax.jit
+def eval_step(model: Model, arrays: Arrays) -> tuple[Array, Array]:
+    """The weighted sum of the next-token losses, and the sum of the weights."""
+    return -jnp.sum(target_logprobs(model, arrays) * arrays["weights"]), arrays["weights"].sum()
 
 
 class Gradients(NamedTuple):
     loss: Array
     gradients: Arrays
-    statistics: ByKind
-    logprobs: Array | None  # [A, B, T], if there was an objective.
+    statistics: Statistics
+    metrics: Arrays  # The loss function's and the sublayers' numbers; arrays are [A, ...].
 
 
 def loss_and_gradients(
-    model: Model, batches: Arrays, objective: Objective | None = None
+    model: Model, batches: Arrays, loss_fn: LossFn = next_token_loss
 ) -> Gradients:
-    """Accumulates the mean loss, its gradients and the statistics over [A, B, T] micro-batches."""
-    total_weight = jnp.maximum(batches["weights"].sum(), 1)
-    trained = trained_leaves(model, model.config)
+    """Accumulates over [A, B, T] micro-batches. Each counts by its share of the weights."""
+    config, total = model.config, batches["weights"].sum()
+    trained = trained_leaves(model, config)
 
-    def mean_loss(trained: Arrays, batch: Arrays) -> tuple[Array, Any]:
-        logprobs, statistics = token_logprobs(with_leaves(model, trained), batch, statistics=True)
-        losses = objective(logprobs, batch) if objective else -logprobs
-        loss = jnp.sum(losses * batch["weights"]) / total_weight
-        return loss, (statistics, logprobs if objective else None)
+    def share_of_loss(trained: Arrays, arrays: Arrays) -> tuple[Array, tuple[Statistics, Arrays]]:
+        loss, output = _checked(loss_fn(with_leaves(model, trained), packed_batch(arrays)))
+        share = arrays["weights"].sum() / jnp.where(total > 0, total, 1) if count > 1 else 1.0
+        metrics = jax.tree.map(jnp.asarray, output.losses | output.metrics)
+        shares = {name: x if x.ndim else share * x for name, x in metrics.items()}
+        return share * loss, (output.statistics, shares)
 
-    def compute(trained: Arrays, batch: Arrays) -> Gradients:
-        (loss, others), gradients = jax.value_and_grad(mean_loss, has_aux=True)(trained, batch)
+    def compute(trained: Arrays, arrays: Arrays) -> Gradients:
+        (loss, others), gradients = jax.value_and_grad(share_of_loss, has_aux=True)(trained, arrays)
         return Gradients(loss, gradients, *others)
 
-    def accumulate(totals: Any, batch: Arrays) -> tuple[Any, Array | None]:
+    def accumulate(totals: Gradients, arrays: Arrays) -> tuple[Gradients, Arrays]:
         # Or XLA tries to move the gradients' scatters out of the loop, which would hold them whole.
-        *sums, statistics, logprobs = jax.lax.optimization_barrier(compute(replicas, batch))
-        sums = jax.tree.map(jnp.add, list(totals[:2]), sums)
-        return (*sums, merge_statistics(totals[2], statistics)), logprobs
+        new = jax.lax.optimization_barrier(compute(replicas, arrays))
+        gradients = jax.tree.map(jnp.add, totals.gradients, new.gradients)
+        statistics = merge_statistics(config, totals.statistics, new.statistics)
+        return Gradients(totals.loss + new.loss, gradients, statistics, {}), new.metrics
 
-    if len(batches["tokens"]) == 1:  # Saves a second copy of the gradients.
+    if (count := len(batches["tokens"])) == 1:  # Saves a second copy of the gradients.
         only = compute(trained, {name: x[0] for name, x in batches.items()})
-        return only._replace(logprobs=jax.tree.map(lambda x: x[None], only.logprobs))
+        return only._replace(metrics={k: x[None] if x.ndim else x for k, x in only.metrics.items()})
     replicas = per_replica(trained)
-    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, replicas), empty_statistics(model.config))
-    with repeated("batch", len(batches["tokens"])):
-        (loss, gradients, statistics), logprobs = jax.lax.scan(accumulate, zeros, batches)
-    return Gradients(loss, summed_over_replicas(gradients), statistics, logprobs)
+    zeros = jax.tree.map(jnp.zeros_like, replicas)
+    with repeated("batch", count):
+        totals, metrics = jax.lax.scan(
+            accumulate, Gradients(jnp.zeros(()), zeros, empty_statistics(config), {}), batches
+        )
+    return totals._replace(
+        gradients=summed_over_replicas(totals.gradients),
+        metrics={name: x if x.ndim > 1 else x.sum() for name, x in metrics.items()},
+    )
 
 
-@jax.jit(static_argnames=("config", "steps", "objective"), donate_argnames="state")
+def _checked(result: object) -> tuple[Array, Output]:
+    loss, output = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+    require(
+        isinstance(loss, Array) and loss.ndim == 0 and isinstance(output, Output),
+        "loss_fn must return (loss, output): one number, and the Output that "
+        "k3jax.next_token_loss or model.forward gave it.",
+    )
+    assert isinstance(loss, Array) and isinstance(output, Output)
+    return loss.astype(jnp.float32), output
+
+
+def after_update(
+    model: Model,
+    statistics: Statistics,
+    *,
+    qk_clip: float | None = 100.0,
+    balance_experts: bool = True,
+) -> Model:
+    """The model after QK-Clip, Quantile Balancing and any other kind's `after_update`.
+
+    Args:
+        model: The model, with the optimiser's update applied.
+        statistics: `Output.statistics`, from the forward pass that gave the gradients.
+        qk_clip: The largest attention logit that an MLA head may keep. None: no limit.
+        balance_experts: Whether to set the routers' biases so that loads are even.
+    """
+    return with_leaves(
+        model, _adjusted_weights(model, statistics, UpdateOptions(qk_clip, balance_experts))
+    )
+
+
+def _adjusted_weights(model: Model, statistics: Statistics, options: UpdateOptions) -> Arrays:
+    if model.config.lora_rank:  # They would change the base model, which is frozen.
+        return {}
+
+    def one_layer(body: Sublayer, statistics: Arrays) -> Arrays:
+        new = body.after_update(statistics, options)
+        unknown = sorted(new.keys() - named_leaves(body).keys())
+        require(not unknown, f"{type(body).__name__}.after_update has no weight named {unknown}.")
+        return new
+
+    with mesh_of(model):
+        return {
+            f"stack.{kind}.body.{name}": x
+            for kind in model.config.layers_of
+            for name, x in jax.vmap(one_layer)(model.stack[kind].body, statistics[kind]).items()
+        }
+
+
+@jax.jit(static_argnames=("rule", "loss_fn"), donate_argnames="state")
 def train_step(
     state: TrainState,
     batches: Arrays,
-    step: Array,
-    config: OptimizerConfig,
-    steps: int,
-    objective: Objective | None = None,
+    rate: Array | float,
+    is_wanted: Array | bool = True,
+    *,
+    rule: UpdateRule,
+    loss_fn: LossFn = next_token_loss,
 ) -> tuple[TrainState, Arrays]:
-    """Takes update number `step` of `steps`, unless its loss or a gradient is not finite.
+    """Updates the state by [A, B, T] micro-batches, at the learning rate `rate`.
 
-    An `objective` replaces the next-token loss. The metrics then hold the targets' `logprobs`.
+    Nothing changes if the loss or a gradient is not finite, or unless the update `is_wanted`.
     """
-    loss, gradients, statistics, logprobs = loss_and_gradients(state.model, batches, objective)
+    loss, gradients, statistics, own_metrics = loss_and_gradients(state.model, batches, loss_fn)
     norm = optax.tree.norm(gradients)
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-    applies = finite & objective.has_signal(batches) if objective else finite
-    if config.clip_norm:
-        gradients = optax.tree.scale(
-            config.clip_norm / jnp.maximum(norm, config.clip_norm), gradients
-        )
-    rate = learning_rate(config, step, steps)
-    model, optimizer = apply_gradients(
-        config, state.model, gradients, state.optimizer, rate, applies
-    )
-    metrics = {"loss": loss, "grad_norm": norm, "learning_rate": rate}
-    if logprobs is not None:
-        metrics["logprobs"] = logprobs
+    is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+    applies = is_finite & is_wanted
+    if rule.clip_norm:
+        gradients = optax.tree.scale(rule.clip_norm / jnp.maximum(norm, rule.clip_norm), gradients)
+    model, optimizer = apply_gradients(rule, state.model, gradients, state.optimizer, rate, applies)
 
-    is_frozen = bool(model.config.lora_rank)  # Clipping and balancing would change the base.
-    if "mla" in statistics:
-        metrics["max_logit"] = statistics["mla"]["max_logit"].max()
-        if config.qk_clip and not is_frozen:
-            peaks = jnp.where(applies, statistics["mla"]["max_logit"], 0)
-            model = clip_heads(model, peaks, config.qk_clip)
-    if "moe" in statistics:
-        load, histogram = statistics["moe"]["load"], statistics["moe"]["histogram"]
-        relative = load / jnp.maximum(load.mean(-1, keepdims=True), 1e-9)
-        metrics |= {"expert_load_max": relative.max(), "expert_load_min": relative.min()}
-        if config.balance_experts is not False and not is_frozen:
-            bias = model.stack.moe.body.router.bias[...]
-            balanced = balanced_bias(bias, histogram, model.config.experts_per_token)
-            bias = jnp.where(applies, balanced, bias)
-            model = with_leaves(model, {"stack.moe.body.router.bias": bias})
+    old = named_leaves(model)
+    new = _adjusted_weights(model, statistics, UpdateOptions(rule.qk_clip, rule.balance_experts))
+    model = with_leaves(model, {name: jnp.where(applies, x, old[name]) for name, x in new.items()})
 
-    return TrainState(model, optimizer), metrics | {"skipped": ~finite}
+    metrics = {"loss": loss, "grad_norm": norm, "learning_rate": jnp.asarray(rate)}
+    metrics["skipped"] = ~is_finite
+    for kind, arrays in statistics.items():
+        metrics |= KINDS[kind].metrics(arrays)
+    taken = sorted(own_metrics.keys() & {*metrics, "step", "tokens", "eval_loss"})
+    require(not taken, f"The trainer records {', '.join(taken)} itself; give yours another name.")
+    return TrainState(model, optimizer), metrics | own_metrics

@@ -202,7 +202,8 @@ def test_a_nan_fails_its_own_request_and_nothing_else(engine, model, where):
     if where == "state":
         while not victim.ids:
             engine.step()
-        engine.runner.cache["state"] = engine.runner.cache["state"].at[:, victim.slot].set(jnp.nan)
+        states = engine.runner.cache["kda.state"]
+        engine.runner.cache["kda.state"] = states.at[:, victim.slot].set(jnp.nan)
     while engine.is_busy:
         engine.step()
     assert victim.finish_reason == "error" and "not finite" in victim.error

@@ -8,9 +8,9 @@ import pytest
 
 import k3jax
 from k3jax.checkpoints.hf_names import place_of
-from k3jax.model.batch_info import BatchInfo
 from k3jax.model.cache import private_cache
 from k3jax.model.trees import named_leaves
+from k3jax.model.types import BatchInfo
 from tests.helpers import GOLDEN, golden, l2_error, relative_error
 
 NAMES = ["k3-text", "k3-mxfp4", "kimi-linear"]
@@ -75,13 +75,13 @@ def test_any_way_of_feeding_the_cache_gives_the_same_states_and_logits(name):
             done += lengths
             want = expected["logits"][rows, done - 1]
             np.testing.assert_allclose(logits[lengths > 0], want[lengths > 0], atol=1e-3, rtol=0)
-        for state, layer in zip(cache["state"], model.config.layers_of["kda"], strict=True):
+        for state, layer in zip(cache["kda.state"], model.config.layers_of["kda"], strict=True):
             assert relative_error(state, expected[f"kda_state.{layer}"]) <= 3e-4
 
 
 def sublayer(model, kind, layer):
     index = model.config.layers_of[kind].index(layer)
-    return jax.tree.map(lambda x: np.asarray(x)[index], getattr(model.stack, kind).body)
+    return jax.tree.map(lambda x: np.asarray(x)[index], model.stack[kind].body)
 
 
 @pytest.mark.parametrize("name", ["k3-text", "kimi-linear"])
@@ -93,7 +93,7 @@ def test_each_sublayer_in_bfloat16(name, kind, layer, probe):
     _, expected = golden(name)
     body = sublayer(k3jax.load(GOLDEN / name), kind, layer)
     x, want = (expected[f"probe.{layer}.{probe}_{end}"] for end in ("in", "out"))
-    y = jax.jit(lambda body, x: body(x, BatchInfo(), {})[0])(body, x.astype(jnp.bfloat16))
+    y = jax.jit(lambda body, x: body(x, BatchInfo(), {}).y)(body, x.astype(jnp.bfloat16))
     assert y.dtype == jnp.bfloat16
     same_route = np.ones(x.shape[1], bool)
     if kind == "moe":

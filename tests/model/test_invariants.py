@@ -10,11 +10,11 @@ import optax
 import pytest
 
 import k3jax
-from k3jax.model import model as model_module
+from k3jax.model import head
 from k3jax.model.accounting import abstract_model
 from k3jax.model.routing import Router
 from k3jax.model.weights import cast
-from k3jax.training.step import summed_loss
+from k3jax.training.step import eval_step
 from tests.helpers import TOY, assert_trees_close, golden, toy_batch, toy_model
 
 
@@ -42,7 +42,7 @@ def test_packed_and_padded_documents_give_the_logits_that_they_have_alone(name):
     assert np.isfinite(logits).all()
 
 
-gradient = jax.jit(jax.value_and_grad(summed_loss))
+gradient = jax.jit(jax.value_and_grad(lambda model, batch: eval_step(model, batch)[0]))
 
 
 def test_the_scanned_gradient_equals_autodiff_of_a_plain_loop():
@@ -62,7 +62,7 @@ def test_padding_reaches_no_gradient_and_the_pad_token_learns_nothing():
 
 
 def test_the_chunked_loss_is_the_plain_one(monkeypatch):
-    monkeypatch.setattr(model_module, "CPU_LOSS_CHUNK", 50)
+    monkeypatch.setattr(head, "CPU_LOSS_CHUNK", 50)
     model, targets = toy_model(), toy_batch(rows=7)["targets"]
     hidden = np.random.default_rng(0).normal(size=(*targets.shape, 32)).astype(np.float32)
 

@@ -26,7 +26,7 @@ def slope(drift, advantage=0.0, teacher=None):
         "teacher_logprobs": teacher or 0.0,
         "is_taught": teacher is not None,
     }
-    return jax.grad(LOSS)(jnp.float32(drift - 3), batch)
+    return jax.grad(LOSS.token_losses)(jnp.float32(drift - 3), batch)
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import k3jax
-from k3jax.model.routing import Router, count_by_matmul, count_by_scatter
-from k3jax.training.balancing import balanced_bias
+from k3jax.model.routing import Router, balanced_bias, count_by_matmul, count_by_scatter
 
 
 @jax.jit(static_argnums=2)

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -8,8 +7,13 @@ from jax import P
 import k3jax
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.training.config import OptimizerConfig
-from k3jax.training.muon import muon_update
-from k3jax.training.optimizer import apply_gradients, init_optimizer, learning_rate
+from k3jax.training.optimizer import (
+    UpdateRule,
+    apply_gradients,
+    init_optimizer,
+    learning_rate,
+    muon_update,
+)
 from tests.helpers import assert_trees_close, relative_error, toy_model
 
 PER_HEAD = [
@@ -23,7 +27,7 @@ def normal(*shape, seed=0):
 
 
 def test_three_updates_match_optax_on_every_weight():
-    model, config, rate = toy_model(), OptimizerConfig(), 0.01
+    model, config, rate = toy_model(), UpdateRule.of(OptimizerConfig()), 0.01
     bias = "stack.moe.body.router.bias"
 
     def as_optax_takes_them(tree):
@@ -102,6 +106,6 @@ def test_a_sharded_stack_gives_the_same_update_and_is_never_gathered(spec, heads
 
 def test_the_rate_warms_up_over_a_hundredth_and_then_follows_a_cosine():
     config = OptimizerConfig(learning_rate=1.0)
-    rates = learning_rate(config, jnp.array([1, 5, 10, 340, 505, 1000]), 1000)
+    rates = [learning_rate(config, step, 1000) for step in (1, 5, 10, 340, 505, 1000)]
     np.testing.assert_allclose(rates, [0.1, 0.5, 1, 0.775, 0.55, 0.1], rtol=1e-5)
     assert learning_rate(config, 1, 1) == 1

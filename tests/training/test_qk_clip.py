@@ -1,9 +1,10 @@
 import jax
 import numpy as np
 
-from k3jax.model.batch_info import BatchInfo
+import k3jax
+from k3jax.model.sublayer import empty_statistics
 from k3jax.model.trees import named_leaves
-from k3jax.training.qk_clip import clip_heads
+from k3jax.model.types import BatchInfo
 from tests.helpers import toy_batch, toy_model
 
 X = np.random.default_rng(0).normal(size=(8, 24, 32)).astype(np.float32)
@@ -30,9 +31,8 @@ def logits(model):
 def test_the_largest_logit_counts_only_pairs_that_enter_the_softmax():
     model, segments = toy_model(), toy_batch()["segment_ids"]
     segments[:, 3:] = 0
-    _, _, statistics = jax.jit(lambda mla: mla(X, BatchInfo(segments, statistics=True), {}))(
-        first_mla(model)
-    )
+    info = BatchInfo(segments, statistics=True)
+    statistics = jax.jit(lambda mla: mla(X, info, {}))(first_mla(model)).statistics
     pairs = (
         (segments[:, :, None] == segments[:, None])
         & (segments[:, None] > 0)
@@ -44,7 +44,8 @@ def test_the_largest_logit_counts_only_pairs_that_enter_the_softmax():
 
 def test_a_clipped_heads_logits_all_shrink_by_one_factor_and_no_others_move():
     model = toy_model()
-    clipped = clip_heads(model, np.array([[400.0, -3.0]], np.float32), 100.0)
+    peaks = {"mla": {"max_logit": np.array([[400.0, -3.0]], np.float32)}}
+    clipped = k3jax.after_update(model, empty_statistics(model.config) | peaks, qk_clip=100.0)
     np.testing.assert_allclose(logits(clipped)[:, 0], logits(model)[:, 0] / 4, atol=1e-6)
     np.testing.assert_array_equal(logits(clipped)[:, 1], logits(model)[:, 1])
     before = named_leaves(model)

@@ -18,16 +18,16 @@ from k3jax.errors import UserError
 from k3jax.model.lora import Adapted, merged
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.weights import project
-from k3jax.rl.loop import _with_efforts
-from k3jax.rl.loss import PolicyLoss
+from k3jax.rl.loss import PolicyLoss, has_signal
+from k3jax.rl.run import _with_efforts
 from k3jax.rl.samples import RL_DTYPES
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.defaults import for_a_new_run
 from k3jax.training.job import open_job
 from k3jax.training.metrics import read_metrics
-from k3jax.training.optimizer import init_optimizer
+from k3jax.training.optimizer import UpdateRule, init_optimizer
 from k3jax.training.presets import freeze, with_overrides
-from k3jax.training.step import TrainState, token_logprobs, train_step
+from k3jax.training.step import TrainState, target_logprobs, train_step
 from tests.helpers import ROOT, assert_trees_close, toy_batch, toy_model
 
 
@@ -178,7 +178,7 @@ def test_in_bfloat16_an_adapters_change_below_the_last_bit_is_kept():
 
 def test_a_step_in_which_all_rewards_are_equal_moves_no_weight():
     model, batch = toy_model(layers="M", dense_layers=0), toy_batch()
-    logprobs = np.asarray(jax.jit(token_logprobs)(model, batch)[0])
+    logprobs = np.asarray(target_logprobs(model, batch))
     batch = {name: np.zeros(logprobs.shape, dtype) for name, dtype in RL_DTYPES.items()} | batch
     batch["sampler_logprobs"] = logprobs + np.float32(1e-6)  # As the engine's differ.
     before, settings = jax.device_get(model), OptimizerConfig(weight_decay=0.0)
@@ -187,7 +187,8 @@ def test_a_step_in_which_all_rewards_are_equal_moves_no_weight():
         batch["advantages"][0] = advantage
         model = jax.device_put(before)
         batches, loss = jax.tree.map(lambda x: x[None], batch), PolicyLoss(-0.2, 0.2, 0.1, 5.0)
-        return train_step(TrainState(model, init_optimizer(model)), batches, 1, settings, 9, loss)
+        state, rule = TrainState(model, init_optimizer(model)), UpdateRule.of(settings)
+        return train_step(state, batches, 3e-3, has_signal(batch), rule=rule, loss_fn=loss)
 
     state, metrics = after_a_step(0)
     assert metrics["grad_norm"] > 0 and not metrics["skipped"]

@@ -1,0 +1,58 @@
+"""The two ends of the model, which are as large as its vocabulary: the embedding and the head."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from k3jax.model.weights import Embedding, cast
+from k3jax.parallel.sharding import per_shard, shard, spec_of
+from pallas_kernels.arrays import ceil_div, matmul, pad_to_multiple
+from pallas_kernels.devices import target_platform
+
+LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
+CPU_LOSS_CHUNK = 256  # Few enough to stay in the cache.
+
+
+@jax.jit(static_argnums=(2, 3))
+def embed(table: Embedding, tokens: Array, pad_id: int | None, dtype: str) -> Array:
+    """[B, T] -> [B, T, D]. The padding token's row learns nothing, as in Moonshot's code."""
+
+    def local(table: Embedding, tokens: Array) -> tuple[Array, None]:
+        x = table[...][tokens]
+        if pad_id is not None:
+            x = jnp.where((tokens == pad_id)[..., None], jax.lax.stop_gradient(x), x)
+        return x.astype(dtype), None
+
+    return per_shard(local, table, tokens)[0]
+
+
+@jax.jit
+def logits(head: Embedding, hidden: Array) -> Array:
+    """[B, ..., D] -> float32 [B, ..., V]."""
+
+    def local(head: Embedding, hidden: Array) -> tuple[Array, None]:
+        return matmul(hidden, head[...], hidden.dtype), None
+
+    return per_shard(local, cast(head, hidden.dtype), hidden)[0]
+
+
+@jax.jit
+def cross_entropy(head: Embedding, hidden: Array, targets: Array) -> Array:
+    """Each token's loss [B, T]. The logits are made, and made again, a chunk at a time."""
+
+    def local(head: Embedding, hidden: Array, targets: Array) -> tuple[Array, None]:
+        wide = head[...].astype(jnp.float32)  # So that the chunks' gradients add up in float32.
+
+        @jax.checkpoint
+        def losses(chunk: tuple[Array, ...]) -> Array:
+            logits = matmul(chunk[0], wide, hidden.dtype)
+            is_target = chunk[1][:, None] == jnp.arange(logits.shape[-1])
+            return jax.nn.logsumexp(logits, -1) - jnp.sum(logits, -1, where=is_target)
+
+        count = ceil_div(targets.size, CPU_LOSS_CHUNK if target_platform() == "cpu" else LOSS_CHUNK)
+        flat = (hidden.reshape(targets.size, -1), targets.ravel())
+        chunks = tuple(pad_to_multiple(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
+        return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
+
+    targets = shard(targets, *spec_of(hidden)[:2])
+    return per_shard(local, cast(head, hidden.dtype), hidden, targets, like=targets)[0]

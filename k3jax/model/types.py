@@ -1,0 +1,163 @@
+"""What goes into the model, what passes between its sublayers, and what comes out."""
+
+import dataclasses
+from typing import NamedTuple, TypedDict
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from k3jax.parallel.sharding import all_gather, reduce_scatter, sum_over_shards
+
+type Arrays = dict[str, Array]
+# For each kind of sublayer, arrays whose first axis runs over the sublayers of that kind.
+type Statistics = dict[str, Arrays]
+type Cache = dict[str, Array]  # Each array's axes begin with the layer, then the slot or block.
+
+# The implementation that each value of `model.kernels` asks of an op. None picks by the device.
+KERNELS = {
+    "auto": None,
+    "xla": "xla",
+    "reference": "reference",
+    "interpret": "tpu",
+    "interpret_gpu": "gpu",
+}
+_STATIC = {"static": True}
+
+
+class KernelOptions(TypedDict):
+    """The arguments that every op in `pallas_kernels` takes."""
+
+    implementation: str | None
+    interpret: bool
+
+
+def kernel_options(kernels: str) -> KernelOptions:
+    return {"implementation": KERNELS[kernels], "interpret": kernels.startswith("interpret")}
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Rows of text for the model, and what a loss needs beside them. Each array begins [B, T].
+
+    Attributes:
+        tokens: The ids that the model reads.
+        embeddings: [B, T, D], in place of `tokens`.
+        segment_ids: A change starts a new document, and 0 is padding. None: one document a row.
+        targets: The id that should follow each token.
+        weights: How much each target counts. None: 1, but 0 for padding.
+        extras: Whatever else a loss reads, such as RL's advantages.
+        is_packed: Promises that each id in `segment_ids` marks one unbroken run, that padding comes
+            only at a row's end, and that the shape suits the mesh. The trainer's batches do, which
+            saves rearranging them.
+    """
+
+    tokens: Array | None = None
+    embeddings: Array | None = None
+    segment_ids: Array | None = None
+    targets: Array | None = None
+    weights: Array | None = None
+    extras: Arrays = dataclasses.field(default_factory=dict)
+    is_packed: bool = dataclasses.field(default=False, metadata=_STATIC)
+
+
+class CacheIndex(NamedTuple):
+    """Where each row's past lies in the cache. Slots and blocks are numbered within a replica."""
+
+    cached: Array  # [B]: how many of the row's tokens are in the cache. With 0, it starts afresh.
+    slots: Array  # [B]. A row with no new token writes nothing, so its slot may be any.
+    pages: Array  # [B, P]: the blocks that hold its tokens' entries, in order.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class BatchInfo:
+    """What a sublayer is told about the batch, beside its activations."""
+
+    # [B, T], or None for one document a row. An id marks one unbroken run, and padding (0) comes
+    # only at the end of a row.
+    segment_ids: Array | None = None
+    cache_index: CacheIndex | None = None
+    layer: Array | int = 0  # With a cache: the sublayer's number among those of its kind.
+    pool_layer: Array | int = 0  # And its number among all those that keep entries in the pool.
+    statistics: bool = dataclasses.field(default=False, metadata=_STATIC)  # Whether to count them.
+    kernels: str = dataclasses.field(default="auto", metadata=_STATIC)
+
+    @property
+    def is_cached(self) -> bool:
+        """The mode: true in prefill and decode, which go on from a cache, and false in training."""
+        return self.cache_index is not None
+
+    @property
+    def kernel_options(self) -> KernelOptions:
+        return kernel_options(self.kernels)
+
+    def real(self, x: Array) -> Array:
+        """[B, T]: which tokens of x [B, T, ...] are not padding."""
+        return jnp.ones(x.shape[:2], bool) if self.segment_ids is None else self.segment_ids != 0
+
+    def positions(self, x: Array) -> Array:
+        """[B, T]: each token's position in its document, for x [B, T, ...] with whole rows."""
+        in_row = jnp.broadcast_to(jnp.arange(x.shape[1]), x.shape[:2])
+        if self.cache_index:
+            return self.cache_index.cached[:, None] + in_row
+        if self.segment_ids is None:
+            return in_row
+        is_first = self.segment_ids != jnp.roll(self.segment_ids, 1, axis=1)
+        return in_row - jax.lax.cummax(jnp.where(is_first, in_row, 0), axis=1)
+
+    def join_tokens[T: (Array, Array | None)](self, x: T) -> T:
+        """Along `tensor`, the devices split the tokens between sublayers, and the heads or hidden
+        channels within one. This all-gathers the tokens of x [B, T, ...]. With a cache they are
+        never split."""
+        return x if x is None or self.is_cached else all_gather(x, "tensor", axis=1)
+
+    def sum_parts(self, y: Array) -> Array:
+        """The way back: adds up the devices' parts of y [B, T, ...], for this device's tokens."""
+        return sum_over_shards(y, "tensor") if self.is_cached else reduce_scatter(y, "tensor", 1)
+
+
+class Residual(NamedTuple):
+    """What passes from layer to layer. With plain residuals there is only `running`."""
+
+    running: Array  # [B, T, D]: the sum of the sublayers' outputs in the present block.
+    bank: Array | None = None  # [N, B, T, D]: the embedding, then each finished block's sum.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SublayerOutput:
+    """The dicts have the names that the sublayer's kind declares."""
+
+    y: Array  # [B, T, D], which is added to the running sum.
+    cache: Arrays = dataclasses.field(default_factory=dict)  # If `info.is_cached`.
+    statistics: Arrays = dataclasses.field(default_factory=dict)  # Of this device's real tokens.
+    losses: Arrays = dataclasses.field(default_factory=dict)  # Each [B, T], or one number.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Output:
+    """What a forward pass gives.
+
+    Attributes:
+        hidden: [B, T, D], the head's input.
+        bank: [N, B, T, D], the embedding and then the sum of each block but the last. None with
+            plain residuals.
+        layers: The running sum [B, T, D] after each layer that was asked for, by its number.
+        losses: The sublayers' own losses by name: means over the real tokens, summed over layers.
+        statistics: What the sublayers counted for `after_update`. They have no gradient.
+        cache: The new cache, if there was one.
+        logprobs: [B, T], of the batch's targets. `next_token_loss` fills it in.
+        metrics: Numbers that a loss function wants the trainer to record.
+    """
+
+    hidden: Array
+    bank: Array | None = None
+    layers: dict[int, Array] = dataclasses.field(default_factory=dict)
+    losses: Arrays = dataclasses.field(default_factory=dict)
+    statistics: Statistics = dataclasses.field(default_factory=dict)
+    cache: Cache = dataclasses.field(default_factory=dict)
+    logprobs: Array | None = None
+    metrics: Arrays = dataclasses.field(default_factory=dict)

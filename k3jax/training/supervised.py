@@ -1,0 +1,139 @@
+"""Learning from texts and conversations: pre-training and fine-tuning."""
+
+import logging
+import time
+
+import jax
+import numpy as np
+
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.data.batches import evaluation_batches, training_batches
+from k3jax.data.packing import PackedConversations
+from k3jax.errors import require
+from k3jax.model.accounting import training_flops_per_token
+from k3jax.model.model import Model
+from k3jax.model.sublayer import KINDS
+from k3jax.model.types import Arrays
+from k3jax.parallel.hosts import failing_together
+from k3jax.parallel.rows import from_own_rows, own_rows
+from k3jax.training.compiling import batch_layout, lower_step, micro_batch_layout
+from k3jax.training.config import TrainConfig
+from k3jax.training.job import Job
+from k3jax.training.loop import run_steps
+from k3jax.training.metrics import Callback, Record
+from k3jax.training.optimizer import learning_rate
+from k3jax.training.setup import TrainResult, initial_state, opened
+from k3jax.training.speed import PEAK_FLOPS
+from k3jax.training.step import LossFn, TrainState, eval_step, next_token_loss
+
+log = logging.getLogger(__name__)
+
+
+def train_on_data(
+    config: TrainConfig,
+    run: RunFolder,
+    loss_fn: LossFn = next_token_loss,
+    callback: Callback | None = None,
+) -> TrainResult:
+    with opened(config, run) as job:
+        _describe_data(job)
+        state = initial_state(job, run)
+        if job.start < config.last_step:
+            state, evaluation = run_steps(job, run, state, DataLearner(job, loss_fn), callback)
+        else:
+            evaluation = held_out_loss(state.model, job)
+    model = state.model.with_origin(run.read_origin())
+    return TrainResult(model=model, tokenizer=job.tokenizer, eval_loss=evaluation.get("eval_loss"))
+
+
+class DataLearner:
+    """A step's batch depends only on the seed and the step, so there is no position to save."""
+
+    headline = "loss"
+
+    def __init__(self, job: Job, loss_fn: LossFn):
+        assert job.train
+        config, stage, layout = job.config, job.stage, batch_layout(job.config, job.model)
+        position = (config.seed + stage.number, job.start - stage.step)
+        rows = training_batches(job.train, config.data.batch_size, *position, own_rows(layout))
+        self._job, self._batches = job, (from_own_rows(batch, layout) for batch in rows)
+        self._step_tokens = config.data.batch_size * config.data.sequence_length
+        self._timed_tokens, self._seconds = 0, 0.0
+        with (
+            failing_together()
+        ):  # A barrier: a first collective does not wait long for a slow host.
+            self._batch = next(self._batches)
+            log.info("Compiling the training step.")
+            lowered = lower_step(config, job.model, loss_fn)
+            arrays = sorted(name for name, x in lowered.out_info[1].items() if x.shape)
+            require(not arrays, f"Each of output.metrics must be one number, unlike {arrays}.")
+            self._update = lowered.compile()
+        unused = [name for kind in job.model.layers_of for name in KINDS[kind].losses]
+        if unused and loss_fn is next_token_loss:
+            log.warning(
+                "The sublayers' losses (%s) are only recorded; a loss_fn can add them to the loss.",
+                ", ".join(unused),
+            )
+
+    def take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
+        config, stage, started = self._job.config, self._job.stage, time.perf_counter()
+        rate = learning_rate(config.optimizer, step, config.steps)
+        state, results = self._update(state, self._batch, rate, True)
+        self._batch = next(self._batches)  # While the devices work.
+        metrics = {name: value.item() for name, value in jax.device_get(results).items()}
+        self._timed_tokens += self._step_tokens
+        self._seconds += time.perf_counter() - started
+        return state, {"tokens": stage.tokens + (step - stage.step) * self._step_tokens} | metrics
+
+    def evaluate(self, model: Model) -> Record:
+        return held_out_loss(model, self._job)
+
+    def first_record(self, model: Model) -> Record:
+        """Of a model that is being tuned, so that any harm to it shows."""
+        before = self.evaluate(model) if self._job.config.init_from else {}
+        return {"tokens": 0, **before} if before else {}
+
+    def since_last_record(self) -> Record:
+        """Only the steps are timed, not the evaluations and saves between them."""
+        speed = {"tokens_per_second": self._timed_tokens / self._seconds}
+        if peak := PEAK_FLOPS.get(jax.devices()[0].device_kind):
+            flops = training_flops_per_token(self._job.model, self._job.config.data.sequence_length)
+            speed["mfu"] = speed["tokens_per_second"] * flops / (peak * jax.device_count())
+        self._timed_tokens, self._seconds = 0, 0.0
+        return speed
+
+    def position(self) -> dict[str, Arrays]:
+        return {}
+
+
+def held_out_loss(model: Model, job: Job) -> Record:
+    """Always the next-token loss, so that runs with different losses can be compared."""
+    if not job.eval:
+        return {}
+    config = job.config
+    rows = max(1, config.eval.max_tokens // config.data.sequence_length)
+    layout = micro_batch_layout(config, job.model)
+    batches = evaluation_batches(job.eval, layout.shape[0], rows, own_rows(layout))
+    sums = [eval_step(model, from_own_rows(batch, layout)) for batch in batches]
+    loss, weight = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
+    return {"eval_loss": float(loss / weight)}
+
+
+def _describe_data(job: Job) -> None:
+    assert job.train
+    data, steps = job.config.data, job.config.steps - job.stage.step
+    passes = steps * data.batch_size / len(job.train)
+    log.info(
+        f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
+        f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
+    )
+    for name, rows in {"training": job.train, "held-out": job.eval}.items():
+        if isinstance(rows, PackedConversations):
+            filled = rows.tokens / (len(rows) * rows.length)
+            kept = rows.count - rows.too_long
+            log.info(f"Conversations: {kept:,} fill {filled:.0%} of the {name} rows")
+            if rows.too_long:
+                log.warning(
+                    f"Left out {rows.too_long:,} of {rows.count:,} {name} conversations as too "
+                    f"long; data.sequence_length={rows.longest} would hold them all."
+                )
