@@ -91,6 +91,7 @@ def scale(config: ModelConfig) -> float:
     return config.lora_alpha / config.lora_rank
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Adapted:
     """Takes a matrix's place in a sublayer."""

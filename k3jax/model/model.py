@@ -17,7 +17,7 @@ from k3jax.model.config import RUN_KEYS, ModelConfig
 from k3jax.model.origin import Origin, Settings
 from k3jax.model.residuals import AttnResidual
 from k3jax.model.rows import Ids, as_ids, check_ids
-from k3jax.model.stack import Span, Stack, first_residual, run_layers
+from k3jax.model.stack import Span, Stack, adapted_body, first_residual, run_layers
 from k3jax.model.sublayer import Sublayer, check_mesh
 from k3jax.model.types import Batch, BatchInfo, Cache, CacheIndex, Output, Residual
 from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
@@ -159,7 +159,7 @@ class Model(nnx.Module):
         for kind, layers in self.config.layers_of.items():
             if layer in layers:
                 branch = jax.tree.map(operator.itemgetter(layers.index(layer)), self.stack[kind])
-                yield branch.read, cast(branch, self.config.dtype).adapted_body(self.config)
+                yield branch.read, adapted_body(cast(branch, self.config.dtype), self.config)
 
     def extend(
         self, cache: Cache, index: CacheIndex, tokens: Array, lengths: Array

@@ -71,7 +71,7 @@ def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], 
     info = BatchInfo(real, statistics=True, kernels=config.kernels)
     end = scan_layers(span, model.stack, first, info, keep_inputs=True)
     loads = end.statistics["moe"]["load"] if "moe" in end.statistics else ()
-    last, bank = end.residual
+    last, bank = end.residual.running, end.residual.bank
     if bank is None:
         return {}, loads
 

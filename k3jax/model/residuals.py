@@ -37,7 +37,7 @@ class AttnResidual(nnx.Module):
 
         `visible` [N + 1] says which of the bank's entries, and then the running sum, exist yet.
         """
-        running, bank = residual
+        running, bank = residual.running, residual.bank
         if bank is None or visible is None:
             return rms_norm(running, self.norm, self.epsilon)
         values = [x.astype(jnp.float32) for x in (bank, running[None])]

@@ -48,8 +48,9 @@ class Branch(nnx.Module):
         if config.lora_rank:
             self.lora = lora.create_adapters(config, kind, self.body, key)
 
-    def adapted_body(self, config: ModelConfig) -> Sublayer:
-        return lora.adapted(self.body, self.lora, config) if config.lora_rank else self.body
+
+def adapted_body(branch: Branch, config: ModelConfig) -> Sublayer:
+    return lora.adapted(branch.body, branch.lora, config) if config.lora_rank else branch.body
 
 
 class Stack(nnx.Module):
@@ -139,7 +140,7 @@ def scan_layers(
     config, x = span.config, residual.running
 
     def visit(event: str, layer: Index, index: Index, now: Progress) -> Progress:
-        running, bank = now.residual
+        running, bank = now.residual.running, now.residual.bank
         if event == BLOCK:
             return now._replace(residual=Residual(jnp.zeros_like(x), _put(bank, index, running)))
         if event == KEEP:
@@ -205,7 +206,7 @@ def _run_branch(
     def on_one_device(
         branch: Branch, residual: Residual, visible: Array | None, info: BatchInfo, cache: Arrays
     ) -> tuple[tuple[Array, Arrays], tuple[Arrays, Arrays]]:
-        body = branch.adapted_body(config) if config.lora_rank else branch.body
+        body = adapted_body(branch, config)
         x = branch.read(residual, visible)
         out = body(x, info, cache)
         _check_output(type(body), config, out, x, info, cache)
@@ -304,9 +305,9 @@ def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Re
     )
     info = dataclasses.replace(info, statistics=False)
     d_losses = {name: d for name, d in d_end.losses.items() if not isinstance(d, SymbolicZero)}
-    d_kept, (d_running, d_bank) = jax.tree.map(
+    d_kept, d_running, d_bank = jax.tree.map(
         lambda d: zeros_like_aval(d.aval) if isinstance(d, SymbolicZero) else d,
-        (d_end.kept, d_end.residual),
+        (d_end.kept, d_end.residual.running, d_end.residual.bank),
     )
     type Gradients = tuple[dict[str, Arrays], Array, Array | None]
 
@@ -328,9 +329,9 @@ def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Re
             running = jax.device_put(running, jax.memory.Space.Device)
         branch, running = row_major((branch, running))
         _, pullback = jax.vjp(run, trained_leaves(branch, config), Residual(running, bank))
-        d_branch, (d_running, d_read) = pullback((d_running, d_own_losses))
+        d_branch, d_input = pullback((d_running, d_own_losses))
         d_weights = d_weights | {event: _put(d_weights[event], index, row_major(d_branch))}
-        return d_weights, d_running, jax.tree.map(jnp.add, d_bank, d_read)
+        return d_weights, d_input.running, jax.tree.map(jnp.add, d_bank, d_input.bank)
 
     trained = {kind: trained_leaves(stack[kind], config) for kind in inputs}
     # Every later sublayer adds to a block's gradient: too many terms for bfloat16.

@@ -118,7 +118,9 @@ class BatchInfo:
         return sum_over_shards(y, "tensor") if self.is_cached else reduce_scatter(y, "tensor", 1)
 
 
-class Residual(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Residual:
     """What passes from layer to layer. With plain residuals there is only `running`."""
 
     running: Array  # [B, T, D]: the sum of the sublayers' outputs in the present block.

@@ -40,6 +40,15 @@ def test_the_seed_decides_a_sample(model):
     assert len(set(map(tuple, twice))) == 6
 
 
+def test_top_k_draws_only_from_the_likeliest_ids(model):
+    drawn = {
+        row[0]
+        for seed in range(20)
+        for row in k3jax.generate(model, [[5]] * 3, 1, 50.0, top_k=3, seed=seed)
+    }
+    assert drawn == set(np.argsort(model([[5]])[0, 0])[-3:].tolist())
+
+
 def test_a_vanishing_temperature_or_top_p_is_greedy(model):
     greedy = k3jax.generate(model, PROMPTS, 20)
     assert k3jax.generate(model, PROMPTS, 20, temperature=1e-30) == greedy

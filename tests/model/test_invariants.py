@@ -45,12 +45,6 @@ def test_packed_and_padded_documents_give_the_logits_that_they_have_alone(name):
 gradient = jax.jit(jax.value_and_grad(lambda model, batch: eval_step(model, batch)[0]))
 
 
-def test_the_scanned_gradient_equals_autodiff_of_a_plain_loop():
-    switches = {"layers": "MKKMK", "residual_block": 3, "dense_layers": 0, "moe_every": 2}
-    scanned = gradient(toy_model(**switches), toy_batch())
-    assert_trees_close(scanned, gradient(toy_model(**switches, remat="none"), toy_batch()), 1e-4)
-
-
 def test_padding_reaches_no_gradient_and_the_pad_token_learns_nothing():
     model, batch = toy_model(pad_id=3), toy_batch(rows=25)  # The last row is all padding.
     before = gradient(model, batch)

@@ -12,6 +12,7 @@ import k3jax
 from k3jax.checkpoints import mxfp4
 from k3jax.model.quantization import as_mxfp4, as_mxfp8, pack
 from k3jax.model.trees import named_leaves
+from k3jax.model.types import BatchInfo
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 from tests.helpers import GOLDEN, golden, relative_error, toy_model
 
@@ -79,7 +80,7 @@ def test_quantised_experts_compute_on_rounded_values_and_pass_gradients_straight
 
     @jax.jit
     def results(experts):
-        out, pullback = jax.vjp(lambda experts: experts(x, chosen, ones), experts)
+        out, pullback = jax.vjp(lambda experts: experts(x, chosen, ones, BatchInfo()), experts)
         return out, pullback(jnp.ones_like(out))[0]
 
     out, gradients = results(experts)

@@ -15,7 +15,7 @@ import k3jax
 from k3jax.cli.main import main
 from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves
-from k3jax.training import loop
+from k3jax.training import supervised
 from k3jax.training.metrics import read_metrics
 from k3jax.training.speed import PEAK_FLOPS
 from tests.helpers import ROOT, assert_trees_close
@@ -150,9 +150,9 @@ def test_a_run_goes_on_with_longer_rows_on_another_mesh(workspace, copy):
 def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
     workspace, unbroken, tmp_path, monkeypatch
 ):
-    batches = loop.training_batches
+    batches = supervised.training_batches
     poisoned = lambda *args: (b | {"weights": b["weights"] * np.nan} for b in batches(*args))  # noqa: E731
-    monkeypatch.setattr(loop, "training_batches", poisoned)
+    monkeypatch.setattr(supervised, "training_batches", poisoned)
     with pytest.raises(UserError, match="diverged"):
         k3jax.train(workspace.config(**{"mesh.fsdp": 4, "init_from": unbroken[0]}), tmp_path)
     assert [record["loss"] for record in records(tmp_path)[1:]] == [None] * 10

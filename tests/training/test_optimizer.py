@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import P
 
 import k3jax
@@ -26,7 +27,13 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
-def test_three_updates_match_optax_on_every_weight():
+def as_a_transformation(rule, model, grads, state, rate):
+    updates, state = k3jax.muon(rate).update(grads, state, model)
+    return optax.apply_updates(model, updates), state
+
+
+@pytest.mark.parametrize("apply", [apply_gradients, as_a_transformation])
+def test_three_updates_match_optax_on_every_weight(apply):
     model, config, rate = toy_model(), UpdateRule.of(OptimizerConfig()), 0.01
     bias = "stack.moe.body.router.bias"
 
@@ -58,7 +65,7 @@ def test_three_updates_match_optax_on_every_weight():
         optax.scale(-rate),
     )
     before, state, oracle_state = params, init_optimizer(model), oracle.init(params)
-    ours, theirs = jax.jit(apply_gradients, static_argnums=0), jax.jit(oracle.update)
+    ours, theirs = jax.jit(apply, static_argnums=0), jax.jit(oracle.update)
     for seed in range(3):
         grads = with_leaves(
             model, {k: normal(*x.shape, seed=seed) for k, x in named_leaves(model).items()}
@@ -72,6 +79,26 @@ def test_three_updates_match_optax_on_every_weight():
     ]
     assert_trees_close(*moved, 1e-3)
     np.testing.assert_array_equal(named_leaves(model)[bias], named_leaves(toy_model())[bias])
+
+
+def test_muon_takes_a_users_matrices_stacked_or_not():
+    def block(seed):
+        return {"linear": nnx.Linear(24, 8, rngs=nnx.Rngs(seed)), "bare": normal(8, 24, seed=seed)}
+
+    def updates(params, **options):
+        muon = k3jax.muon(1.0, weight_decay=0.0, **options)
+        gradients = jax.tree.map(lambda x: np.sin(100 * x) + 0.1, params)
+        return named_leaves(jax.jit(muon.update)(gradients, muon.init(params), params)[0])
+
+    alone = updates(block(1))
+    stacked = updates(jax.tree.map(lambda *x: np.stack(x), block(0), block(1)))
+    assert_trees_close({name: x[1] for name, x in stacked.items()}, alone, 1e-4)
+    for name in ("linear.kernel", "bare"):  # Orthogonal, with an RMS of about 0.2.
+        values = np.linalg.svd(alone[name], compute_uv=False) / (0.2 * 24**0.5)
+        assert 0.65 < values.min() < values.max() < 1.2
+    np.testing.assert_allclose(alone["linear.bias"], -1, rtol=1e-4)  # Adam's first step.
+    by_adam = updates(block(1), adamw=["linear.*"])["linear.kernel"]
+    np.testing.assert_allclose(np.abs(by_adam), 1, rtol=1e-3)
 
 
 def test_one_heads_huge_gradient_changes_no_heads_update():
