@@ -1,8 +1,14 @@
-"""Which chip a computation is being traced for."""
+"""Which chip a computation is being traced for, and the rule that picks an op's kernel for it.
+
+Every op has the implementations "xla" and "reference", which run anywhere. "reference" is plain
+jax.numpy with no hand-written derivative, so it alone allows `jax.jvp` and second derivatives.
+"tpu" and "gpu" are Pallas kernels, which each op describes to the rule as a `Kernel`.
+"""
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
@@ -57,19 +63,81 @@ def lacks_triton() -> str | None:
     return None
 
 
-def unfit_device(platform: str) -> str | None:
-    """Says why our kernels for "tpu" or "gpu" cannot be compiled here, if they cannot."""
+class Kernel(NamedTuple):
+    """What an op's Pallas kernel for one platform can do with the job at hand.
+
+    Attributes:
+        limit: Why it cannot do the job. Asking for it by name then raises.
+        drawback: Why XLA is the better choice. Asking for it by name still gets it.
+        left_to_xla: Why XLA does this job even if the kernel is named. A model names one
+            implementation for all its ops and shapes, down to a single token.
+        oldest_tpu: The first generation that runs it. Ours need the VMEM of a v5e.
+    """
+
+    limit: str | None = None
+    drawback: str | None = None
+    left_to_xla: str | None = None
+    oldest_tpu: int = 5
+
+
+type Kernels = Mapping[str, Kernel]  # By platform: "tpu" or "gpu".
+
+
+def tpu_only(is_suited: bool) -> Kernels:
+    """For an op whose one kernel is for TPUs, and which suits some shapes only."""
+    return {
+        "tpu": Kernel(left_to_xla=None if is_suited else "the TPU kernel does not suit this shape"),
+        "gpu": Kernel(left_to_xla="there is no GPU kernel"),
+    }
+
+
+def _unfit_device(platform: str, kernel: Kernel) -> str | None:
+    """Says why a kernel for `platform` cannot be compiled for the target, if it cannot."""
     name, kind = platform.upper(), _target_device().device_kind
     if target_platform() != platform:
         return f"the {name} kernel needs a mesh of {name}s, or interpret=True"
-    if platform == "tpu" and tpu_generation() < 5:
-        return f"the TPU kernel needs the VMEM of a v5e or later, not a {kind}"
+    if platform == "tpu" and tpu_generation() < kernel.oldest_tpu:
+        oldest = "the VMEM of a v5e" if kernel.oldest_tpu == 5 else f"a v{kernel.oldest_tpu}"
+        return f"the TPU kernel needs {oldest} or later, not a {kind}"
     if platform == "gpu" and gpu_capability() < 80:
         too_old = f"the GPU kernel needs a chip that Pallas knows as Ampere or later, not a {kind}"
         return lacks_triton() or too_old
     return None
 
 
+def choose(kernels: Kernels) -> tuple[str, str | None]:
+    """Returns the implementation that the target gets, and the reason if that is a fallback."""
+    platform = target_platform()
+    if platform not in kernels:
+        return "xla", None
+    kernel = kernels[platform]
+    reason = (
+        kernel.left_to_xla or _unfit_device(platform, kernel) or kernel.drawback or kernel.limit
+    )
+    return ("xla", reason) if reason else (platform, None)
+
+
+def resolve(op: str, kernels: Kernels, implementation: str | None, interpret: Any) -> str:
+    """Turns an op's `implementation` argument into the name of the one to run.
+
+    Raises:
+        ValueError: The op has none of that name, or that one cannot do the job.
+    """
+    if implementation is None:
+        return choose(kernels)[0]
+    names = ("reference", "xla", *kernels)
+    if implementation not in names:
+        raise ValueError(f"{op} has no {implementation!r} implementation; use one of {names}.")
+    if implementation not in kernels:
+        return implementation
+    kernel = kernels[implementation]
+    if kernel.left_to_xla:
+        return "xla"
+    if reason := kernel.limit or (None if interpret else _unfit_device(implementation, kernel)):
+        raise ValueError(f"{op}: {reason}. implementation='xla' can do this job.")
+    return implementation
+
+
 def tpu_or_xla() -> str:
-    """The implementation of an op that has a kernel of ours for TPUs alone."""
-    return "xla" if unfit_device("tpu") else "tpu"
+    """What the target gets of an op whose one kernel is for TPUs, on shapes that suit it."""
+    return choose(tpu_only(is_suited=True))[0]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.convolution import tpu
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.devices import resolve, tpu_only
 
 
 def _same_document(segment_ids: Array, back: int) -> Array:
@@ -30,8 +30,8 @@ def short_convolution(
         taps: [W, C]. The last multiplies the current token.
         history: [B, W - 1, C]: the inputs before x, which belong to its first document.
         segment_ids: [B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "xla" or "tpu". None picks by the mesh's device. Shapes that the kernel
-            does not suit are left to XLA either way.
+        implementation: See `devices.resolve`. All but "tpu" are the same plain jax.numpy, which
+            also takes the shapes that the kernel does not suit.
         interpret: Whether to run the TPU kernel in the interpreter.
     """
     batch, length, channels = x.shape
@@ -40,7 +40,8 @@ def short_convolution(
         history = jnp.zeros((batch, reach, channels), x.dtype)
     backs = range(1, reach + 1)
     same = None if segment_ids is None else [_same_document(segment_ids, back) for back in backs]
-    if (implementation or tpu_or_xla()) == "tpu" and tpu.suits(length, channels, reach):
+    kernels = tpu_only(tpu.suits(length, channels, reach))
+    if resolve("short_convolution", kernels, implementation, interpret) == "tpu":
         return tpu.fused_convolution(x, taps, history, same, interpret)
 
     window = jnp.concatenate([history, x], axis=1)

@@ -9,34 +9,22 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from pallas_kernels.delta_attention import gpu, reference, tpu, xla
-from pallas_kernels.devices import target_platform, unfit_device
+from pallas_kernels.devices import Kernel, Kernels, choose, resolve, target_platform
 
-IMPLEMENTATIONS = ("reference", "xla", "tpu", "gpu")
-_LIMITS = {"tpu": tpu.unsupported, "gpu": gpu.unsupported}
+
+def kda_kernels(key_size: int, value_size: int, dtype: Any, lower_bound: float | None) -> Kernels:
+    job = (key_size, value_size, jnp.dtype(dtype), lower_bound)
+    drawback = None
+    if jnp.dtype(dtype) == jnp.float32:
+        drawback = "in float32 the GPU kernel has no tensor cores to use"
+    return {"tpu": Kernel(tpu.unsupported(*job)), "gpu": Kernel(gpu.unsupported(*job), drawback)}
 
 
 def choose_kda(
     key_size: int, value_size: int, dtype: Any, lower_bound: float | None
 ) -> tuple[str, str | None]:
     """Returns the implementation that `kda` picks on the current mesh, and why if it falls back."""
-    platform = target_platform()
-    if platform not in _LIMITS:
-        return "xla", None
-    reason = _LIMITS[platform](key_size, value_size, jnp.dtype(dtype), lower_bound)
-    if platform == "gpu" and jnp.dtype(dtype) == jnp.float32:
-        reason = "in float32 the GPU kernel has no tensor cores to use"
-    reason = unfit_device(platform) or reason
-    return ("xla", reason) if reason else (platform, None)
-
-
-def check_implementation(
-    op: str, name: str, names: tuple[str, ...], limit: str | None, interpret: Any
-) -> None:
-    """One that is asked for by name never falls back. `limit` is why it cannot do the job."""
-    if name not in names:
-        raise ValueError(f"{op} has no {name!r} implementation; use one of {names}.")
-    if name in _LIMITS and (reason := limit or (None if interpret else unfit_device(name))):
-        raise ValueError(f"{op}: {reason}. implementation='xla' can do this job.")
+    return choose(kda_kernels(key_size, value_size, dtype, lower_bound))
 
 
 def kda(
@@ -74,7 +62,8 @@ def kda(
         segment_ids: [B, T]. A change starts a new document. 0 is padding, which is skipped as if
             it were not there, and whose output is 0.
         implementation: "reference", "xla", "tpu" or "gpu". One that cannot do the job raises
-            ValueError. None picks the fastest that can, for the mesh's device.
+            ValueError. None picks the fastest that can, for the mesh's device. Only
+            "reference" allows `jax.jvp` and second derivatives.
         interpret: Whether to run "tpu" or "gpu" in the interpreter, which works on any device.
 
     Returns:
@@ -84,11 +73,10 @@ def kda(
         raise ValueError(f"kda: q and v must be [B, T, H, D], not {q.shape} and {v.shape}.")
     lower_bound = static_bound("kda", lower_bound)
     check_arguments("kda", q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
-    job = (q.shape[-1], v.shape[-1], q.dtype, lower_bound)
-    if implementation is None:
-        implementation = "reference" if q.shape[1] == 1 else choose_kda(*job)[0]
-    limit = _LIMITS[implementation](*job) if implementation in _LIMITS else None
-    check_implementation("kda", implementation, IMPLEMENTATIONS, limit, interpret)
+    if implementation is None and q.shape[1] == 1:
+        implementation = "reference"
+    kernels = kda_kernels(q.shape[-1], v.shape[-1], q.dtype, lower_bound)
+    implementation = resolve("kda", kernels, implementation, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
     return _run(arrays, lower_bound, implementation, interpret)
 
@@ -108,7 +96,7 @@ def _run(
     def local(*arrays: Any) -> tuple[Array, Array]:
         *inputs, state, segment_ids = arrays
         q, _, v, *_ = inputs
-        if state is None and (implementation not in _LIMITS or q.size == 0):
+        if state is None and (implementation in ("reference", "xla") or q.size == 0):
             shape = (len(q), *q.shape[2:], v.shape[-1])
             state = jnp.zeros_like(q, jnp.float32, shape)
         if q.size == 0:

@@ -13,7 +13,8 @@ from jax.tree_util import Partial
 
 from pallas_kernels.arrays import matmul
 from pallas_kernels.delta_attention import tpu
-from pallas_kernels.delta_attention.api import choose_kda, kda
+from pallas_kernels.delta_attention.api import kda, kda_kernels
+from pallas_kernels.devices import resolve
 
 
 def kda_piece(
@@ -37,7 +38,8 @@ def kda_piece(
     having used each piece's pair only as A S + Z.
     """
     batch, _, heads, size = q.shape
-    implementation = implementation or choose_kda(size, v.shape[-1], q.dtype, lower_bound)[0]
+    kernels = kda_kernels(size, v.shape[-1], q.dtype, lower_bound)
+    implementation = resolve("kda_piece", kernels, implementation, interpret)
     if implementation == "tpu":
         arrays = (q, k, v, gate, beta, a_log, dt_bias, segment_ids, exchange)
         assert lower_bound is not None

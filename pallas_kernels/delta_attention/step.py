@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from pallas_kernels.delta_attention import tpu
-from pallas_kernels.delta_attention.api import check_arguments, check_implementation, static_bound
+from pallas_kernels.delta_attention.api import check_arguments, static_bound
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.devices import Kernel, resolve
 
 
 def kda_step(
@@ -43,7 +43,8 @@ def kda_step(
         lower_bound: As for `kda`.
         reset: [B]. These rows start from an empty state, whatever `state` holds.
         active: [B]. The other rows have no token: their output is 0, and only `reset` changes them.
-        implementation: "xla" or "tpu". None picks by the mesh's device.
+        implementation: "tpu", or "xla", which is also the "reference". None picks by the mesh's
+            device.
         interpret: Whether to run the Pallas kernel in the interpreter.
 
     Returns:
@@ -60,10 +61,8 @@ def kda_step(
     if not reset.shape == active.shape == (len(q),):
         shapes = f"{reset.shape} and {active.shape}"
         raise ValueError(f"kda_step: reset and active must be {(len(q),)}, not {shapes}.")
-    limit = tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype)
-    if implementation is None:
-        implementation = "xla" if limit else tpu_or_xla()
-    check_implementation("kda_step", implementation, ("xla", "tpu"), limit, interpret)
+    kernels = {"tpu": Kernel(tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype))}
+    implementation = resolve("kda_step", kernels, implementation, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, state, reset, active)
     return _run(arrays, lower_bound, implementation, interpret)
 

@@ -10,33 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import target_platform, tpu_generation, unfit_device
-from pallas_kernels.experts import gpu, tpu, tpu_packed, xla
+from pallas_kernels.devices import Kernel, choose, resolve
+from pallas_kernels.experts import gpu, reference, tpu, tpu_packed, xla
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 
-IMPLEMENTATIONS = ("xla", "tpu", "gpu")
+KERNELS = {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel()}  # The TPU's is JAX's megablox.
 
 
 def choose_grouped_matmul() -> tuple[str, str | None]:
     """Returns the implementation that `grouped_matmul` picks, and why if it falls back."""
-    match target_platform():
-        case "gpu":
-            reason = unfit_device("gpu")
-            return ("xla", reason) if reason else ("gpu", None)
-        case "tpu" if tpu_generation() < 4:
-            return "xla", "megablox needs a v4 or later"
-        case "tpu":
-            return "tpu", None
-    return "xla", None
-
-
-def _chosen(implementation: str | None) -> str:
-    if implementation not in (None, *IMPLEMENTATIONS):
-        raise ValueError(
-            f"The grouped matmul has no {implementation!r} implementation; use one of "
-            f"{IMPLEMENTATIONS}."
-        )
-    return implementation or choose_grouped_matmul()[0]
+    return choose(KERNELS)
 
 
 def grouped_matmul(
@@ -48,10 +31,12 @@ def grouped_matmul(
 ) -> Array:
     """x [N, K], sorted into groups of `sizes` [E] rows, times weights [E, K, M] -> [N, M].
 
-    `implementation` is "xla", "tpu" or "gpu". None picks by the mesh's device. Packed weights get
-    no gradient.
+    `implementation` is "reference", "xla", "tpu" or "gpu". None picks by the mesh's device. Packed
+    weights get no gradient.
     """
-    implementation = _chosen(implementation)
+    implementation = resolve("grouped_matmul", KERNELS, implementation, interpret)
+    if implementation == "reference":
+        return reference.multiply(x, weights, sizes)
     if not isinstance(weights, Packed):
         weights = weights.astype(x.dtype)
         if implementation == "tpu":  # It has gradients of its own.
@@ -70,9 +55,10 @@ def layer_matmul(
     """`grouped_matmul` for decoding, with no gradient. Rows past the last group get any values.
 
     It takes one layer's weights, or else finds the `layer` in weights [L, E, K, M]: to slice that
-    out for a kernel would copy every expert, where a few tokens read only a few.
+    out for a kernel would copy every expert, where a few tokens read only a few. With no
+    derivative to take, "reference" is XLA's form.
     """
-    implementation = _chosen(implementation)
+    implementation = resolve("layer_matmul", KERNELS, implementation, interpret)
     first = layer * len(sizes) if jax.tree.leaves(weights)[0].ndim == 4 else 0
     weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
     sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.devices import resolve, tpu_only
 from pallas_kernels.gated_norm import tpu
 
 
@@ -25,11 +25,12 @@ def gated_norm(
         gate: [B, T, H * D].
         weight: [D], shared by the heads.
         epsilon: Added to the mean square.
-        implementation: "xla" or "tpu". None picks by the mesh's device. Shapes that the kernel
-            does not suit are left to XLA either way.
+        implementation: See `devices.resolve`. All but "tpu" are the same plain jax.numpy, which
+            also takes the shapes that the kernel does not suit.
         interpret: Whether to run the TPU kernel in the interpreter.
     """
-    if (implementation or tpu_or_xla()) == "tpu" and tpu.suits(x.shape[1], len(weight)):
+    kernels = tpu_only(tpu.suits(x.shape[1], len(weight)))
+    if resolve("gated_norm", kernels, implementation, interpret) == "tpu":
         return tpu.fused_norm(x, gate, weight, epsilon, interpret)
     heads = x.astype(jnp.float32).reshape(*x.shape[:2], -1, len(weight))
     heads *= jax.lax.rsqrt(jnp.mean(heads**2, axis=-1, keepdims=True) + epsilon)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import LANES
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.devices import resolve, tpu_only, tpu_or_xla
 from pallas_kernels.paged_attention import tpu, xla
 
 
@@ -42,14 +42,15 @@ def paged_attention(
         pages: [B, P]: each row's pages, in order.
         visible: [B, N]: how many entries each query sees.
         value_size: An entry's value is its first V channels.
-        implementation: "xla" or "tpu". None picks by the mesh's device. Shapes that the kernel
-            does not suit are left to XLA.
+        implementation: See `devices.resolve`. All but "tpu" run XLA's form, which also takes the
+            shapes that the kernel does not suit.
         interpret: Whether to run the TPU kernel in the interpreter.
 
     Returns:
         The float32 output [B, N, V], and the log of each softmax's denominator [B, N], by which
         results over parts of a row can be merged. A query that sees nothing gets 0 and -1e30.
     """
-    if (implementation or tpu_or_xla()) == "tpu" and (interpret or tpu.suits(pool, pages)):
+    kernels = tpu_only(bool(interpret) or tpu.suits(pool, pages))
+    if resolve("paged_attention", kernels, implementation, interpret) == "tpu":
         return tpu.attend(q, pool, layer, pages, visible, value_size, interpret)
     return xla.attend(q, pool, layer, pages, visible, value_size)

@@ -4,16 +4,25 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import target_platform, tpu_generation
-from pallas_kernels.softmax_attention import tpu, xla
+from pallas_kernels.devices import Kernel, choose, resolve
+from pallas_kernels.softmax_attention import reference, tpu, xla
+
+KERNELS = {
+    "tpu": Kernel(oldest_tpu=4),  # JAX's splash attention.
+    "gpu": Kernel(left_to_xla="cuDNN's kernel takes no segment ids"),
+}
 
 
 def choose_attention() -> tuple[str, str | None]:
     """Returns the implementation that `causal_attention` picks, and why if it falls back."""
-    platform = target_platform()
-    if platform == "tpu":
-        return ("tpu", None) if tpu_generation() >= 4 else ("xla", "splash needs a v4 or later")
-    return "xla", "cuDNN's kernel takes no segment ids" if platform == "gpu" else None
+    return choose(KERNELS)
+
+
+def document_firsts(segment_ids: Array) -> Array:
+    """[B, T]: the position at which each token's document begins."""
+    position = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
+    starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    return jax.lax.cummax(jnp.where(starts, position, 0), axis=1)
 
 
 def causal_attention(
@@ -31,7 +40,7 @@ def causal_attention(
         k: [B, H, T, K].
         v: [B, H, T, V].
         segment_ids: [B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "xla" or "tpu". None picks by the mesh's device.
+        implementation: "reference", "xla" or "tpu". None picks by the mesh's device.
         interpret: Whether to run the TPU kernel in the interpreter.
 
     Returns:
@@ -40,9 +49,9 @@ def causal_attention(
     batch, _, length, _ = q.shape
     if segment_ids is None:
         segment_ids = jnp.ones((batch, length), jnp.int32)
-    if (implementation or choose_attention()[0]) == "tpu":
+    implementation = resolve("causal_attention", KERNELS, implementation, interpret)
+    if implementation == "tpu":
         return tpu.splash_attention(q, k, v, segment_ids, interpret)
+    attend = reference.dense_attention if implementation == "reference" else xla.ranged_attention
     position = jnp.broadcast_to(jnp.arange(length), segment_ids.shape)
-    starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    first = jax.lax.cummax(jnp.where(starts, position, 0), axis=1)
-    return xla.ranged_attention(q, k, v, first, position)
+    return attend(q, k, v, document_firsts(segment_ids), position)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import matmul
-from pallas_kernels.softmax_attention import tpu, xla
-from pallas_kernels.softmax_attention.api import choose_attention
+from pallas_kernels.devices import resolve
+from pallas_kernels.softmax_attention import reference, tpu, xla
+from pallas_kernels.softmax_attention.api import KERNELS, document_firsts
 
 
 def latent_attention(
@@ -31,16 +32,19 @@ def latent_attention(
         key_up: [L, H * K].
         value_up: [L, H * V].
         segment_ids: [M, B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "xla" or "tpu". None picks by the mesh's device.
+        implementation: "reference", "xla" or "tpu". None picks by the mesh's device.
         interpret: Whether to run the TPU kernel in the interpreter.
 
     Returns:
         The output [N, B, H, T, V], and each query's largest logit [N, B, H, T], with no gradient.
     """
     rows = segment_ids.swapaxes(0, 1).reshape(segment_ids.shape[1], -1)
+    implementation = resolve("latent_attention", KERNELS, implementation, interpret)
+    if implementation == "reference":
+        return _attend_densely(q, places, latents, (key_up, value_up), rows)
     rising = 1 + jnp.cumsum(rows != jnp.roll(rows, 1, axis=1), axis=1, dtype=jnp.int32)
     documents = rising.reshape(len(rows), len(latents), -1).swapaxes(0, 1)
-    kernel = _Kernel(implementation or choose_attention()[0], interpret)
+    kernel = _Kernel(implementation, interpret)
     out, peak = _attend(kernel, q, latents, (key_up, value_up), places, documents)
     return out, jax.lax.stop_gradient(peak)
 
@@ -71,6 +75,22 @@ def _expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[A
     )
     k = jnp.concatenate([k, jnp.repeat(shared_key[:, :, None], heads, axis=2)], axis=-1)
     return k.swapaxes(1, 2), v.swapaxes(1, 2)
+
+
+def _attend_densely(
+    q: Array, places: Array, latents: Array, weights: tuple[Array, Array], segment_ids: Array
+) -> tuple[Array, Array]:
+    """The reference: it expands the keys and values of the whole row. The ids are [B, M * T]."""
+    _, batch, heads, length, _ = q.shape
+    k, v = _expand(heads, jnp.concatenate(jnp.unstack(latents), axis=1), weights)
+    firsts = document_firsts(segment_ids)
+
+    def query_block(q: Array, place: Array) -> tuple[Array, Array]:
+        position = place * length + jnp.arange(length)
+        last = jnp.broadcast_to(position, (batch, length))
+        return reference.dense_attention(q, k, v, firsts[:, position], last)
+
+    return jax.vmap(query_block)(q, places)
 
 
 def _first_block(documents: Array, place: Array) -> Array:

@@ -22,7 +22,7 @@ from tests.helpers import assert_trees_close, tpu_devices
         [0] * 30 + [1, 2],
     ],
 )
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "tpu", "gpu"])
 def test_each_row_meets_its_own_matrix(sizes, implementation):
     rng = np.random.default_rng(0)
     x, cotangent = (rng.normal(size=(sum(sizes), n)).astype(np.float32) for n in (12, 7))
@@ -38,7 +38,7 @@ def test_each_row_meets_its_own_matrix(sizes, implementation):
     assert_trees_close(got, results(lambda x, w: jnp.einsum("nk,nkm->nm", x, w[group])), 1e-5)
 
 
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "tpu", "gpu"])
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_a_layers_matrices_are_found_in_the_stack(implementation, is_packed):
     rng, sizes = np.random.default_rng(0), np.array([3, 0, 5])
@@ -98,7 +98,7 @@ def packed_matrices(count, inputs, outputs):
     ("sizes", "dtype"),
     [([1, 0, 33, 9, 57], "float32"), ([0, 2, *[0] * 6, 1], "float32"), ([70, 3], "bfloat16")],
 )
-@pytest.mark.parametrize("implementation", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "tpu", "gpu"])
 def test_packed_matrices_act_as_their_values(sizes, dtype, implementation):
     packed, values = packed_matrices(len(sizes), 384, 640)
     rng = np.random.default_rng(1)

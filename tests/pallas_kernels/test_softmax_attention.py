@@ -15,7 +15,7 @@ def dense_attention(q, k, v, segment_ids):
     return jax.nn.softmax(logits) @ v, jax.lax.stop_gradient(logits.max(-1))
 
 
-@pytest.mark.parametrize("implementation", ["xla", "tpu"])
+@pytest.mark.parametrize("implementation", ["reference", "xla", "tpu"])
 def test_outputs_gradients_and_largest_logits_match_dense_attention(implementation):
     rng = np.random.default_rng(0)
     q, k = rng.normal(size=(2, 2, 2, 300, 24)).astype(np.float32)

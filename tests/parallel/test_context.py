@@ -155,7 +155,8 @@ def split_mla(ids, tokens, weights, implementation="xla"):
 
 
 @pytest.mark.parametrize(
-    ("implementation", "count", "length"), [("xla", 2, 560), ("xla", 8, 48), ("tpu", 4, 80)]
+    ("implementation", "count", "length"),
+    [("xla", 2, 560), ("xla", 8, 48), ("tpu", 4, 80), ("reference", 4, 48)],
 )
 @pytest.mark.parametrize("rows", [[0, 1, 2], [1, 1, 1]], ids=["mixed", "blocks skipped"])
 def test_mla(implementation, count, length, rows):
