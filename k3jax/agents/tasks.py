@@ -7,40 +7,38 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from k3jax.agents.sandboxes.protocol import MOST_SECONDS, Limits, check_file_names
 from k3jax.agents.skills import Skill, read_skills, skill_files
 from k3jax.agents.verifiers import Verifier
 from k3jax.errors import UserError, require
 from k3jax.files import check_version, is_clutter, new_folder
-from k3jax.settings import check_types, from_dict
+from k3jax.settings import NonNegativeFloat, NonNegativeInt, check_types, from_dict
 from k3jax.text_files import read_text
 
 FORMAT_VERSION = 1
 MANIFEST = "task.toml"
+
+Count = Annotated[int, Field(ge=1, description="1 or more")]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Budgets:
     """Of an episode, with its subagents and summaries."""
 
-    turns: int = 30
-    tokens: int = 32_768  # That the model writes.
-    submissions: int = 3
-    submission_penalty: float = 0.05  # For each that fails.
-    verifier_seconds: float = 1800.0
-    typical_tokens: int | None = None  # What effort budgets are multiples of.
-    answer_characters: int | None = None  # A judged answer that is longer loses.
+    turns: Count = 30
+    tokens: Count = 32_768  # That the model writes.
+    submissions: NonNegativeInt = 3
+    submission_penalty: NonNegativeFloat = 0.05  # For each that fails.
+    verifier_seconds: Annotated[float, Field(ge=1, description="1 or more")] = 1800.0
+    typical_tokens: Count | None = None  # What effort budgets are multiples of.
+    answer_characters: Count | None = None  # A judged answer that is longer loses.
 
     def __post_init__(self) -> None:
         check_types(self, "budgets.")
-        for name, value in vars(self).items():
-            least = 0 if name.startswith("submission") else 1
-            require(
-                value is None or value >= least,
-                f"budgets.{name} must be {least} or more, not {value}.",
-            )
         require(self.verifier_seconds <= MOST_SECONDS, "budgets.verifier_seconds is over a week.")
 
 

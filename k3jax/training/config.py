@@ -2,12 +2,25 @@
 
 import dataclasses
 import re
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from k3jax.data.sources import SAMPLE
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.mesh import MeshConfig
-from k3jax.settings import flatten
+from k3jax.settings import (
+    BelowOne,
+    Fraction,
+    NegativeFloat,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    check_types,
+)
 from k3jax.text.xtml import EFFORTS
 
 
@@ -19,82 +32,77 @@ class Default(float):
 class DataConfig:
     train: str = SAMPLE
     eval: str | None = None  # None: a part of the training data is held out.
-    holdout: float = 0.02
-    holdout_from: str | None = None  # "everywhere" or "end". None is the first, in a new run.
+    holdout: BelowOne = 0.02
+    holdout_from: Literal["everywhere", "end"] | None = None  # None: everywhere, in a new run.
     text_field: str = "text"
     encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
     tokenizer: str = "bytes"
-    vocab_size: int = 4096  # Of a BPE tokenizer that is trained on the data.
-    batch_size: int = 16
-    sequence_length: int = 128
-
-    def __post_init__(self) -> None:
-        require(
-            self.holdout_from in (None, "everywhere", "end"),
-            f"data.holdout_from must be everywhere or end, not {self.holdout_from!r}.",
-        )
+    vocab_size: PositiveInt = 4096  # Of a BPE tokenizer that is trained on the data.
+    batch_size: PositiveInt = 16
+    sequence_length: PositiveInt = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    learning_rate: float = Default(3e-3)
-    warmup_fraction: float = Default(0.01)
-    final_fraction: float = 0.1
-    weight_decay: float = Default(0.1)
-    momentum: float = 0.95
-    adam_b1: float = 0.9
-    adam_b2: float = 0.95
-    clip_norm: float | None = 1.0
-    qk_clip: float | None = 100.0
+    # With the rate and the decay at most 1, no update can take a weight anywhere near overflow.
+    learning_rate: Fraction = Default(3e-3)
+    warmup_fraction: Fraction = Default(0.01)
+    final_fraction: Fraction = 0.1
+    weight_decay: Fraction = Default(0.1)
+    momentum: BelowOne = 0.95
+    adam_b1: BelowOne = 0.9
+    adam_b2: BelowOne = 0.95
+    clip_norm: PositiveFloat | None = 1.0
+    qk_clip: PositiveFloat | None = 100.0
     balance_experts: bool | None = None  # None: on, but in tuning.
     offload: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    every: int = 250
-    max_tokens: int = 2**20
+    every: NonNegativeInt = 250
+    max_tokens: PositiveInt = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    every: int = 250
-    keep: int = 2
+    every: NonNegativeInt = 250
+    keep: PositiveInt = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProfileConfig:
-    start: int = 5
-    steps: int = 0
+    start: PositiveInt = 5
+    steps: NonNegativeInt = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RLConfig:
     tasks: tuple[str, ...] = ()  # With any, the run is one of reinforcement learning.
     eval_tasks: tuple[str, ...] = ()  # With none, the held-out tasks of the families in `tasks`.
-    eval_count: int = 100
+    eval_count: PositiveInt = 100
     harnesses: tuple[str, ...] = ("random",)
-    groups: int = 8
-    group_size: int = 8
-    finished_fraction: float = 0.75
-    clip_low: float = -0.2
-    clip_high: float = 0.2
-    drift_penalty: float = 0.1
+    groups: PositiveInt = 8
+    group_size: PositiveInt = 8
+    finished_fraction: PositiveFraction = 0.75
+    clip_low: NegativeFloat = -0.2
+    clip_high: PositiveFloat = 0.2
+    drift_penalty: NonNegativeFloat = 0.1
     efforts: tuple[str, ...] = ()  # With none, "max", or "none" for a model in instruct mode.
     effort_limits: tuple[float, ...] = ()
     teachers: tuple[str, ...] = ()
-    teacher_clip: float = 5.0
+    teacher_clip: PositiveFloat = 5.0
     judge_url: str | None = None
     judge_model: str | None = None
-    verbosity_limit: float | None = 2.0
+    verbosity_limit: PositiveFloat | None = 2.0
     mcp: str | None = None
     sandbox_url: str | None = None
     sandbox_template: str = "base"
-    cache_tokens: int | None = None
-    warm_up_episodes: int = 1500
-    warm_up_steps: int = 400
-    warm_up_learning_rate: float = 5e-3
+    cache_tokens: PositiveInt | None = None
+    warm_up_episodes: PositiveInt = 1500
+    warm_up_steps: PositiveInt = 400
+    warm_up_learning_rate: Fraction = 5e-3
 
     def __post_init__(self) -> None:
         require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
@@ -115,39 +123,13 @@ def split_teacher(teacher: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("*", teacher)
 
 
-_POSITIVE = ("positive", lambda x: x > 0)
-_FRACTION = ("from 0 to 1", lambda x: 0 <= x <= 1)
-_BELOW_ONE = ("at least 0 and below 1", lambda x: 0 <= x < 1)
-_NOT_NEGATIVE = ("0 or more", lambda x: x >= 0)
-# Any other number must be positive.
-_RANGES = {
-    "seed": ("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31),
-    "data.holdout": _BELOW_ONE,
-    # Within these, one update cannot take a weight anywhere near overflow.
-    "optimizer.learning_rate": _FRACTION,
-    "optimizer.weight_decay": _FRACTION,
-    "optimizer.warmup_fraction": _FRACTION,
-    "optimizer.final_fraction": _FRACTION,
-    "optimizer.momentum": _BELOW_ONE,
-    "optimizer.adam_b1": _BELOW_ONE,
-    "optimizer.adam_b2": _BELOW_ONE,
-    "eval.every": _NOT_NEGATIVE,
-    "checkpoint.every": _NOT_NEGATIVE,
-    "profile.steps": _NOT_NEGATIVE,
-    "rl.finished_fraction": ("above 0 and at most 1", lambda x: 0 < x <= 1),
-    "rl.clip_low": ("negative", lambda x: x < 0),
-    "rl.drift_penalty": _NOT_NEGATIVE,
-    "rl.warm_up_learning_rate": _FRACTION,
-}
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    steps: int = 1000
-    stop_at: int | None = None
-    seed: int = 0
-    log_every: int = 10
-    accumulation_steps: int = 1
+    steps: PositiveInt = 1000
+    stop_at: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31, description="from 0 to 2^31 - 1")] = 0
+    log_every: PositiveInt = 10
+    accumulation_steps: PositiveInt = 1
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()
@@ -159,10 +141,7 @@ class TrainConfig:
     rl: RLConfig = RLConfig()
 
     def __post_init__(self) -> None:
-        for key, value in flatten(dataclasses.asdict(self)).items():
-            if type(value) in (int, float, Default) and not key.startswith(("model.", "mesh.")):
-                description, holds = _RANGES.get(key, _POSITIVE)
-                require(holds(value), f"{key} must be {description}, not {value}.")
+        check_types(self, "")
         require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
         require(
             self.data.batch_size % self.accumulation_steps == 0,

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol
 
 from k3jax.errors import UserError, require
-from k3jax.settings import check_types
+from k3jax.settings import PositiveFloat, PositiveInt, check_types
 
 MIB = 2**20
 LONGEST_COMMAND = 2**17 - 1  # Linux's limit for one argument.
@@ -18,17 +18,15 @@ MOST_SECONDS = 7 * 24 * 3600
 class Limits:
     """`disk_mib` is a sandbox's, and the others are each command's."""
 
-    seconds: float = 30.0
-    memory_mib: int = 2048  # Of all its processes together.
-    processes: int = 64  # With their threads.
-    file_mib: int = 64
-    output_bytes: int = 16_384
-    disk_mib: int | None = None  # Of all files together, beyond the task's own. See `disk_bytes`.
+    seconds: PositiveFloat = 30.0
+    memory_mib: PositiveInt = 2048  # Of all its processes together.
+    processes: PositiveInt = 64  # With their threads.
+    file_mib: PositiveInt = 64
+    output_bytes: PositiveInt = 16_384
+    disk_mib: PositiveInt | None = None  # Of all files, beyond the task's own. See `disk_bytes`.
 
     def __post_init__(self) -> None:
         check_types(self, "limits.")
-        for name, value in vars(self).items():
-            require(value is None or value > 0, f"limits.{name} must be positive, not {value}.")
         require(self.seconds <= MOST_SECONDS, f"limits.seconds must be {MOST_SECONDS} at most.")
 
     @property
