@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from k3jax import hub
 from k3jax.checkpoints.hf_config import GENERATION_FILE, says_thinking
 from k3jax.checkpoints.hf_tensors import Tensors
+from k3jax.checkpoints.manifest import Manifest
 from k3jax.files import json_bytes, parse_json
 from k3jax.model.origin import Origin
 
@@ -51,19 +52,11 @@ def training_of(origin: Origin) -> Training:
     return Training(thinking=says_thinking(json.loads(origin.files.get("config.json", b"{}"))))
 
 
-def run_thinks(manifest: dict[str, Any]) -> bool:
-    """Takes a run's run.json."""
-    data, rl = manifest["config"]["data"], manifest["config"].get("rl", {})
-    never_thinks_in_rl = rl.get("tasks") and set(rl["efforts"]) == {"none"}
-    return data.get("thinking", True) and manifest.get("thinking", True) and not never_thinks_in_rl
-
-
-def after_run(origin: Origin, manifest: dict[str, Any]) -> Origin:
+def after_run(origin: Origin, manifest: Manifest) -> Origin:
     """The origin of the model that a run, given by its run.json, made of one with `origin`."""
-    context = max(training_of(origin).context or 0, manifest["config"]["data"]["sequence_length"])
-    model, is_tuned = manifest.get("model", {}), bool(manifest["config"].get("init_from"))
-    targets = model["lora_targets"] if model.get("lora_rank") else ()
-    training = Training(context, run_thinks(manifest), targets, is_tuned)
+    context = max(training_of(origin).context or 0, manifest.config.data.sequence_length)
+    targets = manifest.model.lora_targets if manifest.model.lora_rank else ()
+    training = Training(context, manifest.thinks, targets, bool(manifest.config.init_from))
     return Origin(origin.files | {TRAINING: json_bytes(training._asdict())})
 
 

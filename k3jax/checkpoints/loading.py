@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 
@@ -12,7 +12,7 @@ from k3jax.checkpoints import hf_reading
 from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_config import read_config, says_mxfp4, says_thinking
 from k3jax.checkpoints.hf_identity import content_id
-from k3jax.checkpoints.hf_origin import read_origin, run_thinks
+from k3jax.checkpoints.hf_origin import read_origin
 from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.checkpoints.shard_files import Files
@@ -44,13 +44,24 @@ def _folder(source: Source) -> Path:
 
 
 class Checkpoint:
-    """Opening one reads only its config."""
+    """Opening one reads only its config. `step` picks one of a run's; by default, the latest."""
 
-    def __init__(self, source: Source):
-        self._source, self._folder = source, _folder(source)
+    def __init__(self, source: Source, step: int | None = None):
+        self._source, self._folder, self._step = source, _folder(source), step
         self._run = RunFolder(self._folder)
-        self._is_run = self._run.exists()
-        self.config = self._run.model_config() if self._is_run else read_config(self._folder)
+        self._manifest = self._run.read() if self._run.exists() else None
+        if self._manifest:
+            saved = self._run.saved_step(step)
+            if step is not None:  # It never saw the longer rows of a later stage.
+                self._manifest = self._manifest.as_of_step(saved)
+            self.config = self._manifest.model
+        else:
+            require(
+                step is None,
+                f"{source} is a Hugging Face model, which has no steps; leave step out, or give a "
+                "run folder.",
+            )
+            self.config = read_config(self._folder)
         self._tensors: Tensors | None = None
 
     def _open(self) -> Tensors:
@@ -59,33 +70,35 @@ class Checkpoint:
 
     def is_packed(self, by_config: bool = False) -> bool:
         """Whether its experts are stored in MXFP4. `by_config` needs no weights to be there."""
-        if self._is_run:
+        if self._manifest:
             return self.config.packed_experts
         return says_mxfp4(self._folder) if by_config else self._open().has_packed_experts
 
     def identity(self) -> str:
         """Stands for its contents, wherever it lies. It reads little."""
-        return self._run.identity() if self._is_run else content_id(self._source)
+        return self._run.identity(self._step) if self._manifest else content_id(self._source)
 
     def thinks(self) -> bool:
         """False for a model that was trained in instruct mode."""
-        if self._is_run:
-            return run_thinks(self._run.read())
+        if self._manifest:
+            return self._manifest.thinks
         return says_thinking(read_json(self._folder / "config.json"))
 
-    def holdout_for(self, digest: str | None) -> str | None:
+    def holdout_for(self, digest: str | None) -> Literal["everywhere", "end"] | None:
         """Where a run held out from, if it trained on the tokens with this digest."""
-        manifest = self._run.read() if self._is_run else {}
-        is_same = digest and manifest.get("data", {}).get("train") == digest
-        return manifest["config"]["data"].get("holdout_from") if is_same else None
+        if self._manifest and digest and self._manifest.data.get("train") == digest:
+            return self._manifest.config.data.holdout_from
+        return None
 
     def origin(self) -> Origin:
-        return self._run.read_origin() if self._is_run else read_origin(self._open())
+        if self._manifest:
+            return self._run.read_origin(self._manifest)
+        return read_origin(self._open())
 
     def read(self, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
         """Its weights under `config`, on the current mesh, with the large ones in `dtype`."""
-        if self._is_run:
-            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)))
+        if self._manifest:
+            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self._step)
         else:
             stored = self.config.plain(config.packed_experts and self.is_packed())
             model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
@@ -102,7 +115,12 @@ def dtype_name(dtype: Any) -> str:
 
 
 def load(
-    source: Source, dtype: Any = None, *, kernels: str = "auto", packed: bool | None = None
+    source: Source,
+    dtype: Any = None,
+    *,
+    kernels: str = "auto",
+    packed: bool | None = None,
+    step: int | None = None,
 ) -> Model:
     """Loads a model onto the current mesh. A LoRA run's adapters are merged in.
 
@@ -115,12 +133,13 @@ def load(
             "interpret_gpu" run the TPU's and the GPU's kernels in the interpreter.
         packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
             default they are if they were stored or trained so.
+        step: Which of a run's checkpoints to load. By default, its latest.
 
     Raises:
-        ValueError: There is no such model, or a tensor is missing, unused or misshapen.
+        ValueError: There is no such model or step, or a tensor is missing, unused or misshapen.
     """
     dtype = None if dtype is None else dtype_name(dtype)
-    checkpoint = Checkpoint(source)
+    checkpoint = Checkpoint(source, step)
     dtype = dtype or checkpoint.config.dtype
     execution: dict[str, Any] = {"dtype": dtype, "kernels": kernels}
     config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="sublayer", **execution)

@@ -12,41 +12,24 @@ from typing import Any
 
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.hf_origin import after_run, read_companions
+from k3jax.checkpoints.manifest import Manifest, read_manifest, write_manifest
 from k3jax.errors import UserError, require
 from k3jax.files import (
     LOCK,
     as_path,
-    check_version,
     is_remote,
     is_there,
-    json_bytes,
-    read_json,
     readable,
     write_atomically,
 )
 from k3jax.locks import locked
-from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.origin import Origin
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.weights import trained_leaves
-from k3jax.settings import from_dict
 from k3jax.text import tokenizer as tokenizers
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 2
-
-
-def _upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 always held out the end of the data, and had no key that said so."""
-    if manifest["format_version"] == 1 and "config" in manifest:
-        for data in (
-            manifest["config"]["data"],
-            *(x["config"] for x in manifest.get("stages", [])),
-        ):
-            data["holdout_from"] = "end"
-    return manifest | {"format_version": FORMAT_VERSION}
 
 
 def split_frozen(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -82,36 +65,41 @@ class RunFolder:
         with readable(self.path):
             return is_there(self.manifest)
 
-    def read(self) -> dict[str, Any]:
-        manifest = read_json(self.manifest)
-        check_version(manifest, FORMAT_VERSION, self.manifest)
-        return _upgraded(manifest)
+    def read_if_begun(self) -> Manifest | None:
+        """None if a trainer has claimed the folder, but has not got as far as describing a run."""
+        return read_manifest(self.manifest)
 
-    def write(self, **contents: Any) -> None:
-        write_atomically(self.manifest, json_bytes({"format_version": FORMAT_VERSION, **contents}))
+    def read(self) -> Manifest:
+        if manifest := self.read_if_begun():
+            return manifest
+        self.saved_step()  # A run that has not begun has no checkpoint, which says more.
+        raise UserError(f"{self.manifest} is damaged: it is empty; restore it from a copy.")
+
+    def write(self, manifest: Manifest) -> None:
+        write_manifest(self.manifest, manifest)
 
     def latest_step(self) -> int | None:
         return orbax_io.latest_step(self.checkpoints)
 
-    def _trained_step(self) -> int:
-        step = self.latest_step()
-        if step is None:
-            raise UserError(f"{self.path} has no checkpoint yet; let it train until it saves one.")
-        return step
+    def saved_step(self, step: int | None = None) -> int:
+        """Returns `step` if it has a checkpoint, or by default the latest that has."""
+        steps = orbax_io.whole_steps(self.checkpoints)
+        require(steps, f"{self.path} has no checkpoint yet; let it train until it saves one.")
+        require(
+            step is None or step in steps,
+            f"{self.path} has no checkpoint of step {step!r}; choose from "
+            f"{', '.join(map(str, steps))}. A run keeps only its latest checkpoint.keep of them.",
+        )
+        return steps[-1] if step is None else int(step)
 
-    def model_config(self) -> ModelConfig:
-        manifest = self.read()
-        self._trained_step()
-        return from_dict(ModelConfig, manifest["model"], "model.")
-
-    def identity(self) -> str:
-        """Stands for the model in its latest checkpoint, wherever the folder lies."""
-        parts = [orbax_io.identity(self.checkpoints, self._trained_step())]
+    def identity(self, step: int | None = None) -> str:
+        """Stands for the model in a checkpoint, by default the latest, wherever the folder lies."""
+        parts = [orbax_io.identity(self.checkpoints, self.saved_step(step))]
         parts += [orbax_io.identity(self.frozen, x) for x in orbax_io.whole_steps(self.frozen)]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
-    def read_model(self, target: Model) -> Model:
-        return self.restore(self._trained_step(), target)["model"]
+    def read_model(self, target: Model, step: int | None = None) -> Model:
+        return self.restore(self.saved_step(step), target)["model"]
 
     def restore(self, step: int, model: Model, **others: Any) -> dict[str, Any]:
         """Fills in these trees of abstract arrays, from a checkpoint and the frozen weights."""
@@ -127,10 +115,10 @@ class RunFolder:
             with orbax_io.Saver(self.frozen, 1, frozen) as saver:
                 saver.save(0, {"model": frozen}, overwrite=True)  # An earlier attempt may have.
 
-    def read_origin(self) -> Origin:
+    def read_origin(self, manifest: Manifest | None = None) -> Origin:
         folders = (folder for folder in (self.origin, self.tokenizer) if is_there(folder))
         files = {k: v for folder in folders for k, v in read_companions(folder).items()}
-        return after_run(Origin(files), self.read())
+        return after_run(Origin(files), manifest or self.read())
 
     def write_origin(self, origin: Origin, tokenizer: tokenizers.Tokenizer) -> None:
         """Replaces whatever an attempt that never reached a checkpoint has left."""
@@ -200,4 +188,4 @@ class RunFolder:
                 not path.exists(),
                 f"{self.path} is not a run folder but holds {path.name}; use another workdir.",
             )
-        self.write()
+        write_manifest(self.manifest, None)

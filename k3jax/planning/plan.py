@@ -22,7 +22,7 @@ from k3jax.planning.memory import WORKING, advise, known_memory
 from k3jax.planning.meshes import is_on_paper, planned_mesh
 from k3jax.training.compiling import check_batch, lower_step
 from k3jax.training.config import TrainConfig
-from k3jax.training.job import initial_model_config
+from k3jax.training.new_run import initial_model_config
 from k3jax.training.speed import PEAK_FLOPS
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}

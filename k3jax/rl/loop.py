@@ -23,10 +23,9 @@ from k3jax.rl.position import position_trees, stored_position
 from k3jax.rl.sampler import Sampler
 from k3jax.rl.warm_up import warm_up
 from k3jax.training.config import TrainConfig, split_teacher
-from k3jax.training.job import Job
+from k3jax.training.job import Job, with_absolute_paths
 from k3jax.training.metrics import continue_records, open_recorder, read_metrics
 from k3jax.training.result import TrainResult
-from k3jax.training.resuming import with_absolute_paths
 from k3jax.training.setup import check_fit, initial_state, opened
 from k3jax.training.step import TrainState
 from k3jax.training.step_endings import step_endings
@@ -71,7 +70,7 @@ def _with_efforts(config: TrainConfig, run: RunFolder, is_new: bool) -> TrainCon
         thinks = not config.init_from or Checkpoint(config.init_from).thinks()
         efforts = ["max" if thinks else "none"]
     else:
-        efforts = run.read()["config"]["rl"]["efforts"]
+        efforts = list(run.read().config.rl.efforts)
     return dataclasses.replace(config, rl=dataclasses.replace(config.rl, efforts=tuple(efforts)))
 
 

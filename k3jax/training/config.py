@@ -1,13 +1,17 @@
-"""A training job's settings. docs/config.md describes every field."""
+"""A training job's settings, and the defaults that depend on the kind of run.
+
+docs/config.md describes every field.
+"""
 
 import dataclasses
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
+from k3jax.checkpoints.manifest import DefaultedKey, Manifest
 from k3jax.data.sources import SAMPLE
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.mesh import MeshConfig
 from k3jax.settings import (
@@ -20,12 +24,20 @@ from k3jax.settings import (
     PositiveFraction,
     PositiveInt,
     check_types,
+    from_dict,
 )
 from k3jax.text.xtml import EFFORTS
 
+HoldoutFrom = Literal["everywhere", "end"]
+OPTIMIZER_KEYS: tuple[DefaultedKey, ...] = get_args(DefaultedKey)
+
 
 class Default(float):
-    """A value for pre-training that no user chose. training/defaults.py says what replaces it."""
+    """A value for pre-training that no user chose, which `for_a_new_run` replaces in tuning.
+
+    Pre-training's learning rate wrecks a trained model, and a pre-training preset is often what a
+    fine-tuning job starts from. So such values are marked, and give way.
+    """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,7 +45,7 @@ class DataConfig:
     train: str = SAMPLE
     eval: str | None = None  # None: a part of the training data is held out.
     holdout: BelowOne = 0.02
-    holdout_from: Literal["everywhere", "end"] | None = None  # None: everywhere, in a new run.
+    holdout_from: HoldoutFrom | None = None  # None: everywhere, in a new run.
     text_field: str = "text"
     encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
@@ -165,3 +177,65 @@ class TrainConfig:
     def is_due(self, step: int, every: int) -> bool:
         """What is done `every` so many steps, or never for 0, is also done after the last."""
         return step == self.last_step or (every > 0 and step % every == 0)
+
+
+def stored_config(manifest: Manifest, path: object) -> TrainConfig:
+    """The config in the manifest that was read from `path`."""
+    try:
+        return from_dict(TrainConfig, manifest.config.to_dict())
+    except UserError as error:
+        raise UserError(f"{path} holds a config that cannot be used: {error}") from None
+
+
+def tuning_values(model: ModelConfig, is_rl: bool) -> dict[str, Any]:
+    """A weight's size falls with the width, and so does the rate: it is 1.1e-5 for K3."""
+    rate = min(3e-4, 0.08 / model.width)
+    if model.lora_rank:  # An adapter moves its matrix far less than the same rate would directly.
+        rate = min(5e-4, 10 * rate)
+    rate /= 3 if is_rl else 1  # Its gradients are far noisier.
+    return {
+        "learning_rate": float(f"{rate:.2g}"),
+        "warmup_fraction": 0.05,
+        "weight_decay": 0.0,
+        "balance_experts": False,
+    }
+
+
+def marked_as_defaults(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Those of a pre-training preset's or run's settings that must give way in tuning."""
+    numbers = (key for key in OPTIMIZER_KEYS if key != "balance_experts")
+    marked: dict[str, Any] = {key: Default(optimizer[key]) for key in numbers}
+    return marked | {"balance_experts": False if optimizer["balance_experts"] is False else None}
+
+
+def left_alone(config: TrainConfig) -> list[DefaultedKey]:
+    values = {key: getattr(config.optimizer, key) for key in OPTIMIZER_KEYS}
+    return [key for key, value in values.items() if value is None or isinstance(value, Default)]
+
+
+def for_a_new_run(config: TrainConfig, model: ModelConfig) -> TrainConfig:
+    values = dataclasses.asdict(config.optimizer) | {"balance_experts": True}
+    if config.is_tuning:
+        values = tuning_values(model, bool(config.rl.tasks))
+    return _settled(config, values, "everywhere")
+
+
+def as_stored(config: TrainConfig, stored: TrainConfig) -> TrainConfig:
+    """A run resumes with the values that it began with."""
+    return _settled(config, dataclasses.asdict(stored.optimizer), stored.data.holdout_from)
+
+
+def _settled(
+    config: TrainConfig, values: dict[str, Any], holdout_from: HoldoutFrom | None
+) -> TrainConfig:
+    chosen = {key: values[key] for key in left_alone(config)}
+    plain: dict[str, Any] = {
+        key: float(x) if isinstance(x, Default) else x for key, x in chosen.items()
+    }
+    return dataclasses.replace(
+        config,
+        optimizer=dataclasses.replace(config.optimizer, **plain),
+        data=dataclasses.replace(
+            config.data, holdout_from=config.data.holdout_from or holdout_from
+        ),
+    )

@@ -15,8 +15,7 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import require, users_code
 from k3jax.files import as_path
 from k3jax.settings import field_types, from_dict, parse_value, unknown_key
-from k3jax.training.config import Default, TrainConfig
-from k3jax.training.defaults import marked_as_defaults
+from k3jax.training.config import Default, TrainConfig, marked_as_defaults, stored_config
 
 for _dumper in (yaml.Dumper, yaml.SafeDumper):  # So that a config is written as plain numbers.
     _dumper.add_representer(Default, _dumper.yaml_representers[float])
@@ -33,11 +32,11 @@ def get_config(preset: str | os.PathLike[str] | None = None, /) -> ConfigDict:
     if preset in preset_names():
         return _as_a_base(pkgutil.resolve_name(f"k3jax.configs.{preset}:get_config")())
     path = as_path(preset)
-    if (run := RunFolder(path)).exists() and (stored := run.read().get("config")):
-        config = _config_dict(dataclasses.asdict(freeze(stored))).lock()
+    if (run := RunFolder(path)).exists() and (manifest := run.read_if_begun()):
+        config = _config_dict(dataclasses.asdict(stored_config(manifest, run.manifest))).lock()
         # What a tuning run chose for itself is chosen anew in another workdir.
         marked = marked_as_defaults(config.optimizer.to_dict()) | {"balance_experts": None}
-        config.optimizer.update({key: marked[key] for key in run.read().get("defaults", [])})
+        config.optimizer.update({key: marked[key] for key in manifest.defaults})
         return _as_a_base(config)
     require(
         path.is_file(),

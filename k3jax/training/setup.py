@@ -23,8 +23,9 @@ from k3jax.training.compiling import (
     weight_dtype,
 )
 from k3jax.training.config import TrainConfig
-from k3jax.training.job import Job, initial_model_config, open_job
+from k3jax.training.job import Job, open_job
 from k3jax.training.metrics import run_log
+from k3jax.training.new_run import initial_model_config
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.presets import preset_names
 from k3jax.training.step import TrainState

@@ -2,10 +2,10 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from k3jax.checkpoints.manifest import Manifest
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows, Windows
 from k3jax.data.holdout import MOST_HELD_OUT, choose_conversations, held_out_tokens, split_tokens
@@ -55,7 +55,7 @@ def prepare_split(
     run: RunFolder,
     folder: str,
     tokenizer: Tokenizer,
-    resumed: dict[str, Any] | None,
+    resumed: Manifest | None = None,
 ) -> str:
     """Checks a token store, or makes one in the run folder out of raw files. Returns its digest.
 
@@ -65,8 +65,8 @@ def prepare_split(
     made = read_manifest(location) or {}
     if read_manifest(pattern):
         _check_store(pattern, data, tokenizer)
-    elif resumed and made.get("complete") and made["sha256"] == resumed["data"][split]:
-        trained_on = resumed["config"]["data"][split]
+    elif resumed and made.get("complete") and made["sha256"] == resumed.data.get(split):
+        trained_on = getattr(resumed.config.data, split)
         if doubt := _doubt_about_files(split, data, tokenizer, made["source"], trained_on, run):
             log.warning("%s %s; the run keeps the tokens it began with.", pattern, doubt)
         log_notes(made.get("notes", ()))
@@ -78,7 +78,7 @@ def prepare_split(
         make_store(location, source, tokenizer, tally)
     digest = open_split(pattern, run, folder).manifest["sha256"]
     require(
-        not resumed or resumed["data"][split] == digest,
+        not resumed or resumed.data.get(split) == digest,
         f"{pattern} does not hold the data that {run.path} was trained with; set data.{split} to "
         "that data, or start a new run with init_from.",
     )

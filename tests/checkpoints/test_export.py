@@ -15,6 +15,7 @@ import k3jax
 from k3jax.checkpoints import export, mxfp4
 from k3jax.checkpoints.hf_config import describe, read_config, says_thinking
 from k3jax.checkpoints.hf_origin import after_run, training_of
+from k3jax.checkpoints.manifest import Manifest
 from k3jax.cli.main import main
 from k3jax.cli.models import thinks_by_default
 from k3jax.errors import UserError
@@ -170,8 +171,8 @@ def test_an_export_remembers_its_runs_mode_and_length(tmp_path):
 
 def test_a_later_run_decides_the_mode_and_can_only_lengthen_the_context():
     def described(origin, length, **rl):
-        data = {"sequence_length": length, "thinking": True}
-        origin = after_run(origin, {"config": {"data": data, "rl": rl}})
+        data = {"train": "a.txt", "batch_size": 1, "sequence_length": length, "thinking": True}
+        origin = after_run(origin, Manifest(config={"data": data, "rl": rl}, model=config, data={}))
         original = json.loads(origin.files["config.json"])
         return describe(config, original, "bfloat16", *training_of(origin)[:2])
 

@@ -17,10 +17,14 @@ import pytest
 
 import k3jax
 from k3jax.agents.tasks import read_task
+from k3jax.checkpoints.hf_origin import training_of
+from k3jax.checkpoints.loading import Checkpoint
+from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.store import open_store
 from k3jax.errors import UserError
+from k3jax.model.trees import named_leaves
 from k3jax.training.metrics import read_metrics
-from tests.helpers import assert_trees_close, config_in, tensors_in
+from tests.helpers import GOLDEN, assert_trees_close, config_in, tensors_in
 
 SAMPLES = sorted(path.stem for path in Path(__file__).parent.glob("*.zip"))
 SUPERVISED = [name for name in SAMPLES if not name.endswith("-rl")]
@@ -117,3 +121,68 @@ def test_a_newer_version_is_refused(sample):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
         with pytest.raises(UserError, match=r"version 99.*upgrade k3jax"):
             (k3jax.load if manifest.name == "run.json" else open_store)(str(manifest.parent))
+
+
+@on("version-2")
+def test_a_manifest_is_written_back_as_it_was_read(sample):
+    run = RunFolder(sample / "run")
+    before = json.loads(run.manifest.read_text())
+    run.write(run.read())
+    after = json.loads(run.manifest.read_text())
+    assert before.pop("model").items() <= after.pop("model").items()
+    assert after == before
+
+
+@on("version-1-stages")
+def test_every_stage_of_version_1_held_out_its_end(sample):
+    manifest = RunFolder(sample / "run").read()
+    first, second = manifest.as_of_step(2).config.data, manifest.as_of_step(3).config.data
+    assert (first.sequence_length, second.sequence_length) == (16, 32)
+    assert first.holdout_from == second.holdout_from == "end"
+
+
+@on("version-1-stages")
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda x: x.pop("model"), "is damaged: model is missing; mend"),
+        (lambda x: x.update(config=[]), r"is damaged: config must be a section, not \[\]"),
+        (lambda x: x["config"].pop("data"), "is damaged: config.data is missing"),
+        (lambda x: x["stages"][0].update(end="2"), "is damaged: stages.0.end must be a whole"),
+        (lambda x: x.update(defaults=["rate"]), "is damaged: defaults.0 must be learning_rate, "),
+        (lambda x: x.update(loss_fn=3), "is damaged: loss_fn must be text, not 3"),
+        (lambda x: x["model"].update(widht=8), "describes a .* did you mean model.width"),
+        (lambda x: x["config"].update(steps="8"), "holds a config .* steps must be a whole"),
+    ],
+)
+def test_a_damaged_manifest_is_named_with_its_fault(sample, damage, complaint):
+    path = sample / "run" / "run.json"
+    manifest = json.loads(path.read_text())
+    damage(manifest)
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(UserError, match=f"run.json {complaint}"):
+        k3jax.get_config(path.parent)
+
+
+@on("version-2")
+def test_an_earlier_step_loads_as_if_the_run_had_ended_there(sample):
+    run = sample / "run"
+    fourth, eighth, latest = (named_leaves(k3jax.load(run, step=x)) for x in (4, 8, None))
+    assert_trees_close(eighth, latest, 0)
+    assert not all(np.array_equal(fourth[name], eighth[name]) for name in fourth)
+    with pytest.raises(UserError, match="no checkpoint of step 5; choose from 4, 8"):
+        k3jax.load(run, step=5)
+    shutil.rmtree(run / "checkpoints" / "8")
+    assert_trees_close(fourth, named_leaves(k3jax.load(run)), 0)
+
+
+@on("version-1-stages")
+def test_a_step_of_an_earlier_stage_has_that_stages_context(sample):
+    (sample / "run/checkpoints/4").rename(sample / "run/checkpoints/2")
+    origins = (Checkpoint(sample / "run", step).origin() for step in (2, 8))
+    assert [training_of(origin).context for origin in origins] == [16, 32]
+
+
+def test_a_hugging_face_model_has_no_steps():
+    with pytest.raises(UserError, match="has no steps; leave step out"):
+        k3jax.load(GOLDEN / "k3-text", step=4)

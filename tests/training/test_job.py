@@ -6,13 +6,13 @@ import shutil
 
 import pytest
 
+from k3jax.checkpoints.manifest import Stage
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.cli.main import main
 from k3jax.errors import UserError
-from k3jax.training.defaults import for_a_new_run
+from k3jax.training.config import for_a_new_run
 from k3jax.training.job import open_job
 from k3jax.training.presets import freeze
-from k3jax.training.stages import Stage
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +22,10 @@ def files(tmp_path, monkeypatch):
     (tmp_path / "b.txt").write_text("something else\n")
 
 
-def job(**data):
+def job(loss_name=None, **data):
     run = RunFolder("run")
     with run.locked():
-        return open_job(freeze({"data": {"sequence_length": 2000} | data}), run)
+        return open_job(freeze({"data": {"sequence_length": 2000} | data}), run, loss_name)
 
 
 def text(job, windows):
@@ -205,3 +205,21 @@ def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
     assert job(train="a.txt", sequence_length=4000).stage.number == 1
     after = job(train="a.txt")
     assert (after.stage, text(after, after.train)) == (Stage(), text(before, before.train))
+
+
+@pytest.mark.parametrize(
+    ("began", "asked", "mend"),
+    [
+        ("z_loss", None, r"not the default loss; resume it by k3jax.train\(..., loss_fn=z_loss\)"),
+        ("z_loss", "other", "with loss_fn=z_loss, not loss_fn=other; resume it by"),
+        (None, "z_loss", "the default loss, not loss_fn=z_loss; resume it with no loss_fn"),
+    ],
+)
+def test_a_run_resumes_only_under_the_loss_that_it_began_with(tmp_path, began, asked, mend):
+    job(asked, train="a.txt")  # Before the first checkpoint, nothing binds.
+    job(began, train="a.txt")
+    checkpoint(tmp_path, 5)
+    with pytest.raises(UserError, match=mend):
+        job(asked, train="a.txt")
+    assert job(began, train="a.txt").start == 5
+    assert json.loads((tmp_path / "run/run.json").read_text())["loss_fn"] == began

@@ -26,7 +26,6 @@ from k3jax.training.resuming import check_agreement
 def test_only_a_move_is_taken(tmp_path, key, before, now, agrees):
     (tmp_path / "here" / "maths").mkdir(parents=True)
     run = RunFolder(tmp_path)
-    run.write()
     stored, config = (
         freeze({"rl": {"tasks": ["sample:edit"], key: [x.format(tmp_path) for x in text.split()]}})
         for text in (before, now)

@@ -21,8 +21,7 @@ from k3jax.model.weights import project
 from k3jax.rl.loop import _with_efforts
 from k3jax.rl.loss import PolicyLoss
 from k3jax.rl.samples import RL_DTYPES
-from k3jax.training.config import OptimizerConfig
-from k3jax.training.defaults import for_a_new_run
+from k3jax.training.config import OptimizerConfig, for_a_new_run
 from k3jax.training.job import open_job
 from k3jax.training.metrics import read_metrics
 from k3jax.training.optimizer import init_optimizer
@@ -117,8 +116,8 @@ def test_the_next_run_keeps_its_sources_mode_and_what_that_held_out(tuned, tmp_p
         return RunFolder(tmp_path / name).read()
 
     instruct, same_data = manifest("a", tmp_path / "run"), manifest("b", tuned / "run")
-    assert (instruct["thinking"], same_data["thinking"]) == (False, True)
-    held_out = [x["config"]["data"]["holdout_from"] for x in (instruct, same_data)]
+    assert (instruct.thinking, same_data.thinking) == (False, True)
+    held_out = [x.config.data.holdout_from for x in (instruct, same_data)]
     assert held_out == ["everywhere", "end"]
     in_rl = freeze({"init_from": tmp_path / "run", "rl": {"tasks": ["sample:edit"]}})
     assert _with_efforts(in_rl, RunFolder(tmp_path / "c"), is_new=True).efforts == ("none",)
@@ -129,7 +128,7 @@ def reopen(folder, **changes):
     config.update_from_flattened_dict(changes)
     with jax.set_mesh(k3jax.make_mesh()):
         open_job(freeze(config), RunFolder(folder))
-    return RunFolder(folder).read()["config"]
+    return RunFolder(folder).read().config.to_dict()
 
 
 def test_the_source_is_known_by_its_contents_and_not_by_its_name(tuned, tmp_path, caplog):

@@ -1,0 +1,207 @@
+"""Begins a run: settles its model, its tokenizer and its settings, and gets its data ready."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from k3jax import hub
+from k3jax.checkpoints.loading import Checkpoint
+from k3jax.checkpoints.manifest import Manifest, Sources, StoredConfig
+from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.data.store import open_store, read_manifest
+from k3jax.errors import require
+from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
+from k3jax.model.origin import Origin
+from k3jax.settings import flatten
+from k3jax.text.tokenizer import FAST_FILE, Tokenizer, find_tokenizer, load_tokenizer
+from k3jax.training.config import (
+    OPTIMIZER_KEYS,
+    Default,
+    TrainConfig,
+    for_a_new_run,
+    left_alone,
+    split_teacher,
+)
+from k3jax.training.splits import (
+    learns_to_think,
+    new_tokenizer,
+    open_split,
+    patterns_of,
+    prepare_split,
+)
+
+log = logging.getLogger(__name__)
+
+
+def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Manifest:
+    """Fills the folder of a run that has no checkpoint yet, and returns its manifest."""
+    source = Checkpoint(config.init_from) if config.init_from else None
+    origin = source.origin() if source else Origin()
+    own_tokenizer = _own_tokenizer(config)
+    tokenizer = own_tokenizer or new_tokenizer(config.data)
+    initial = initial_model_config(config, source)
+    model = _fit_to_tokenizer(initial, tokenizer, config.init_from)
+    sources = Sources(
+        init_from=source.identity() if source else None,
+        teachers=tuple(Checkpoint(split_teacher(x)[1]).identity() for x in config.rl.teachers),
+    )
+
+    folders = {split: split for split in patterns_of(config)}
+    digests = {split: prepare_split(split, config.data, run, split, tokenizer) for split in folders}
+    for line in unused_keys(config, initial, tokenizer_is_given=own_tokenizer is not None):
+        log.warning(line)
+    settled = _with_defaults(config, model, source, digests.get("train"))
+
+    thinking = config.data.thinking
+    store = None if config.rl.tasks else open_split(config.data.train, run, "train")
+    if store is None or store.ends is not None:  # RL and conversations teach it to end its turn.
+        model = _stopping_at(model, tokenizer.stop_ids)
+        thinking = learns_to_think(store, config.data) if store else thinking
+    elif source:  # Plain text teaches neither mode.
+        thinking = thinking and source.thinks()
+    run.write_origin(origin, tokenizer)
+    return Manifest(
+        config=StoredConfig.model_validate(dataclasses.asdict(settled)),
+        model=model,
+        data=digests,
+        stores=folders,
+        stages=(),
+        sources=sources,
+        defaults=tuple(left_alone(config)),
+        thinking=thinking,
+        loss_fn=loss_name,
+    )
+
+
+def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) -> ModelConfig:
+    """The model that a new run would train, before the tokenizer is known.
+
+    `source` is `config.init_from`, if the caller has opened it already.
+    """
+    asked = config.model
+    require(
+        asked.lora_rank or not asked.packed_experts,
+        "Packed experts cannot be trained; set model.lora_rank, or for experts that learn and are "
+        "exported in MXFP4, model.quantize_experts instead of model.packed_experts.",
+    )
+    require(
+        asked.lora_rank or asked.lora_targets == ModelConfig.lora_targets,
+        "model.lora_targets does nothing without model.lora_rank; set that too.",
+    )
+    if not config.init_from:
+        return asked
+    source = source or Checkpoint(config.init_from)
+    tuning = {key: getattr(asked, key) for key in TUNING_KEYS}
+    if asked.lora_rank:
+        stored = source.config.uses_mxfp4 or source.is_packed(by_config=True)
+        tuning["packed_experts"] = asked.uses_mxfp4 or stored
+    return dataclasses.replace(executed_as(source.config, config), **tuning)
+
+
+def executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
+    return dataclasses.replace(model, **{key: getattr(config.model, key) for key in EXECUTION_KEYS})
+
+
+def _own_tokenizer(config: TrainConfig) -> Tokenizer | None:
+    """The one that comes with `init_from`, or else with a token store."""
+    source, data = config.init_from, config.data
+    if source and find_tokenizer(source):
+        return load_tokenizer(source)
+    if read_manifest(data.train):
+        return open_store(data.train).tokenizer
+    if source and data.tokenizer in ("bytes", "bpe"):  # Which would give its ids other meanings.
+        require(
+            not (hub.small_files(source) / FAST_FILE).is_file(),
+            f"{source} has only a {FAST_FILE}, which k3jax does not read; set data.tokenizer to "
+            "the tiktoken file that it was made from.",
+        )
+    return None
+
+
+def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | None) -> ModelConfig:
+    size = model.vocab_size or tokenizer.vocab_size
+    mend = f"set data.tokenizer to that of {source}" if source else "leave model.vocab_size unset"
+    require(
+        size >= tokenizer.vocab_size,
+        f"The tokenizer has {tokenizer.vocab_size} ids, but the model's vocab_size is {size}; "
+        f"{mend}.",
+    )
+    pad_id = tokenizer.pad_id if model.pad_id is None else model.pad_id
+    model = dataclasses.replace(model, vocab_size=size, pad_id=pad_id)
+    return _stopping_at(model, (tokenizer.eos_id,))
+
+
+def _stopping_at(model: ModelConfig, ids: tuple[int, ...]) -> ModelConfig:
+    return dataclasses.replace(model, stop_ids=tuple(dict.fromkeys([*model.stop_ids, *ids])))
+
+
+def _with_defaults(
+    config: TrainConfig, model: ModelConfig, source: Checkpoint | None, digest: str | None
+) -> TrainConfig:
+    """Settles what the user left alone, and logs what tuning uses. `digest` is of the data."""
+    if source:
+        if source.config.quantize_experts and not model.uses_mxfp4:
+            log.warning(
+                "%s was trained with model.quantize_experts, and this run is not.", config.init_from
+            )
+        # On the source's own data, hold out what it never saw.
+        holdout_from = config.data.holdout_from or source.holdout_for(digest)
+        data = dataclasses.replace(config.data, holdout_from=holdout_from)
+        config = dataclasses.replace(config, data=data)
+    settled = for_a_new_run(config, model)
+    if config.is_tuning:
+        values = (
+            f"{key}={getattr(settled.optimizer, key)}" + " (default)" * (key in left_alone(config))
+            for key in OPTIMIZER_KEYS
+        )
+        log.info("Tuning with %s", ", ".join(values))
+    return settled
+
+
+def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: bool) -> list[str]:
+    """Names the settings that a run of this kind will not read, in a sentence for each reason.
+
+    `tokenizer_is_given` says that `init_from` or a token store brings its own.
+    """
+    given, defaults = (flatten(dataclasses.asdict(each)) for each in (config, TrainConfig()))
+    changed = [
+        key
+        for key, value in given.items()
+        if value != defaults[key] and not isinstance(value, Default)
+    ]
+
+    def among(*prefixes: str) -> list[str]:
+        return [key for key in changed if key.startswith(prefixes)]
+
+    is_rl, rl, data = bool(config.rl.tasks), config.rl, config.data
+    # RL's warm-up made its tokenizer from these same keys.
+    is_warmed_up = is_rl and (config.init_from or "").endswith("/warm_up")
+    decay = config.optimizer.weight_decay
+    own = {f"model.{key}" for key in (*EXECUTION_KEYS, *TUNING_KEYS)}
+    used: dict[str, Any] = flatten({"model": dataclasses.asdict(model)})
+    reasons = {
+        "there are no rl.tasks": not is_rl and among("rl."),
+        "RL makes its own data": is_rl
+        and among("data.train", "data.eval", "data.holdout", "eval.max_tokens", "profile."),
+        "there is no rl.judge_url": is_rl and not rl.judge_url and among("rl.judge_model"),
+        "there is no rl.sandbox_url": is_rl and not rl.sandbox_url and among("rl.sandbox_template"),
+        "there are no rl.teachers": is_rl and not rl.teachers and among("rl.teacher_clip"),
+        "data.eval is given": not is_rl
+        and data.eval
+        and among("data.holdout") * (data.holdout != TrainConfig.data.holdout),
+        "the model or the token store has its own tokenizer": tokenizer_is_given
+        and not is_warmed_up
+        and among("data.tokenizer", "data.vocab_size"),
+        "data.tokenizer is not bpe": not tokenizer_is_given
+        and data.tokenizer != "bpe"
+        and among("data.vocab_size"),
+        "the model in init_from decides its own shape": config.init_from
+        and [key for key in among("model.") if key not in own and given[key] != used[key]],
+        "there is no model.lora_rank": not model.lora_rank and among("model.lora_alpha"),
+        "LoRA trains only its adapters, by AdamW": model.lora_rank
+        and among("optimizer.momentum", "optimizer.offload", "optimizer.qk_clip")
+        + ["optimizer.weight_decay"] * (type(decay) is float and decay > 0)
+        + among("optimizer.balance_experts") * bool(config.optimizer.balance_experts),
+        "profile.steps is 0": not is_rl and not config.profile.steps and among("profile.start"),
+    }
+    return [f"Not used, since {why}: {', '.join(keys)}." for why, keys in reasons.items() if keys]
