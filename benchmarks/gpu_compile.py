@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from k3jax.checking.report import markdown_table
-from k3jax.planning.chips import CHIPS
+from k3jax.parallel.chips import CHIPS
 from k3jax.planning.gpus import absent_gpus, has_cuda_compiler
 
 GPUS = {name.upper(): CHIPS[name] for name in ("h100", "a100", "l4")}

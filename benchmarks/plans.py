@@ -12,8 +12,8 @@ import sys
 from typing import Any
 
 from k3jax.checking.report import markdown_table
+from k3jax.parallel.chips import GIB
 from k3jax.parallel.mesh import describe_mesh
-from k3jax.planning.chips import GIB
 
 ROWS = {  # A preset, a topology, and any other options.
     "k3": "k3 v5p:8x8x16",

@@ -1,4 +1,8 @@
-"""The hardware's constants."""
+"""What replaying a kernel's schedule must know of one TPU core.
+
+The bandwidths are those of Pallas's `get_tpu_info`. Plans use the makers' figures for whole
+devices, which are in k3jax/parallel/chips.py.
+"""
 
 import dataclasses
 
@@ -7,7 +11,7 @@ DMA_LATENCY_S = 300e-9  # Likewise.
 
 
 @dataclasses.dataclass(frozen=True)
-class Chip:
+class Core:
     """One TensorCore. A v5p or tpu7x chip has two; v5e and v6e have one."""
 
     topology: str
@@ -18,10 +22,10 @@ class Chip:
 
 
 CHIPS = {
-    "v5e": Chip("v5e:2x2", 1.5e9, 0.82e12, 4),
-    "v5p": Chip("v5p:2x2x1", 1.75e9, 1.23e12, 4, chip_config="legacy"),  # No megacore.
-    "v6e": Chip("v6e:2x2", 1.75e9, 1.64e12, 4),
-    "tpu7x": Chip("tpu7x:2x2x1", 2.2e9, 3.7e12, 6),
+    "v5e": Core("v5e:2x2", 1.5e9, 0.82e12, 4),
+    "v5p": Core("v5p:2x2x1", 1.75e9, 1.23e12, 4, chip_config="legacy"),  # No megacore.
+    "v6e": Core("v6e:2x2", 1.75e9, 1.64e12, 4),
+    "tpu7x": Core("tpu7x:2x2x1", 2.2e9, 3.7e12, 6),
 }
 
 

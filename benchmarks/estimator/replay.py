@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable
 
-from benchmarks.estimator.chips import DMA_LATENCY_S, HBM_EFFICIENCY, Chip, CostError
+from benchmarks.estimator.chips import DMA_LATENCY_S, HBM_EFFICIENCY, Core, CostError
 from benchmarks.estimator.scalars import Value, evaluate, signed
 from benchmarks.estimator.schedule import Instruction, Schedule, Term
 
@@ -42,7 +42,7 @@ class Replay:
     def __init__(
         self,
         schedule: Schedule,
-        chip: Chip,
+        chip: Core,
         callee: Callable[[str], OpCost],
         scalar_argument: Value = None,
     ):

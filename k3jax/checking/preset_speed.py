@@ -18,6 +18,7 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.model import create_model
 from k3jax.model.trees import on_devices
 from k3jax.model.weights import cast
+from k3jax.parallel.chips import peak_flops
 from k3jax.parallel.mesh import make_mesh
 from pallas_kernels.arrays import ceil_div
 
@@ -53,7 +54,6 @@ def time_training(size: Size) -> Timer:
     # Only this case needs the data libraries, which these bring in.
     from k3jax.training.compiling import batch_layout, lower_step
     from k3jax.training.optimizer import init_optimizer
-    from k3jax.training.speed import PEAK_FLOPS
     from k3jax.training.step import TrainState
 
     config, model = small(size)
@@ -89,7 +89,7 @@ def time_training(size: Size) -> Timer:
             "With backward ms": round(1000 * seconds, 1),
             "Tokens/s": round(ids.size / seconds),
         }
-        if peak := PEAK_FLOPS.get(jax.local_devices()[0].device_kind):
+        if peak := peak_flops(jax.local_devices()[0].device_kind):
             flops = ids.size * training_flops_per_token(model, config.data.sequence_length)
             row["MFU"] = f"{flops / seconds / peak:.1%}"
         return row

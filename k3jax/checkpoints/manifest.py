@@ -137,10 +137,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     def _from_version_1(self) -> Self:
         """Version 1 always held out the end of the data, and had no key that said so."""
         upgraded = self.to_dict()
-        for data in (
-            upgraded["config"]["data"],
-            *(x["config"] for x in upgraded.get("stages", ())),
-        ):
+        earlier = [stage["config"] for stage in upgraded.get("stages", ())]
+        for data in (*earlier, upgraded["config"]["data"]):
             data["holdout_from"] = "end"
         return self.model_validate(upgraded)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.files import is_remote
-from k3jax.planning.chips import CHIPS
+from k3jax.parallel.chips import CHIPS
 from k3jax.planning.topology import absent_devices, chip_of, slices_of
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from k3jax.errors import require
 from k3jax.extras import pip_command
-from k3jax.planning.chips import GIB, Chip
+from k3jax.parallel.chips import GIB, Chip
 
 GPUS_A_HOST = 8
 

@@ -7,8 +7,8 @@ import jax
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device
 from k3jax.model.weights import trained_leaves
+from k3jax.parallel.chips import GIB, Chip, gpu_memory_fraction
 from k3jax.parallel.sharding import shards
-from k3jax.planning.chips import GIB, Chip, gpu_memory_fraction
 from k3jax.planning.gpus import GPUS_A_HOST
 from k3jax.training.compiling import abstract_state, micro_batch_layout
 from k3jax.training.config import TrainConfig

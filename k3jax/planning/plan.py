@@ -14,16 +14,15 @@ from k3jax.files import is_remote
 from k3jax.model.accounting import count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
+from k3jax.parallel.chips import Chip
 from k3jax.parallel.mesh import count_slices
 from k3jax.planning import roofline
-from k3jax.planning.chips import Chip
 from k3jax.planning.collectives import Collective, read_collectives
 from k3jax.planning.memory import WORKING, advise, known_memory
 from k3jax.planning.meshes import is_on_paper, planned_mesh
 from k3jax.training.compiling import check_batch, lower_step
 from k3jax.training.config import TrainConfig
 from k3jax.training.new_run import initial_model_config
-from k3jax.training.speed import PEAK_FLOPS
 
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -89,7 +88,7 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             compiled, total = compile_step(lower_step(config, model))
             memory[WORKING] = max(total - sum(memory.values()), 0)
             fits = compiled is not None and total <= chip.hbm_bytes
-        compute = sum(flops.values()) / (mesh.size * PEAK_FLOPS[kind])
+        compute = sum(flops.values()) / (mesh.size * chip.peak_flops)
         collectives, seconds, host = [], {"compute": compute} if fits is None else {}, 0
         if compiled:
             collectives = read_collectives(compiled.as_text(), mesh.shape, slices)

@@ -3,8 +3,8 @@
 import collections
 import math
 
+from k3jax.parallel.chips import GIB
 from k3jax.parallel.mesh import describe_mesh
-from k3jax.planning.chips import GIB
 from k3jax.planning.collectives import Collective
 from k3jax.planning.plan import Plan
 from k3jax.planning.serving import ServingPlan

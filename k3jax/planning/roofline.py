@@ -8,8 +8,8 @@ from k3jax.model.accounting import abstract_model, training_flops_per_token
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_variables
 from k3jax.model.weights import Matrix
+from k3jax.parallel.chips import Chip
 from k3jax.parallel.sharding import BATCH, shards
-from k3jax.planning.chips import Chip
 from k3jax.planning.collectives import SLICES, Collective
 from k3jax.training.config import TrainConfig
 from k3jax.training.muon import orthogonalize_flops

@@ -15,8 +15,8 @@ from k3jax.model.accounting import abstract_model, count_parameters, describe_ke
 from k3jax.model.config import ModelConfig
 from k3jax.model.layout import check_mesh
 from k3jax.model.trees import bytes_per_device, on_devices
+from k3jax.parallel.chips import Chip
 from k3jax.parallel.sharding import BATCH, shards
-from k3jax.planning.chips import Chip
 from k3jax.planning.memory import WORKING
 from k3jax.planning.meshes import is_on_paper, planned_mesh
 from k3jax.planning.plan import needed_bytes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from k3jax.errors import UserError, require
 from k3jax.extras import install_command
-from k3jax.planning.chips import CHIPS, Chip
+from k3jax.parallel.chips import CHIPS, Chip
 from k3jax.planning.gpus import GPUS_A_HOST, absent_gpus
 
 # libtpu reads these when it loads.

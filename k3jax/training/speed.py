@@ -8,27 +8,8 @@ import jax
 
 from k3jax.model.accounting import training_flops_per_token
 from k3jax.model.config import ModelConfig
+from k3jax.parallel.chips import peak_flops
 from k3jax.training.config import DataConfig
-
-# Dense bfloat16 FLOP/s of one JAX device, as the makers publish it. A tpu7x chip is two devices.
-PEAK_FLOPS = {
-    "TPU v4": 275e12,
-    "TPU v5 lite": 197e12,
-    "TPU v5e": 197e12,
-    "TPU v5": 459e12,
-    "TPU v5p": 459e12,
-    "TPU v6 lite": 918e12,
-    "TPU v6e": 918e12,
-    "TPU7x": 2307e12 / 2,
-    "NVIDIA L4": 121e12,
-    "NVIDIA A100-SXM4-40GB": 312e12,
-    "NVIDIA A100-SXM4-80GB": 312e12,
-    "NVIDIA A100-PCIE-40GB": 312e12,
-    "NVIDIA A100 80GB PCIe": 312e12,
-    "NVIDIA H100 80GB HBM3": 989e12,
-    "NVIDIA H100 PCIe": 756e12,
-    "NVIDIA H200": 989e12,
-}
 
 
 class Speedometer:
@@ -48,7 +29,7 @@ class Speedometer:
         """Of the steps since the last reading."""
         length = self._data.sequence_length
         speed = {"tokens_per_second": self._steps * self._data.batch_size * length / self._seconds}
-        if peak := PEAK_FLOPS.get(jax.devices()[0].device_kind):
+        if peak := peak_flops(jax.devices()[0].device_kind):
             flops = training_flops_per_token(self._model, length)
             speed["mfu"] = speed["tokens_per_second"] * flops / (peak * jax.device_count())
         self._steps, self._seconds = 0, 0.0

@@ -1,12 +1,14 @@
 """`k3jax plan --nocompile`, which needs no libtpu."""
 
 import json
+import math
 
 import pytest
 
 from k3jax.cli.main import main
 
 K3_PARAMETERS = 2_779_484_476_000
+K3_RELEASED_BYTES = 1_560_860_324_864  # The `total_size` in the index of Moonshot's checkpoint.
 
 
 def plan(capsys, options):
@@ -32,6 +34,15 @@ def test_the_weights_are_shared_out_within_each_slice(capsys, options, devices, 
 def test_it_never_promises_a_fit(capsys):
     text = plan(capsys, "--config=k3_lora --topology=v5p")
     assert "The smallest slice that may fit is v5p:2x4x4." in text and "It fits" not in text
+
+
+def test_the_smallest_slice_for_lora_follows_from_the_released_checkpoints_size(capsys):
+    # A micro-batch is 32 rows of 4,096 tokens. Each of 93 layers must keep at least its input.
+    least = K3_RELEASED_BYTES + 32 * 4096 * 93 * 7168 * 2
+    chips = 2 ** math.ceil(math.log2(least / (95 * 2**30)))
+    result = json.loads(plan(capsys, "--config=k3_lora --topology=v5p --json"))
+    assert math.prod(result["mesh"].values()) == chips
+    assert result["memory"]["weights"] == pytest.approx(K3_RELEASED_BYTES / chips, rel=0.01)
 
 
 def test_what_cannot_fit_is_refused_with_what_to_change(capsys):

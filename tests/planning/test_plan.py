@@ -11,7 +11,7 @@ import pytest
 
 from k3jax.cli.main import main
 from k3jax.errors import UserError
-from k3jax.planning.chips import CHIPS
+from k3jax.parallel.chips import CHIPS
 from k3jax.planning.plan import needed_bytes
 from k3jax.planning.topology import OFFLINE
 from tests.helpers import tpu_devices

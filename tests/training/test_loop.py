@@ -17,7 +17,6 @@ from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves
 from k3jax.training import loop
 from k3jax.training.metrics import read_metrics
-from k3jax.training.speed import PEAK_FLOPS
 from tests.helpers import ROOT, assert_trees_close
 from tests.training.workspace import STEPS, Workspace, finish, records, wait_until
 
@@ -160,7 +159,7 @@ def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
 
 
 def test_mfu_is_reported_where_the_peak_is_known(workspace, copy, monkeypatch):
-    monkeypatch.setitem(PEAK_FLOPS, "cpu", 1e9)
+    monkeypatch.setattr("k3jax.training.speed.peak_flops", {"cpu": 1e9}.get)
     shutil.rmtree(copy / "checkpoints" / "60")
     model = k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy).model
     sizes = {name: x.size for name, x in named_leaves(model).items()}

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import gpu_compile
 from k3jax.inference.sizing import SPARE
-from k3jax.planning.chips import CHIPS, GIB
+from k3jax.parallel.chips import CHIPS, GIB
 from k3jax.planning.gpus import has_cuda_compiler
 from k3jax.planning.plan import compile_step
 from k3jax.planning.topology import absent_devices

@@ -1,4 +1,4 @@
-"""The chips that can be planned for, with their makers' figures."""
+"""The one table of chips, with their makers' figures. Reading it does not import JAX."""
 
 import dataclasses
 import os
@@ -23,6 +23,7 @@ class Chip:
     """One JAX device, which is half of a tpu7x chip. Links are counted in one direction."""
 
     kind: str  # As JAX names it.
+    peak_flops: float  # Dense bfloat16 FLOP/s.
     hbm_gib: float  # What the runtime, or a GPU's driver, leaves to a process.
     hbm_bytes_per_s: float
     ici_bytes_per_s: float  # All its links to other chips of the slice or host, together.
@@ -32,6 +33,7 @@ class Chip:
     devices: int = 1  # Of one chip.
     cores: int = 1  # That share a TPU kernel's grid.
     cuda: Cuda | None = None
+    same_peak: tuple[str, ...] = ()  # Its other names, and its variants that compute as fast.
 
     @property
     def platform(self) -> str:
@@ -57,6 +59,7 @@ def gpu_memory_fraction() -> float:
 
 _H100 = Chip(
     kind="NVIDIA H100 80GB HBM3",
+    peak_flops=989e12,
     hbm_gib=79.1,
     hbm_bytes_per_s=3350e9,
     ici_bytes_per_s=450e9,
@@ -64,9 +67,12 @@ _H100 = Chip(
     most_chips=4096,
     cuda=Cuda((9, 0), 132, 232_448),
 )
+# Those that can be planned for, by their names in a topology.
 CHIPS = {
     "v5e": Chip(
         kind="TPU v5 lite",
+        same_peak=("TPU v5e",),
+        peak_flops=197e12,
         hbm_gib=15.75,
         hbm_bytes_per_s=819e9,
         ici_bytes_per_s=200e9,
@@ -76,6 +82,8 @@ CHIPS = {
     ),
     "v5p": Chip(
         kind="TPU v5",
+        same_peak=("TPU v5p",),
+        peak_flops=459e12,
         hbm_gib=95,
         hbm_bytes_per_s=2765e9,
         ici_bytes_per_s=600e9,
@@ -86,6 +94,8 @@ CHIPS = {
     ),
     "v6e": Chip(
         kind="TPU v6 lite",
+        same_peak=("TPU v6e",),
+        peak_flops=918e12,
         hbm_gib=31.25,
         hbm_bytes_per_s=1640e9,
         ici_bytes_per_s=400e9,
@@ -95,6 +105,7 @@ CHIPS = {
     ),
     "tpu7x": Chip(
         kind="TPU7x",
+        peak_flops=2307e12 / 2,
         hbm_gib=94.75,
         hbm_bytes_per_s=3690e9,
         ici_bytes_per_s=300e9,
@@ -107,6 +118,8 @@ CHIPS = {
     "h200": dataclasses.replace(_H100, kind="NVIDIA H200", hbm_gib=139.7, hbm_bytes_per_s=4800e9),
     "a100": Chip(
         kind="NVIDIA A100-SXM4-80GB",
+        same_peak=("NVIDIA A100-SXM4-40GB", "NVIDIA A100-PCIE-40GB", "NVIDIA A100 80GB PCIe"),
+        peak_flops=312e12,
         hbm_gib=79.1,
         hbm_bytes_per_s=2039e9,
         ici_bytes_per_s=300e9,
@@ -116,6 +129,7 @@ CHIPS = {
     ),
     "l4": Chip(
         kind="NVIDIA L4",
+        peak_flops=121e12,
         hbm_gib=21.9,
         hbm_bytes_per_s=300e9,
         ici_bytes_per_s=32e9,  # PCIe.
@@ -124,3 +138,13 @@ CHIPS = {
         cuda=Cuda((8, 9), 58, 101_376),
     ),
 }
+# Those that cannot be planned for, but whose utilisation a run can report.
+_PEAK_ONLY = {"TPU v4": 275e12, "NVIDIA H100 PCIe": 756e12}
+
+
+def peak_flops(device_kind: str) -> float | None:
+    """The dense bfloat16 FLOP/s of one JAX device of this kind, or None if it is not known."""
+    for chip in CHIPS.values():
+        if device_kind in (chip.kind, *chip.same_peak):
+            return chip.peak_flops
+    return _PEAK_ONLY.get(device_kind)
