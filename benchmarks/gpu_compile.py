@@ -51,11 +51,11 @@ def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
 def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -> None:
     import jax
 
-    from k3jax.checking.kda_job import Job, with_gradients
+    from k3jax.checking.kda_job import KdaJob, with_gradients
     from pallas_kernels.delta_attention import gpu
 
     mesh = jax.sharding.Mesh(absent_gpus(GPUS[name], 1), ("x",))
-    job, whole = Job(dtype=dtype, size=size, packed=True), jax.NamedSharding(mesh, jax.P())
+    job, whole = KdaJob(dtype=dtype, size=size, packed=True), jax.NamedSharding(mesh, jax.P())
     shapes = job.shapes(whole)
 
     def forward(segment_ids: Any, *inputs: Any) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from k3jax.checking.kda_job import Job, with_gradients
+from k3jax.checking.kda_job import KdaJob, with_gradients
 from k3jax.checking.report import markdown_table
 
-JOB = Job(tokens=640, heads=2)
+JOB = KdaJob(tokens=640, heads=2)
 GATE_SHIFTS = {"Random": 0, "Slow decay": -7, "Strong decay": 6, "Repeated keys": -10}
 COTANGENTS = (1e-6, 1.0, 1e4)
 

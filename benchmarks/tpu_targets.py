@@ -12,7 +12,7 @@ from jax import Array, ShapeDtypeStruct
 from jax.tree_util import Partial
 
 from k3jax.checking import peers
-from k3jax.checking.kda_job import LOWER_BOUND, Job, with_gradients
+from k3jax.checking.kda_job import LOWER_BOUND, KdaJob, with_gradients
 from k3jax.model.batch_info import BatchInfo
 from k3jax.model.kda import KDA
 from k3jax.model.weights import cast
@@ -25,9 +25,9 @@ type Target = tuple[Callable[..., Any], list[Any]]
 
 
 def ours(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) -> Target:
-    """`sizes` are those of a `Job`. `blocks` has a `Blocks` for each direction, as lists."""
-    job = Job(**sizes)
-    chosen = blocks and tuple(Blocks(*each) for each in blocks)
+    """`sizes` are those of a `KdaJob`. `blocks` has a `Blocks` for each direction, as lists."""
+    job = KdaJob(**sizes)
+    chosen = (Blocks(*blocks[0]), Blocks(*blocks[1])) if blocks else None
 
     def forward(segment_ids: Array, *inputs: Array) -> Array:
         return job.ours(inputs, segment_ids, "tpu", chosen)
@@ -38,7 +38,7 @@ def ours(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) 
 
 def piece(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) -> Target:
     """`ours` as one shard of a longer sequence, with a step of the exchange but not its traffic."""
-    job = Job(**sizes)
+    job = KdaJob(**sizes)
     chosen: Any = tuple(Blocks(*each) for each in blocks) if blocks else (FORWARD, BACKWARD)
     options: Any = {"lower_bound": LOWER_BOUND, "interpret": False, "blocks": chosen}
     exchange = Partial(lambda transition, state: matmul(transition, state, state.dtype) + state)
@@ -53,7 +53,7 @@ def piece(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any)
 
 
 def tokamax(backward: bool = False, **sizes: Any) -> Target:
-    job = Job(**sizes)
+    job = KdaJob(**sizes)
     shapes = job.shapes()
     shapes[1:6] = (
         jax.eval_shape(functools.partial(peers.to_heads_first, job), x) for x in shapes[1:6]

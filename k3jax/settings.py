@@ -73,7 +73,7 @@ def unknown_key(key: str, known: list[str]) -> UserError:
 
 def from_dict[T](cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     """Builds `cls`. Keys that are left out keep their defaults."""
-    kinds = _annotations(cls)
+    kinds = _annotations(typing.cast(type, cls))
     fields: dict[str, Any] = {}
     for name, value in values.items():
         if name not in kinds:
@@ -89,7 +89,7 @@ def from_dict[T](cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T
 
 def check_types(settings: Any, prefix: str) -> None:
     """For a frozen dataclass that is built directly. Lists become tuples, and 1e3 becomes 1000."""
-    for name, kind in _annotations(type(settings)).items():
+    for name, kind in _annotations(settings.__class__).items():
         value = getattr(settings, name)
         if dataclasses.is_dataclass(kind):
             check_types(value, f"{prefix}{name}.")

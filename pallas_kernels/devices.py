@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
+# True runs a kernel in Pallas's interpreter. Its parameters simulate a TPU's memory and cores too.
+type Interpret = bool | pltpu.InterpretParams
+
 
 def _target_device() -> Any:
     """The mesh comes first so that compiling for an absent chip picks that chip's kernels."""
@@ -117,7 +120,7 @@ def choose(kernels: Kernels) -> tuple[str, str | None]:
     return ("xla", reason) if reason else (platform, None)
 
 
-def resolve(op: str, kernels: Kernels, implementation: str | None, interpret: Any) -> str:
+def resolve(op: str, kernels: Kernels, implementation: str | None, interpret: Interpret) -> str:
     """Turns an op's `implementation` argument into the name of the one to run.
 
     Raises:

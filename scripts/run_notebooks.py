@@ -15,8 +15,14 @@ import nbformat
 def executed(path: Path, folder: Path) -> Any:
     """The notebook with its outputs, less the progress bars and the paths of this machine."""
     notebook = nbformat.read(path, as_version=4)
-    options: Any = {"coalesce_streams": True, "record_timing": False, "store_widget_state": False}
-    nbclient.execute(notebook, cwd=str(folder), timeout=3600, **options)
+    nbclient.execute(
+        notebook,
+        cwd=str(folder),
+        timeout=3600,
+        coalesce_streams=True,
+        record_timing=False,
+        store_widget_state=False,
+    )
     for cell in notebook.cells:
         if cell.cell_type == "code":
             cell.outputs = [x for x in cell.outputs if "text" in x or "image/png" in x.data]

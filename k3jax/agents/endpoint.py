@@ -91,9 +91,9 @@ class Endpoint:
 
     def _message(self, answer: Any, place: int) -> tuple[Message, str | None]:
         """With its finish reason. A reply that the server broke off is no reply of the model's."""
-        choices: Any = getattr(answer, "choices", None)
         try:
-            message, reason = _own_form(choices[0].message, place), choices[0].finish_reason
+            choice = answer.choices[0]
+            message, reason = _own_form(choice.message, place), choice.finish_reason
         except (AttributeError, LookupError, TypeError):
             raise UserError(f"{self._url} gave no chat completion, but {answer!r:.100}.") from None
         require(

@@ -11,13 +11,16 @@ import sys
 import threading
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from k3jax.agents.mcp_config import ServerEntry, read_entries
 from k3jax.agents.mcp_results import result_text
 from k3jax.agents.tools import Tool, ToolError
 from k3jax.errors import UserError
 from k3jax.extras import import_extra
+
+if TYPE_CHECKING:
+    from mcp import Client
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +66,7 @@ class _Server:
     def __init__(self, name: str, entry: ServerEntry, portal: Any):
         self._name, self._entry, self._portal = name, entry, portal
         self._lock, self._held = threading.Lock(), contextlib.ExitStack()
-        self._client: Any = None
+        self._client: Client | None = None
         self.listed: list[Any] = []  # Its tools, as last read.
 
     def connect(self) -> None:

@@ -17,6 +17,9 @@ from pallas_kernels.delta_attention import gpu, tpu
 
 LOWER_BOUND = -5.0
 
+# The TPU's block sizes for its forward and backward kernels, or the GPU's.
+type Blocks = tuple[tpu.Blocks, tpu.Blocks] | gpu.Blocks
+
 
 def with_gradients(forward: Callable[..., Array]) -> Callable[..., Any]:
     """f(segment_ids, *inputs) -> g(segment_ids, *inputs, cotangent), which adds the gradients."""
@@ -29,7 +32,7 @@ def with_gradients(forward: Callable[..., Array]) -> Callable[..., Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class KdaJob:
     batch: int = 1
     tokens: int = 8192
     heads: int = 32
@@ -37,7 +40,7 @@ class Job:
     dtype: str = "bfloat16"
     packed: bool = False
 
-    def shapes(self, sharding: Any = None) -> list[jax.ShapeDtypeStruct]:
+    def shapes(self, sharding: jax.sharding.Sharding | None = None) -> list[jax.ShapeDtypeStruct]:
         """Of the segment ids; q, k, v and the gate as [B, T, H * D]; beta, a_log and dt_bias."""
         rows = (self.batch, self.tokens)
         shapes = [
@@ -66,21 +69,19 @@ class Job:
         inputs: Sequence[Array],
         segment_ids: Array,
         implementation: str,
-        blocks: Any = None,
+        blocks: Blocks | None = None,
         interpret: bool = False,
     ) -> Array:
         """`blocks` replaces a kernel's own block sizes."""
         by_head = (self.batch, self.tokens, self.heads, self.size)
-        arrays: Any = (*(x.reshape(by_head) for x in inputs[:4]), *inputs[4:])
+        q, k, v, gate = (x.reshape(by_head) for x in inputs[:4])
+        beta, a_log, dt_bias = inputs[4:]
+        arrays = (q, k, v, gate, beta, a_log, dt_bias)
         ids = segment_ids if self.packed else None
         if blocks is None:
-            options: Any = {
-                "segment_ids": ids,
-                "implementation": implementation,
-                "interpret": interpret,
-            }
-            out, _ = kda(*arrays, **options)
+            out, _ = kda(*arrays, LOWER_BOUND, None, ids, implementation, interpret)
+        elif isinstance(blocks, gpu.Blocks):
+            out, _ = gpu.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
         else:
-            kernels: Any = {"tpu": tpu, "gpu": gpu}[implementation]
-            out, _ = kernels.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
+            out, _ = tpu.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
         return out.reshape(inputs[2].shape)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 
 from k3jax.checking import peers
 from k3jax.checking.accuracy import LIMITS_AGAINST_XLA, Arrays, compare
-from k3jax.checking.kda_job import Job, with_gradients
+from k3jax.checking.kda_job import Blocks, KdaJob, with_gradients
 from k3jax.checking.report import Row
 from k3jax.checking.timing import milliseconds
 from pallas_kernels.delta_attention import gpu, tpu
 
 
-def _ours(job: Job, implementation: str, blocks: Any = None) -> Callable[[], Any]:
+def _ours(job: KdaJob, implementation: str, blocks: Blocks | None = None) -> Callable[[], Any]:
     def forward(segment_ids: Any, *inputs: Any) -> Any:
         return job.ours(inputs, segment_ids, implementation, blocks, jax.default_backend() == "cpu")
 
@@ -24,11 +24,11 @@ def _ours(job: Job, implementation: str, blocks: Any = None) -> Callable[[], Any
 
 
 @functools.cache
-def _by_xla(job: Job) -> Any:
+def _by_xla(job: KdaJob) -> Any:
     return jax.device_get(_ours(job, "xla")())
 
 
-def _row(job: Job, got: Any) -> Row:
+def _row(job: KdaJob, got: Any) -> Row:
     """Compares the output, and the gradients of q, k, v, the gate and beta, with XLA's.
 
     So a fault in our own kernel cannot cost a peer its row.
@@ -39,7 +39,7 @@ def _row(job: Job, got: Any) -> Row:
     )
 
 
-def time_tokamax(job: Job) -> Row:
+def time_tokamax(job: KdaJob) -> Row:
     arrays = jax.device_put(job.arrays())
     for i in (1, 2, 3, 4, 5, 8):
         arrays[i] = peers.to_heads_first(job, arrays[i])
@@ -49,7 +49,7 @@ def time_tokamax(job: Job) -> Row:
     return row | {"Forward ms": milliseconds(forward), "With backward ms": milliseconds(both)}
 
 
-def time_fla(job: Job) -> Row:
+def time_fla(job: KdaJob) -> Row:
     import torch
 
     arrays, wait = job.arrays(), torch.cuda.synchronize
@@ -60,7 +60,7 @@ def time_fla(job: Job) -> Row:
     }
 
 
-def time_blocks(job: Job, implementation: str, blocks: Any) -> Row:
+def time_blocks(job: KdaJob, implementation: str, blocks: Blocks) -> Row:
     run = _ours(job, implementation, blocks)
     try:
         got = run()
@@ -71,7 +71,7 @@ def time_blocks(job: Job, implementation: str, blocks: Any) -> Row:
     return _row(job, got) | {"With backward ms": milliseconds(run)}
 
 
-def other_blocks(implementation: str) -> dict[str, Any]:
+def other_blocks(implementation: str) -> dict[str, Blocks]:
     """Each changes the block sizes of one kernel."""
     if implementation == "tpu":
         forward = [

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from k3jax.checking.kda_job import LOWER_BOUND, Job
+from k3jax.checking.kda_job import LOWER_BOUND, KdaJob
 from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.delta_attention.pieces import kda_piece
@@ -62,14 +62,14 @@ def _documents(rows: int, tokens: int) -> np.ndarray:
 
 def _kda_inputs(batch: int, tokens: int, heads: int) -> list[np.ndarray]:
     """What `kda` takes, ending with a state."""
-    _, *inputs, _ = Job(batch, tokens, heads).arrays()
+    _, *inputs, _ = KdaJob(batch, tokens, heads).arrays()
     inputs[:4] = (x.reshape(batch, tokens, heads, -1) for x in inputs[:4])
     return [*inputs, noise(batch, heads, 128, 128).astype(np.float32)]
 
 
-def benchmark_job(size: Size) -> Job:
+def benchmark_job(size: Size) -> KdaJob:
     """The one that peers are timed on too."""
-    return Job(tokens=128, heads=1) if size is Size.TOY else Job()
+    return KdaJob(tokens=128, heads=1) if size is Size.TOY else KdaJob()
 
 
 def kda_benchmark(size: Size) -> KernelJob:
@@ -110,9 +110,10 @@ def kda_in_pieces(size: Size) -> KernelJob:
         return (kda_piece(*inputs, **options),)
 
     def reference(_: None, *inputs: Any) -> tuple[Array, ...]:
-        whole: Any = [*(x.reshape(1, -1, *x.shape[2:]) for x in inputs[:5]), *inputs[5:]]
-        options: Any = {"implementation": "reference"}
-        return (kda(*whole, **options)[0].reshape(inputs[2].shape),)
+        q, k, v, gate, beta = (x.reshape(1, -1, *x.shape[2:]) for x in inputs[:5])
+        a_log, dt_bias = inputs[5:]
+        out = kda(q, k, v, gate, beta, a_log, dt_bias, implementation="reference")[0]
+        return (out.reshape(inputs[2].shape),)
 
     return KernelJob("", None, _kda_inputs(3, tokens, heads)[:-1], run, reference)
 
@@ -128,12 +129,12 @@ def kda_decoding(size: Size) -> KernelJob:
         return kda_step(*inputs, **flags | options)
 
     def reference(flags: Any, *inputs: Any) -> tuple[Array, ...]:
-        options: Any = {
-            "initial_state": inputs[7] * ~flags["reset"][:, None, None, None],
-            "segment_ids": flags["active"][:, None].astype(jnp.int32),
-            "implementation": "reference",
-        }
-        out, state = kda(*(x[:, None] for x in inputs[:5]), *inputs[5:7], **options)
+        q, k, v, gate, beta = (x[:, None] for x in inputs[:5])
+        a_log, dt_bias, state = inputs[5:]
+        state = state * ~flags["reset"][:, None, None, None]
+        ids = flags["active"][:, None].astype(jnp.int32)
+        arrays = (q, k, v, gate, beta, a_log, dt_bias)
+        out, state = kda(*arrays, initial_state=state, segment_ids=ids, implementation="reference")
         return out[:, 0], state
 
     summary = f"{rows} rows, {heads} heads"

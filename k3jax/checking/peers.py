@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array
 from jax.experimental.pallas import tpu as pltpu
 
-from k3jax.checking.kda_job import LOWER_BOUND, Job, with_gradients
+from k3jax.checking.kda_job import LOWER_BOUND, KdaJob, with_gradients
 
 
-def to_heads_first(job: Job, x: Array) -> Array:
+def to_heads_first(job: KdaJob, x: Array) -> Array:
     """[B, T, H * D] -> [H, B, T, D], and [B, T, H] -> [H, B, T]: tokamax's layout."""
     by_head = x if x.shape[-1] == job.heads else x.reshape(*x.shape[:2], job.heads, job.size)
     return jnp.moveaxis(by_head, 2, 0)
@@ -21,7 +21,7 @@ def from_heads_first(x: Array) -> Array:
     return jnp.moveaxis(x, 0, 2).reshape(*x.shape[1:3], -1)
 
 
-def tokamax(job: Job, backward: bool) -> Callable[..., Any]:
+def tokamax(job: KdaJob, backward: bool) -> Callable[..., Any]:
     """tokamax 0.0.18's TPU kernels, with the fastest settings found for them.
 
     Those are one bfloat16 pass for the state's matmuls, as many heads a step as fit in VMEM, and
@@ -50,7 +50,7 @@ def tokamax(job: Job, backward: bool) -> Callable[..., Any]:
     return configured
 
 
-def fla(job: Job, arrays: list[np.ndarray], backward: bool) -> Callable[[], list[Any]]:
+def fla(job: KdaJob, arrays: list[np.ndarray], backward: bool) -> Callable[[], list[Any]]:
     """flash-linear-attention's `chunk_kda`, ready to run on `job.arrays()`. It returns tensors."""
     import torch
     from fla.ops.kda import chunk_kda

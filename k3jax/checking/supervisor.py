@@ -87,8 +87,9 @@ class Supervisor:
     def _run_worker(self, orders: dict[str, Any], cache: str) -> str:
         """Returns why it ended. worker.py describes its messages."""
         command = [*WORKER, json.dumps(orders)]
-        pipes: Any = {"stdout": subprocess.PIPE, "stderr": self._log, "text": True}
-        with subprocess.Popen(command, env=_environment(cache), **pipes) as process:
+        with subprocess.Popen(
+            command, env=_environment(cache), stdout=subprocess.PIPE, stderr=self._log, text=True
+        ) as process:
             try:
                 for message in self._messages(process):
                     match message:

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import threading
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -133,9 +132,9 @@ def check_engine(size: Size, dtype: str, kernels: str) -> Row:
     """
     tokens = _tokens(size)
     lengths = [tokens.shape[1] - NEW_TOKENS, 21]
-    options: Any = {"max_new_tokens": NEW_TOKENS, "top_logprobs": MOST_TOP_LOGPROBS}
     requests = [
-        Request(row[:n].tolist(), **options) for row, n in zip(tokens, lengths, strict=True)
+        Request(row[:n].tolist(), max_new_tokens=NEW_TOKENS, top_logprobs=MOST_TOP_LOGPROBS)
+        for row, n in zip(tokens, lengths, strict=True)
     ]
     with jax.set_mesh(make_mesh(jax.local_devices()[:1])):
         model = cast(_model(dtype, kernels), dtype)

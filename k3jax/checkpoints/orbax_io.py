@@ -131,7 +131,7 @@ class Saver:
     def save(self, step: int, trees: dict[str, Any], overwrite: bool = False) -> None:
         """Returns once the arrays are copied to the host, so they may then be donated."""
         flat = {name: named_leaves(tree) for name, tree in trees.items()}
-        metadata: Any = {"checksums": checksums(_as_one(flat))}
+        metadata: dict[str, Any] = {"checksums": checksums(_as_one(flat))}
         with self._explained():
             self._checkpointer.wait()
             latest = latest_step(self._directory)

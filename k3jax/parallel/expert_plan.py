@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from pallas_kernels.arrays import ceil_div
+
 
 class Plan(NamedTuple):
     counts: Array  # [R, E]: the pairs that each rank routed to each expert.
@@ -124,7 +126,7 @@ def weight_route(plan: Plan, rank: Array) -> Route:
 def return_rounds(plan: Plan) -> Array:
     """A donor takes back L gradients at a time, since it may have lent out L + R - 1 copies."""
     copies = _copies(plan)
-    return -(-copies.sum((1, 2)).max() // copies.shape[-1])
+    return ceil_div(copies.sum((1, 2)).max(), copies.shape[-1])
 
 
 def gradient_route(plan: Plan, rank: Array, turn: Array) -> tuple[Route, Array]:

@@ -1,7 +1,7 @@
 """Values from the first process to all the others. The rules of `hosts.py` hold here too."""
 
 import pickle
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
@@ -30,5 +30,5 @@ class Channel:
         for start in range(0, headers[0, 0], FRAME_BYTES):
             frame = data[start : start + FRAME_BYTES].ljust(FRAME_BYTES)
             frames.append(from_first_host(np.frombuffer(frame, np.int32)).tobytes())
-        shared: Any = pickle.loads(b"".join(frames)) if frames else None
-        return shared, headers[:, 1:].any(0).tolist()
+        shared = pickle.loads(b"".join(frames)) if frames else None
+        return cast(T, shared), headers[:, 1:].any(0).tolist()

@@ -1,13 +1,11 @@
 """Picks the convolution for the mesh's device."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.convolution import tpu
-from pallas_kernels.devices import resolve, tpu_only
+from pallas_kernels.devices import Interpret, resolve, tpu_only
 
 
 def _same_document(segment_ids: Array, back: int) -> Array:
@@ -21,7 +19,7 @@ def short_convolution(
     history: Array | None = None,
     segment_ids: Array | None = None,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> Array:
     """A causal depthwise filter, then SiLU. It does not look back past a document's start.
 

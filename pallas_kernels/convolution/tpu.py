@@ -15,7 +15,7 @@ from pallas_kernels.arrays import (
     lane_groups,
     pad_to_multiple,
 )
-from pallas_kernels.devices import cores_per_row
+from pallas_kernels.devices import Interpret, cores_per_row
 
 HALO = 16  # The rows read from before a block: the fewest that bfloat16 allows.
 MOST_REACH = 8
@@ -100,7 +100,7 @@ def _backward_kernel(
         d_before_ref[:, lanes] = d_window[:HALO]
 
 
-def _call(inputs: Inputs, d_out: Array | None, interpret: Any) -> Any:
+def _call(inputs: Inputs, d_out: Array | None, interpret: Interpret) -> Any:
     batch, length, channels = inputs.x.shape
     width = LANES * divisor_for_cores(channels // LANES, 32, cores_per_row(batch))
     rows = LANES  # More would spill registers.
@@ -142,11 +142,13 @@ def _call(inputs: Inputs, d_out: Array | None, interpret: Any) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _convolve(x: Array, history: Array, taps: Array, links: Array | None, interpret: Any) -> Array:
+def _convolve(
+    x: Array, history: Array, taps: Array, links: Array | None, interpret: Interpret
+) -> Array:
     return _call(Inputs(x, x, history, taps, links), None, interpret)
 
 
-def _backward(interpret: Any, residuals: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
+def _backward(interpret: Interpret, residuals: tuple[Any, ...], d_out: Array) -> tuple[Any, ...]:
     x, history, taps, links = residuals
     d_x, d_history, d_taps = _call(Inputs(x, x, history, taps, links), d_out, interpret)
     return d_x, d_history.astype(history.dtype), d_taps.sum(0), None
@@ -156,7 +158,7 @@ _convolve.defvjp(lambda *arguments: (_convolve(*arguments), arguments[:-1]), _ba
 
 
 def fused_convolution(
-    x: Array, taps: Array, history: Array, same: list[Array] | None, interpret: Any
+    x: Array, taps: Array, history: Array, same: list[Array] | None, interpret: Interpret
 ) -> Array:
     """See `short_convolution`. same[j - 1] is its `_same_document` for j places back."""
     links = None

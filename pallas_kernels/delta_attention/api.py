@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from pallas_kernels.delta_attention import gpu, reference, tpu, xla
-from pallas_kernels.devices import Kernel, Kernels, choose, resolve, target_platform
+from pallas_kernels.devices import Interpret, Kernel, Kernels, choose, resolve, target_platform
 
 
 def kda_kernels(key_size: int, value_size: int, dtype: Any, lower_bound: float | None) -> Kernels:
@@ -39,7 +39,7 @@ def kda(
     initial_state: Array | None = None,
     segment_ids: Array | None = None,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> tuple[Array, Array]:
     """Kimi Delta Attention. Per head and token, with q and k L2-normalised and q scaled by K^-1/2:
 
@@ -83,7 +83,7 @@ def kda(
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _run(
-    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Any
+    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Interpret
 ) -> tuple[Array, Array]:
     implementations: dict[str, Any] = {
         "reference": reference.recurrent_kda,

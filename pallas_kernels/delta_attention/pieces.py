@@ -5,8 +5,6 @@ recurrence on the values [v | 0] from the state [0 | I] finds both maps in one p
 as [Z | A], and the output is [what it would be from S = 0 | the queries with which S is read].
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
@@ -14,7 +12,7 @@ from jax.tree_util import Partial
 from pallas_kernels.arrays import matmul
 from pallas_kernels.delta_attention import tpu
 from pallas_kernels.delta_attention.api import kda, kda_kernels
-from pallas_kernels.devices import resolve
+from pallas_kernels.devices import Interpret, resolve
 
 
 def kda_piece(
@@ -29,7 +27,7 @@ def kda_piece(
     segment_ids: Array | None,
     exchange: Partial,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> Array:
     """Takes what `kda` takes, and returns its output from the state that `exchange` supplies.
 

@@ -1,6 +1,7 @@
 """The public op for decoding: KDA on one token a row."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, P
 from pallas_kernels.delta_attention import tpu
 from pallas_kernels.delta_attention.api import check_arguments, static_bound
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import Kernel, resolve
+from pallas_kernels.devices import Interpret, Kernel, resolve
 
 
 def kda_step(
@@ -27,7 +28,7 @@ def kda_step(
     reset: Array | None = None,
     active: Array | None = None,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> tuple[Array, Array]:
     """`kda` for one token, in float32. Under a jit that donates `state`, it is updated in place.
 
@@ -86,13 +87,16 @@ def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _run(
-    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Any
+    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Interpret
 ) -> tuple[Array, Array]:
-    local: Any = functools.partial(_plain_step, lower_bound=lower_bound)
+    local: Callable[..., tuple[Array, Array]] = functools.partial(
+        _plain_step, lower_bound=lower_bound
+    )
     if implementation == "tpu" and arrays[0].size:
-        plain, options = local, {"lower_bound": lower_bound, "interpret": interpret}
-        local = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
-        local.defjvp(functools.partial(jax.jvp, plain))  # Gradients are left to XLA.
+        options: dict[str, Any] = {"lower_bound": lower_bound, "interpret": interpret}
+        fused = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
+        fused.defjvp(functools.partial(jax.jvp, local))  # Gradients are left to XLA.
+        local = fused
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return local(*arrays)
     batch, heads, size = jax.typeof(arrays[0]).sharding.spec

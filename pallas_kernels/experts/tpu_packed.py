@@ -1,7 +1,6 @@
 """A grouped matmul on a TPU that reads MXFP4 from HBM, and only for the groups that have rows."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.arrays import LANES, matmul, pad_to_multiple
+from pallas_kernels.arrays import LANES, ceil_div, matmul, pad_to_multiple
 from pallas_kernels.devices import tpu_cores
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
 from pallas_kernels.experts.tpu import column_tile
@@ -53,7 +52,7 @@ def _kernel(
 
 @functools.partial(jax.jit, static_argnames="interpret")
 def packed_matmul(
-    x: Array, weights: Packed, sizes: Array, interpret: bool, first: Any = 0
+    x: Array, weights: Packed, sizes: Array, interpret: bool, first: Array | int = 0
 ) -> Array:
     """See `grouped_matmul`. The groups' matrices begin at `first`."""
     (rows, inputs), count, outputs = x.shape, len(sizes), weights.codes.shape[2]
@@ -65,7 +64,7 @@ def packed_matmul(
 
     edges = jnp.cumulative_sum(sizes, include_initial=True)
     first_tile = edges[:-1] // height
-    visits = jnp.where(sizes > 0, -(-edges[1:] // height) - first_tile, 0)
+    visits = jnp.where(sizes > 0, ceil_div(edges[1:], height) - first_tile, 0)
     most = len(x) // height + min(count, rows)
     groups = jnp.repeat(jnp.arange(count), visits, total_repeat_length=most)
     tiles = (first_tile - jnp.cumsum(visits) + visits)[groups] + jnp.arange(most)

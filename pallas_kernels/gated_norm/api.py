@@ -1,12 +1,10 @@
 """Picks the gated norm for the mesh's device."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import resolve, tpu_only
+from pallas_kernels.devices import Interpret, resolve, tpu_only
 from pallas_kernels.gated_norm import tpu
 
 
@@ -16,7 +14,7 @@ def gated_norm(
     weight: Array,
     epsilon: float,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> Array:
     """The RMS norm of each head, times sigmoid(gate). It is computed in float32.
 

@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.arrays import LANES, lane_groups, largest_divisor, pad_to_multiple
+from pallas_kernels.devices import Interpret
 
 
 def suits(length: int, head_size: int) -> bool:
@@ -46,7 +47,7 @@ def _backward_kernel(*refs: Any, epsilon: float) -> None:
     d_weight_ref[...] = d_weight
 
 
-def _call(arrays: tuple[Array, ...], epsilon: float, interpret: Any) -> Any:
+def _call(arrays: tuple[Array, ...], epsilon: float, interpret: Interpret) -> Any:
     """Takes x, the gate, the weight and, for the backward pass, the output's gradient."""
     batch, length, channels = arrays[0].shape
     width = LANES * largest_divisor(channels // LANES, 8)
@@ -78,11 +79,11 @@ def _call(arrays: tuple[Array, ...], epsilon: float, interpret: Any) -> Any:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _norm(arrays: tuple[Array, ...], epsilon: float, interpret: Any) -> Array:
+def _norm(arrays: tuple[Array, ...], epsilon: float, interpret: Interpret) -> Array:
     return _call(arrays, epsilon, interpret)
 
 
-def _backward(epsilon: float, interpret: Any, arrays: Any, d_out: Array) -> tuple[Any]:
+def _backward(epsilon: float, interpret: Interpret, arrays: Any, d_out: Array) -> tuple[Any]:
     d_x, d_gate, d_weight = _call((*arrays, d_out), epsilon, interpret)
     return ((d_x, d_gate, d_weight.sum((0, 1, 2))),)
 
@@ -90,7 +91,7 @@ def _backward(epsilon: float, interpret: Any, arrays: Any, d_out: Array) -> tupl
 _norm.defvjp(lambda arrays, *options: (_norm(arrays, *options), arrays), _backward)
 
 
-def fused_norm(x: Array, gate: Array, weight: Array, epsilon: float, interpret: Any) -> Array:
+def fused_norm(x: Array, gate: Array, weight: Array, epsilon: float, interpret: Interpret) -> Array:
     """See `gated_norm`."""
     arrays = (
         pad_to_multiple(x, LANES),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import LANES
-from pallas_kernels.devices import resolve, tpu_only, tpu_or_xla
+from pallas_kernels.devices import Interpret, resolve, tpu_only, tpu_or_xla
 from pallas_kernels.paged_attention import tpu, xla
 
 
@@ -28,7 +28,7 @@ def paged_attention(
     visible: Array,
     value_size: int,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> tuple[Array, Array]:
     """Each query attends to the first entries of its row's pages. It has no gradient.
 

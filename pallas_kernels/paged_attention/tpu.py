@@ -10,6 +10,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.arrays import LANES, ceil_div, largest_divisor, pad_to_multiple
+from pallas_kernels.devices import Interpret
 from pallas_kernels.paged_attention.softmax import Partial, add_block, finished, nothing_seen
 
 MOST_QUERIES = 256
@@ -66,7 +67,7 @@ def attend(
     pages: Array,
     visible: Array,
     value_size: int,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Array, Array]:
     """See `paged_attention`. Rows whose page tables overflow SMEM together are taken in turns."""
     calls = ceil_div(len(q), max(MOST_PAGES // pages.shape[1], 1))
@@ -84,7 +85,7 @@ def _attend(
     pages: Array,
     visible: Array,
     value_size: int,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Array, Array]:
     rows, queries, width = q.shape
     height, size = min(MOST_QUERIES, queries + -queries % 16), pool.shape[2]

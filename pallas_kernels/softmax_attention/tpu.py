@@ -8,7 +8,7 @@ from jax import Array
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
-from pallas_kernels.arrays import LANES, pad_to_multiple, precision, with_precision
+from pallas_kernels.arrays import LANES, ceil_div, pad_to_multiple, precision, with_precision
 
 # The kernel reports only a log-sum-exp. With the logits scaled by this, that is their maximum, to
 # within ln(T) / SHARPNESS: 2e-4 at a million tokens.
@@ -16,7 +16,7 @@ SHARPNESS = 2.0**16
 
 
 def _block_size(length: int) -> int:
-    return min(512, -(-length // LANES) * LANES)
+    return min(512, ceil_div(length, LANES) * LANES)
 
 
 def _padded(x: Array, axis: int = 2) -> Array:

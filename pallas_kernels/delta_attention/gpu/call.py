@@ -21,7 +21,13 @@ from pallas_kernels.delta_attention.inputs import (
     l2_normalize,
     make_tags,
 )
-from pallas_kernels.devices import gpu_capability, import_triton, lacks_triton, target_platform
+from pallas_kernels.devices import (
+    Interpret,
+    gpu_capability,
+    import_triton,
+    lacks_triton,
+    target_platform,
+)
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -54,7 +60,7 @@ def choose_blocks(dtype: Any) -> Blocks:
 
 class _Options(NamedTuple):
     lower_bound: float
-    interpret: Any
+    interpret: Interpret
     blocks: Blocks
 
 
@@ -241,7 +247,7 @@ def fused_kda(
     state: Array | None,
     segment_ids: Array | None,
     lower_bound: float,
-    interpret: Any,
+    interpret: Interpret,
     blocks: Blocks | None = None,
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.kda`."""

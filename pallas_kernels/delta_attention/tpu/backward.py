@@ -40,7 +40,7 @@ def _score_gradients(
 ) -> Stages[tuple[Array, ...]]:
     """The gradients of x's queries, keys and columns, with the columns' share as writers apart."""
     by_tile: list[tuple[Array, ...]] = []
-    d_seen: Any = 0.0
+    d_seen: Array | None = None
     to_end = 2.0**x.shift
     for rows, columns, step, from_start in reversed(
         list(zip(x.rows, seen, x.steps, x.from_start(), strict=True))
@@ -52,7 +52,7 @@ def _score_gradients(
             for direct, through_state in zip(d_rows, halves(d_readers), strict=True)
         )
         both = stack_rows([x.queries[:, rows], x.keys[:, rows]])
-        later = d_seen[:, : rows.stop] * step if by_tile else 0.0
+        later = 0.0 if d_seen is None else d_seen[:, : rows.stop] * step
         d_seen = later + matmul(d_products[:, :, : rows.stop], both, dtype, (1, 1))
         to_end *= step
         by_tile.append((d_query, d_key, d_seen[:, rows], d_writers[:, rows] * to_end))

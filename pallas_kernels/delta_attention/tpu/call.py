@@ -20,6 +20,7 @@ from pallas_kernels.delta_attention.tpu.blocks import Blocks, Grid, Inputs, Save
 from pallas_kernels.delta_attention.tpu.forward import forward_kernel
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
 from pallas_kernels.delta_attention.tpu.tiles import LIFT
+from pallas_kernels.devices import Interpret
 
 FORWARD = Blocks(step=32, group=8, delay=0.25)
 BACKWARD = Blocks(step=16, group=4, delay=0.5)
@@ -27,7 +28,7 @@ BACKWARD = Blocks(step=16, group=4, delay=0.5)
 
 class Options(NamedTuple):
     lower_bound: float
-    interpret: Any
+    interpret: Interpret
     forward: Blocks
     backward: Blocks
 
@@ -169,7 +170,7 @@ def fused_kda(
     state: Array | None,
     segment_ids: Array | None,
     lower_bound: float,
-    interpret: Any,
+    interpret: Interpret,
     blocks: tuple[Blocks, Blocks] = (FORWARD, BACKWARD),
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.kda`."""

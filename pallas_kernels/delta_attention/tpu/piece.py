@@ -27,7 +27,7 @@ from pallas_kernels.delta_attention.tpu.call import (
     kernel_inputs,
 )
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
-from pallas_kernels.devices import cores_per_row
+from pallas_kernels.devices import Interpret, cores_per_row
 
 
 def _recall_kernel(readers_ref: Any, out_ref: Any, state_ref: Any, sum_ref: Any) -> None:
@@ -46,7 +46,7 @@ def _recall_gradient_kernel(readers_ref: Any, d_out_ref: Any, d_state_ref: Any) 
         d_state_ref[head] += matmul(readers.T, d_out, readers.dtype)
 
 
-def _recall(readers: Array, out: Array, state: Array | None, interpret: Any) -> Array:
+def _recall(readers: Array, out: Array, state: Array | None, interpret: Interpret) -> Array:
     """out + readers @ state for each head. With no state, its gradient from that of `out`."""
     batch, length, channels = readers.shape
     heads = channels // HEAD_SIZE
@@ -64,7 +64,11 @@ def _recall(readers: Array, out: Array, state: Array | None, interpret: Any) -> 
     )
     if state is None:
         shape = jax.ShapeDtypeStruct((batch, heads, HEAD_SIZE, HEAD_SIZE), jnp.float32)
-        layout: Any = {"in_specs": [tokens, tokens], "out_specs": states, "out_shape": shape}
+        layout: dict[str, Any] = {
+            "in_specs": [tokens, tokens],
+            "out_specs": states,
+            "out_shape": shape,
+        }
         return call(_recall_gradient_kernel, name="kda_recall_backward", **layout)(readers, out)
     shape = jax.ShapeDtypeStruct(out.shape, out.dtype)
     layout = {"in_specs": [tokens, tokens, states], "out_specs": tokens, "out_shape": shape}
@@ -108,7 +112,7 @@ def fused_piece(
     segment_ids: Array | None,
     exchange: Partial,
     lower_bound: float,
-    interpret: Any,
+    interpret: Interpret,
     blocks: tuple[Blocks, Blocks] = (FORWARD, BACKWARD),
 ) -> Array:
     """See `kda_piece`."""

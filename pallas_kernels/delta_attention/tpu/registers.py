@@ -1,7 +1,6 @@
 """Small operations on values inside a TPU kernel."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,8 +28,8 @@ def matmul(a: Array, b: Array, dtype: jnp.dtype, contract: tuple[int, int] = (2,
 
     def dot(a: Array, b: Array) -> Array:
         batch = tuple(range(a.ndim - 2))
-        summed = tuple((axis + a.ndim - 3,) for axis in contract)
-        dimensions: Any = (summed, (batch, batch))
+        left, right = (axis + a.ndim - 3 for axis in contract)
+        dimensions = (((left,), (right,)), (batch, batch))
         a, b = a.astype(dtype), b.astype(dtype)
         return jax.lax.dot_general(a, b, dimensions, precision(dtype), jnp.float32)
 

@@ -13,6 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, inverse_length, log_decay
 from pallas_kernels.delta_attention.tpu.call import unsupported
 from pallas_kernels.delta_attention.tpu.registers import HEAD_SIZE, keep
+from pallas_kernels.devices import Interpret
 
 STATES_A_STEP = 64
 
@@ -84,7 +85,7 @@ def fused_step(
     reset: Array,
     active: Array,
     lower_bound: float | None,
-    interpret: Any,
+    interpret: Interpret,
 ) -> tuple[Array, Array]:
     """See `pallas_kernels.kda_step`. Rows and heads are one axis here."""
     count, square = beta.size, (HEAD_SIZE, HEAD_SIZE)
