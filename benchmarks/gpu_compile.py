@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from k3jax.checking.report import markdown_table
-from k3jax.planning.chips import CHIPS
+from k3jax.parallel.chips import CHIPS
 from k3jax.planning.gpus import absent_gpus, has_cuda_compiler
 
 GPUS = {name.upper(): CHIPS[name] for name in ("h100", "a100", "l4")}
@@ -51,11 +51,11 @@ def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
 def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -> None:
     import jax
 
-    from k3jax.checking.kda_job import Job, with_gradients
+    from k3jax.checking.kda_job import KdaJob, with_gradients
     from pallas_kernels.delta_attention import gpu
 
     mesh = jax.sharding.Mesh(absent_gpus(GPUS[name], 1), ("x",))
-    job, whole = Job(dtype=dtype, size=size, packed=True), jax.NamedSharding(mesh, jax.P())
+    job, whole = KdaJob(dtype=dtype, size=size, packed=True), jax.NamedSharding(mesh, jax.P())
     shapes = job.shapes(whole)
 
     def forward(segment_ids: Any, *inputs: Any) -> Any:

@@ -1,6 +1,5 @@
 """`k3jax.train`: starts the kind of run that a config asks for."""
 
-import functools
 import os
 from typing import Any
 
@@ -13,7 +12,7 @@ from k3jax.rl.run import train_on_tasks
 from k3jax.training.metrics import Callback
 from k3jax.training.presets import freeze
 from k3jax.training.setup import TrainResult
-from k3jax.training.step import LossFn, next_token_loss
+from k3jax.training.step import LossFn
 from k3jax.training.supervised import train_on_data
 
 
@@ -52,8 +51,4 @@ def train(
         )
     if config.rl.tasks:
         return train_on_tasks(config, run, callback)
-    if loss_fn in (None, next_token_loss):
-        return train_on_data(config, run, callback=callback)
-    assert loss_fn
-    # A new object, which JAX traces anew: a global that the function reads may have changed.
-    return train_on_data(config, run, functools.partial(loss_fn), callback)
+    return train_on_data(config, run, loss_fn, callback)

@@ -127,8 +127,6 @@ class KDA(Sublayer):
             return kda_piece(q, k, v, decay, beta, **options), None
         if info.is_cached and x.shape[1] == 1:
             options |= {"state": state, "active": info.real(x)[:, 0]}
-            if options["implementation"] == "gpu":  # One token has no GPU kernel.
-                options["implementation"] = "xla"
             return kda_step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], beta[:, 0], **options)
         return kda(q, k, v, decay, beta, initial_state=state, segment_ids=ids, **options)
 

@@ -13,9 +13,9 @@ from k3jax.rl.environment import Environment
 from k3jax.rl.learner import RolloutLearner
 from k3jax.rl.warm_up import warm_up
 from k3jax.training.config import TrainConfig, split_teacher
+from k3jax.training.job import with_absolute_paths
 from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, read_metrics
-from k3jax.training.resuming import with_absolute_paths
 from k3jax.training.setup import TrainResult, check_fit, initial_state, opened
 
 
@@ -59,5 +59,5 @@ def _with_efforts(config: TrainConfig, run: RunFolder, is_new: bool) -> TrainCon
         thinks = not config.init_from or Checkpoint(config.init_from).thinks()
         efforts = ["max" if thinks else "none"]
     else:
-        efforts = run.read()["config"]["rl"]["efforts"]
+        efforts = list(run.read().config.rl.efforts)
     return dataclasses.replace(config, rl=dataclasses.replace(config.rl, efforts=tuple(efforts)))

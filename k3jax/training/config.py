@@ -1,100 +1,120 @@
-"""A training job's settings. docs/config.md describes every field."""
+"""A training job's settings, and the defaults that depend on the kind of run.
+
+docs/config.md describes every field.
+"""
 
 import dataclasses
 import re
+from typing import Annotated, Any, Literal, get_args
 
+from pydantic import Field
+
+from k3jax.checkpoints.manifest import DefaultedKey, Manifest
 from k3jax.data.sources import SAMPLE
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
 from k3jax.parallel.mesh import MeshConfig
-from k3jax.settings import flatten
+from k3jax.settings import (
+    BelowOne,
+    Fraction,
+    NegativeFloat,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveFraction,
+    PositiveInt,
+    check_types,
+    from_dict,
+)
 from k3jax.text.xtml import EFFORTS
+
+HoldoutFrom = Literal["everywhere", "end"]
+OPTIMIZER_KEYS: tuple[DefaultedKey, ...] = get_args(DefaultedKey)
 
 
 class Default(float):
-    """A value for pre-training that no user chose. training/defaults.py says what replaces it."""
+    """A value for pre-training that no user chose, which `for_a_new_run` replaces in tuning.
+
+    Pre-training's learning rate wrecks a trained model, and a pre-training preset is often what a
+    fine-tuning job starts from. So such values are marked, and give way.
+    """
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
     train: str = SAMPLE
     eval: str | None = None  # None: a part of the training data is held out.
-    holdout: float = 0.02
-    holdout_from: str | None = None  # "everywhere" or "end". None is the first, in a new run.
+    holdout: BelowOne = 0.02
+    holdout_from: HoldoutFrom | None = None  # None: everywhere, in a new run.
     text_field: str = "text"
     encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
     tokenizer: str = "bytes"
-    vocab_size: int = 4096  # Of a BPE tokenizer that is trained on the data.
-    batch_size: int = 16
-    sequence_length: int = 128
-
-    def __post_init__(self) -> None:
-        require(
-            self.holdout_from in (None, "everywhere", "end"),
-            f"data.holdout_from must be everywhere or end, not {self.holdout_from!r}.",
-        )
+    vocab_size: PositiveInt = 4096  # Of a BPE tokenizer that is trained on the data.
+    batch_size: PositiveInt = 16
+    sequence_length: PositiveInt = 128
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
-    learning_rate: float = Default(3e-3)
-    warmup_fraction: float = Default(0.01)
-    final_fraction: float = 0.1
-    weight_decay: float = Default(0.1)
-    momentum: float = 0.95
-    adam_b1: float = 0.9
-    adam_b2: float = 0.95
-    clip_norm: float | None = 1.0
-    qk_clip: float | None = 100.0
+    # With the rate and the decay at most 1, no update can take a weight anywhere near overflow.
+    learning_rate: Fraction = Default(3e-3)
+    warmup_fraction: Fraction = Default(0.01)
+    final_fraction: Fraction = 0.1
+    weight_decay: Fraction = Default(0.1)
+    momentum: BelowOne = 0.95
+    adam_b1: BelowOne = 0.9
+    adam_b2: BelowOne = 0.95
+    clip_norm: PositiveFloat | None = 1.0
+    qk_clip: PositiveFloat | None = 100.0
     balance_experts: bool | None = None  # None: on, but in tuning.
     offload: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EvalConfig:
-    every: int = 250
-    max_tokens: int = 2**20
+    every: NonNegativeInt = 250
+    max_tokens: PositiveInt = 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
-    every: int = 250
-    keep: int = 2
+    every: NonNegativeInt = 250
+    keep: PositiveInt = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ProfileConfig:
-    start: int = 5
-    steps: int = 0
+    start: PositiveInt = 5
+    steps: NonNegativeInt = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RLConfig:
     tasks: tuple[str, ...] = ()  # With any, the run is one of reinforcement learning.
     eval_tasks: tuple[str, ...] = ()  # With none, the held-out tasks of the families in `tasks`.
-    eval_count: int = 100
+    eval_count: PositiveInt = 100
     harnesses: tuple[str, ...] = ("random",)
-    groups: int = 8
-    group_size: int = 8
-    finished_fraction: float = 0.75
-    clip_low: float = -0.2
-    clip_high: float = 0.2
-    drift_penalty: float = 0.1
+    groups: PositiveInt = 8
+    group_size: PositiveInt = 8
+    finished_fraction: PositiveFraction = 0.75
+    clip_low: NegativeFloat = -0.2
+    clip_high: PositiveFloat = 0.2
+    drift_penalty: NonNegativeFloat = 0.1
     efforts: tuple[str, ...] = ()  # With none, "max", or "none" for a model in instruct mode.
     effort_limits: tuple[float, ...] = ()
     teachers: tuple[str, ...] = ()
-    teacher_clip: float = 5.0
+    teacher_clip: PositiveFloat = 5.0
     judge_url: str | None = None
     judge_model: str | None = None
-    verbosity_limit: float | None = 2.0
+    verbosity_limit: PositiveFloat | None = 2.0
     mcp: str | None = None
     sandbox_url: str | None = None
     sandbox_template: str = "base"
-    cache_tokens: int | None = None
-    warm_up_episodes: int = 1500
-    warm_up_steps: int = 400
-    warm_up_learning_rate: float = 5e-3
+    cache_tokens: PositiveInt | None = None
+    warm_up_episodes: PositiveInt = 1500
+    warm_up_steps: PositiveInt = 400
+    warm_up_learning_rate: Fraction = 5e-3
 
     def __post_init__(self) -> None:
         require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
@@ -115,39 +135,13 @@ def split_teacher(teacher: str) -> tuple[str, str]:
     return (match[1], match[2]) if match else ("*", teacher)
 
 
-_POSITIVE = ("positive", lambda x: x > 0)
-_FRACTION = ("from 0 to 1", lambda x: 0 <= x <= 1)
-_BELOW_ONE = ("at least 0 and below 1", lambda x: 0 <= x < 1)
-_NOT_NEGATIVE = ("0 or more", lambda x: x >= 0)
-# Any other number must be positive.
-_RANGES = {
-    "seed": ("from 0 to 2^31 - 1", lambda x: 0 <= x < 2**31),
-    "data.holdout": _BELOW_ONE,
-    # Within these, one update cannot take a weight anywhere near overflow.
-    "optimizer.learning_rate": _FRACTION,
-    "optimizer.weight_decay": _FRACTION,
-    "optimizer.warmup_fraction": _FRACTION,
-    "optimizer.final_fraction": _FRACTION,
-    "optimizer.momentum": _BELOW_ONE,
-    "optimizer.adam_b1": _BELOW_ONE,
-    "optimizer.adam_b2": _BELOW_ONE,
-    "eval.every": _NOT_NEGATIVE,
-    "checkpoint.every": _NOT_NEGATIVE,
-    "profile.steps": _NOT_NEGATIVE,
-    "rl.finished_fraction": ("above 0 and at most 1", lambda x: 0 < x <= 1),
-    "rl.clip_low": ("negative", lambda x: x < 0),
-    "rl.drift_penalty": _NOT_NEGATIVE,
-    "rl.warm_up_learning_rate": _FRACTION,
-}
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
-    steps: int = 1000
-    stop_at: int | None = None
-    seed: int = 0
-    log_every: int = 10
-    accumulation_steps: int = 1
+    steps: PositiveInt = 1000
+    stop_at: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31, description="from 0 to 2^31 - 1")] = 0
+    log_every: PositiveInt = 10
+    accumulation_steps: PositiveInt = 1
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()
@@ -159,10 +153,7 @@ class TrainConfig:
     rl: RLConfig = RLConfig()
 
     def __post_init__(self) -> None:
-        for key, value in flatten(dataclasses.asdict(self)).items():
-            if type(value) in (int, float, Default) and not key.startswith(("model.", "mesh.")):
-                description, holds = _RANGES.get(key, _POSITIVE)
-                require(holds(value), f"{key} must be {description}, not {value}.")
+        check_types(self, "")
         require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
         require(
             self.data.batch_size % self.accumulation_steps == 0,
@@ -186,3 +177,65 @@ class TrainConfig:
     def is_due(self, step: int, every: int) -> bool:
         """What is done `every` so many steps, or never for 0, is also done after the last."""
         return step == self.last_step or (every > 0 and step % every == 0)
+
+
+def stored_config(manifest: Manifest, path: object) -> TrainConfig:
+    """The config in the manifest that was read from `path`."""
+    try:
+        return from_dict(TrainConfig, manifest.config.to_dict())
+    except UserError as error:
+        raise UserError(f"{path} holds a config that cannot be used: {error}") from None
+
+
+def tuning_values(model: ModelConfig, is_rl: bool) -> dict[str, Any]:
+    """A weight's size falls with the width, and so does the rate: it is 1.1e-5 for K3."""
+    rate = min(3e-4, 0.08 / model.width)
+    if model.lora_rank:  # An adapter moves its matrix far less than the same rate would directly.
+        rate = min(5e-4, 10 * rate)
+    rate /= 3 if is_rl else 1  # Its gradients are far noisier.
+    return {
+        "learning_rate": float(f"{rate:.2g}"),
+        "warmup_fraction": 0.05,
+        "weight_decay": 0.0,
+        "balance_experts": False,
+    }
+
+
+def marked_as_defaults(optimizer: dict[str, Any]) -> dict[str, Any]:
+    """Those of a pre-training preset's or run's settings that must give way in tuning."""
+    numbers = (key for key in OPTIMIZER_KEYS if key != "balance_experts")
+    marked: dict[str, Any] = {key: Default(optimizer[key]) for key in numbers}
+    return marked | {"balance_experts": False if optimizer["balance_experts"] is False else None}
+
+
+def left_alone(config: TrainConfig) -> list[DefaultedKey]:
+    values = {key: getattr(config.optimizer, key) for key in OPTIMIZER_KEYS}
+    return [key for key, value in values.items() if value is None or isinstance(value, Default)]
+
+
+def for_a_new_run(config: TrainConfig, model: ModelConfig) -> TrainConfig:
+    values = dataclasses.asdict(config.optimizer) | {"balance_experts": True}
+    if config.is_tuning:
+        values = tuning_values(model, bool(config.rl.tasks))
+    return _settled(config, values, "everywhere")
+
+
+def as_stored(config: TrainConfig, stored: TrainConfig) -> TrainConfig:
+    """A run resumes with the values that it began with."""
+    return _settled(config, dataclasses.asdict(stored.optimizer), stored.data.holdout_from)
+
+
+def _settled(
+    config: TrainConfig, values: dict[str, Any], holdout_from: HoldoutFrom | None
+) -> TrainConfig:
+    chosen = {key: values[key] for key in left_alone(config)}
+    plain: dict[str, Any] = {
+        key: float(x) if isinstance(x, Default) else x for key, x in chosen.items()
+    }
+    return dataclasses.replace(
+        config,
+        optimizer=dataclasses.replace(config.optimizer, **plain),
+        data=dataclasses.replace(
+            config.data, holdout_from=config.data.holdout_from or holdout_from
+        ),
+    )

@@ -24,8 +24,9 @@ from k3jax.training.compiling import (
     weight_dtype,
 )
 from k3jax.training.config import TrainConfig
-from k3jax.training.job import Job, initial_model_config, open_job
+from k3jax.training.job import Job, open_job
 from k3jax.training.metrics import run_log
+from k3jax.training.new_run import initial_model_config
 from k3jax.training.optimizer import init_optimizer
 from k3jax.training.presets import preset_names
 from k3jax.training.step import TrainState
@@ -42,7 +43,7 @@ class TrainResult:
 
 
 @contextlib.contextmanager
-def opened(config: TrainConfig, run: RunFolder) -> Iterator[Job]:
+def opened(config: TrainConfig, run: RunFolder, loss_name: str | None = None) -> Iterator[Job]:
     """Holds the mesh, and the run folder's lock and log."""
     with contextlib.ExitStack() as held:
         with failing_together():
@@ -51,7 +52,7 @@ def opened(config: TrainConfig, run: RunFolder) -> Iterator[Job]:
             if is_first_host():
                 held.enter_context(run.locked())
                 held.enter_context(run_log(run))
-        job = open_job(config, run)
+        job = open_job(config, run, loss_name)
         held.enter_context(compiled_programs_in(run))
         _describe(job, run)
         yield job

@@ -1,5 +1,6 @@
 """Learning from texts and conversations: pre-training and fine-tuning."""
 
+import functools
 import logging
 import time
 
@@ -14,6 +15,7 @@ from k3jax.model.accounting import training_flops_per_token
 from k3jax.model.model import Model
 from k3jax.model.sublayer import KINDS
 from k3jax.model.types import Arrays
+from k3jax.parallel.chips import peak_flops
 from k3jax.parallel.hosts import failing_together
 from k3jax.parallel.rows import from_own_rows, own_rows
 from k3jax.training.compiling import batch_layout, lower_step, micro_batch_layout
@@ -23,7 +25,6 @@ from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, Record
 from k3jax.training.optimizer import learning_rate
 from k3jax.training.setup import TrainResult, initial_state, opened
-from k3jax.training.speed import PEAK_FLOPS
 from k3jax.training.step import LossFn, TrainState, eval_step, next_token_loss
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,17 @@ log = logging.getLogger(__name__)
 def train_on_data(
     config: TrainConfig,
     run: RunFolder,
-    loss_fn: LossFn = next_token_loss,
+    loss_fn: LossFn | None = None,
     callback: Callback | None = None,
 ) -> TrainResult:
-    with opened(config, run) as job:
+    loss_name = None
+    if loss_fn is None or loss_fn is next_token_loss:
+        loss_fn = next_token_loss
+    else:
+        # A new object, which JAX traces anew: a global that the function reads may have changed.
+        loss_fn = functools.partial(loss_fn)
+        loss_name = getattr(loss_fn.func, "__name__", type(loss_fn.func).__name__)
+    with opened(config, run, loss_name) as job:
         _describe_data(job)
         state = initial_state(job, run)
         if job.start < config.last_step:
@@ -96,7 +104,7 @@ class DataLearner:
     def since_last_record(self) -> Record:
         """Only the steps are timed, not the evaluations and saves between them."""
         speed = {"tokens_per_second": self._timed_tokens / self._seconds}
-        if peak := PEAK_FLOPS.get(jax.devices()[0].device_kind):
+        if peak := peak_flops(jax.devices()[0].device_kind):
             flops = training_flops_per_token(self._job.model, self._job.config.data.sequence_length)
             speed["mfu"] = speed["tokens_per_second"] * flops / (peak * jax.device_count())
         self._timed_tokens, self._seconds = 0, 0.0

@@ -5,15 +5,14 @@ recurrence on the values [v | 0] from the state [0 | I] finds both maps in one p
 as [Z | A], and the output is [what it would be from S = 0 | the queries with which S is read].
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
 from pallas_kernels.arrays import matmul
 from pallas_kernels.delta_attention import tpu
-from pallas_kernels.delta_attention.api import choose_kda, kda
+from pallas_kernels.delta_attention.api import kda, kda_kernels
+from pallas_kernels.devices import Interpret, resolve
 
 
 def kda_piece(
@@ -28,7 +27,7 @@ def kda_piece(
     segment_ids: Array | None,
     exchange: Partial,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> Array:
     """Takes what `kda` takes, and returns its output from the state that `exchange` supplies.
 
@@ -37,7 +36,8 @@ def kda_piece(
     having used each piece's pair only as A S + Z.
     """
     batch, _, heads, size = q.shape
-    implementation = implementation or choose_kda(size, v.shape[-1], q.dtype, lower_bound)[0]
+    kernels = kda_kernels(size, v.shape[-1], q.dtype, lower_bound)
+    implementation = resolve("kda_piece", kernels, implementation, interpret)
     if implementation == "tpu":
         arrays = (q, k, v, gate, beta, a_log, dt_bias, segment_ids, exchange)
         assert lower_bound is not None

@@ -1,6 +1,7 @@
 """The public op for decoding: KDA on one token a row."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, P
 
 from pallas_kernels.delta_attention import tpu
-from pallas_kernels.delta_attention.api import check_arguments, check_implementation, static_bound
+from pallas_kernels.delta_attention.api import check_arguments, static_bound
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.devices import Interpret, Kernel, resolve
 
 
 def kda_step(
@@ -27,7 +28,7 @@ def kda_step(
     reset: Array | None = None,
     active: Array | None = None,
     implementation: str | None = None,
-    interpret: Any = False,
+    interpret: Interpret = False,
 ) -> tuple[Array, Array]:
     """`kda` for one token, in float32. Under a jit that donates `state`, it is updated in place.
 
@@ -43,7 +44,8 @@ def kda_step(
         lower_bound: As for `kda`.
         reset: [B]. These rows start from an empty state, whatever `state` holds.
         active: [B]. The other rows have no token: their output is 0, and only `reset` changes them.
-        implementation: "xla" or "tpu". None picks by the mesh's device.
+        implementation: "tpu", or "xla", which is also the "reference". None picks by the mesh's
+            device.
         interpret: Whether to run the Pallas kernel in the interpreter.
 
     Returns:
@@ -60,10 +62,8 @@ def kda_step(
     if not reset.shape == active.shape == (len(q),):
         shapes = f"{reset.shape} and {active.shape}"
         raise ValueError(f"kda_step: reset and active must be {(len(q),)}, not {shapes}.")
-    limit = tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype)
-    if implementation is None:
-        implementation = "xla" if limit else tpu_or_xla()
-    check_implementation("kda_step", implementation, ("xla", "tpu"), limit, interpret)
+    kernels = {"tpu": Kernel(tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype))}
+    implementation = resolve("kda_step", kernels, implementation, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, state, reset, active)
     return _run(arrays, lower_bound, implementation, interpret)
 
@@ -87,13 +87,16 @@ def _plain_step(*arrays: Array, lower_bound: float | None) -> tuple[Array, Array
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _run(
-    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Any
+    arrays: tuple[Any, ...], lower_bound: float | None, implementation: str, interpret: Interpret
 ) -> tuple[Array, Array]:
-    local: Any = functools.partial(_plain_step, lower_bound=lower_bound)
+    local: Callable[..., tuple[Array, Array]] = functools.partial(
+        _plain_step, lower_bound=lower_bound
+    )
     if implementation == "tpu" and arrays[0].size:
-        plain, options = local, {"lower_bound": lower_bound, "interpret": interpret}
-        local = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
-        local.defjvp(functools.partial(jax.jvp, plain))  # Gradients are left to XLA.
+        options: dict[str, Any] = {"lower_bound": lower_bound, "interpret": interpret}
+        fused = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
+        fused.defjvp(functools.partial(jax.jvp, local))  # Gradients are left to XLA.
+        local = fused
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return local(*arrays)
     batch, heads, size = jax.typeof(arrays[0]).sharding.spec

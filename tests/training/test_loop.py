@@ -6,6 +6,8 @@ import shutil
 import signal
 import sys
 
+import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,10 +16,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import k3jax
 from k3jax.cli.main import main
 from k3jax.errors import UserError
+from k3jax.model.model import plain_forward
 from k3jax.model.trees import named_leaves
 from k3jax.training import supervised
 from k3jax.training.metrics import read_metrics
-from k3jax.training.speed import PEAK_FLOPS
 from tests.helpers import ROOT, assert_trees_close
 from tests.training.workspace import STEPS, Workspace, finish, records, wait_until
 
@@ -159,18 +161,35 @@ def test_non_finite_steps_are_skipped_and_end_the_run_if_they_persist(
     assert_trees_close(k3jax.load(tmp_path, jnp.float32), k3jax.load(unbroken[0], jnp.float32), 0)
 
 
-def test_mfu_is_reported_where_the_peak_is_known(workspace, copy, monkeypatch):
-    monkeypatch.setitem(PEAK_FLOPS, "cpu", 1e9)
+def matmul_flops(jaxpr):
+    total = 0
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("dot_general", "ragged_dot_general"):
+            total += 2 * equation.outvars[0].aval.size * contracted_size(equation)
+        inner = jax.extend.core.jaxprs_in_params(equation.params)
+        total += equation.params.get("length", 1) * sum(map(matmul_flops, inner))
+    return total
+
+
+def contracted_size(equation):
+    numbers = equation.params.get("dimension_numbers")
+    (axes, _), _ = numbers or equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    return np.prod([equation.invars[0].aval.shape[axis] for axis in axes])
+
+
+def test_mfu_counts_the_matmuls_that_the_plain_model_makes(workspace, copy, monkeypatch):
+    monkeypatch.setattr(supervised, "peak_flops", {"cpu": 1e9}.get)
     shutil.rmtree(copy / "checkpoints" / "60")
-    model = k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy).model
-    sizes = {name: x.size for name, x in named_leaves(model).items()}
-    used = (
-        sum(size / (2 if "experts" in name else 1) for name, size in sizes.items())
-        - sizes["embedding"]
+    k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy)
+    model = k3jax.load(copy, kernels="reference")
+    short, long = (
+        matmul_flops(jax.make_jaxpr(plain_forward)(model, np.zeros((1, n), int)).jaxpr) / n
+        for n in (32, 64)
     )
-    attention = 2 * (8 + 4 + 8) * 32 / 2 + 2 * 3 * 16 * 16
+    forward = short - (long - short) / 2  # Half of all pairs of tokens are masked.
     last = read_metrics(copy / "metrics.jsonl")[-1]
-    assert last["mfu"] == pytest.approx(6 * (used + attention) * last["tokens_per_second"] / 8e9)
+    # The norms' scales and the convolutions are parameters too, and make no matmul.
+    assert 1 <= last["mfu"] / (3 * forward * last["tokens_per_second"] / 8e9) < 1.04
 
 
 @pytest.mark.parametrize(
