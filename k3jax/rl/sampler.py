@@ -1,49 +1,47 @@
 """Our engine as a policy, ids in and ids out: what the model wrote is never tokenized again."""
 
 import dataclasses
-import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Self, cast
 
 from k3jax.agents.policy import ContextFull, Conversation, Reply, Sampling
 from k3jax.agents.threads import in_thread
 from k3jax.errors import UserError, require
+from k3jax.inference.driver import Driver
 from k3jax.inference.engine import Engine
 from k3jax.inference.generation import Generation
 from k3jax.inference.requests import Request
 from k3jax.model.model import Model
 from k3jax.parallel.hosts import failing_together, is_first_host
-from k3jax.parallel.messages import Channel
 from k3jax.text.messages import effort_options
 from k3jax.text.tokenizer import Tokenizer
 
-IDLE_SECONDS = 1.0
 _STOPPED = "The sampler has stopped."
 
 
 @dataclasses.dataclass
-class _Order:
+class _PendingReply:
     generation: Generation
     done: Future[None] = dataclasses.field(default_factory=Future)
-    versions: list[int] = dataclasses.field(default_factory=list)
+    versions: list[int] = dataclasses.field(default_factory=list)  # Of the weights, for each id.
 
     def credit(self, version: int) -> None:
-        """Puts the ids that have come since the last call down to these weights."""
+        """Records that this version of the weights wrote the ids that are new since last time."""
         self.versions += [version] * (len(self.generation.ids) - len(self.versions))
 
 
 class Sampler:
-    """Episodes call it from their threads. They get on only while its owner is in `serving`."""
+    """Episodes call it from their threads. The engine runs only during `serving`."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer, version: int = 0):
         self.engine, self.context = engine, engine.sizes.context
-        self._channel = Channel()
+        self._driver = Driver(engine)
         self._tokenizer, self._version = tokenizer, version
-        self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
-        self._running: dict[Generation, _Order] = {}
-        self._lock, self._is_closed = threading.Lock(), False
+        self._lock = threading.Lock()  # Guards the next two.
+        self._pending: dict[Generation, _PendingReply] = {}
+        self._is_closed = False
 
     def count(self, conversation: Conversation, sampling: Sampling) -> int:
         return len(self._prompt(conversation, sampling))
@@ -60,18 +58,20 @@ class Sampler:
             stop_ids=self._tokenizer.stop_ids,
             turn_ends=self._tokenizer.turn_ends(prompt, conversation.messages),
         )
-        order = _Order(generation := self.engine.prepare(request))
+        generation = self.engine.prepare(request)
+        pending = _PendingReply(generation)
         with self._lock:
             require(not self._is_closed, _STOPPED)
-            self._orders.put(order)
-        order.done.result()
+            self._pending[generation] = pending
+            self._driver.submit(generation)
+        pending.done.result()
         require(not generation.error, generation.error or "")
 
         trace = conversation.trace
         read = len(prompt) - len(trace.ids)
         trace.ids, trace.messages = prompt + generation.ids, len(conversation.messages) + 1
         trace.logprobs += [0.0] * read + [score.logprob for score in generation.scores]
-        trace.versions += [-1] * read + order.versions
+        trace.versions += [-1] * read + pending.versions
         parser = self._tokenizer.reply_parser(thinking=sampling.effort != "none")
         parser.feed(generation.ids)
         parser.finish()
@@ -83,28 +83,17 @@ class Sampler:
 
         Every process of a job calls this and gets the result, but only the first does `work`.
         """
-        result: Future[Any] = in_thread(work if is_first_host() else lambda: None)
-        result.add_done_callback(lambda _: self._orders.put(None))
-        while True:
-            orders = self._take_orders() if is_first_host() else []
-            requests = [order.generation.request for order in orders]
-            (requests, is_done), _ = self._channel.share((requests, result.done()))
-            for order in orders or [_Order(self.engine.prepare(each)) for each in requests]:
-                self._running[self.engine.submit(order.generation)] = order
-            if is_done:
-                break
-            for generation in self.engine.step():
-                if generation.finish_reason:
-                    order = self._running.pop(generation)
-                    order.credit(self._version)
-                    order.done.set_result(None)
+        result = in_thread(lambda: work() if is_first_host() else None)
+        result.add_done_callback(lambda _: self._driver.wake())
+        self._driver.run(self._hand_over_finished, is_over=result.done)
         with failing_together():
             value = result.result()
-        return self._channel.share(value)[0]
+        return cast(T, self._driver.channel.share(value)[0])
 
     def set_weights(self, model: Model, version: int) -> None:
-        for order in self._running.values():
-            order.credit(self._version)
+        with self._lock:
+            for pending in self._pending.values():
+                pending.credit(self._version)
         self.engine.set_weights(model)
         self._version = version
 
@@ -115,19 +104,18 @@ class Sampler:
         """The episodes that are waiting end with an error, and so free their sandboxes."""
         with self._lock:
             self._is_closed = True
-        self._orders.put(None)
-        for order in (*self._take_orders(), *self._running.values()):
-            self.engine.cancel(order.generation)
-            order.done.set_exception(UserError(_STOPPED))
-        self._running.clear()
+        self._driver.cancel_all()
+        for pending in self._pending.values():
+            pending.done.set_exception(UserError(_STOPPED))
+        self._pending.clear()
 
-    def _take_orders(self) -> list[_Order]:
-        try:
-            orders = [self._orders.get(not self.engine.is_busy, IDLE_SECONDS)]
-        except queue.Empty:
-            return []
-        orders += [self._orders.get() for _ in range(self._orders.qsize())]
-        return [order for order in orders if order]
+    def _hand_over_finished(self, generations: list[Generation]) -> None:
+        """Only the first process has episodes, so the others have nothing pending."""
+        with self._lock:
+            for generation in generations:
+                if generation.finish_reason and (pending := self._pending.pop(generation, None)):
+                    pending.credit(self._version)
+                    pending.done.set_result(None)
 
     def _prompt(self, conversation: Conversation, sampling: Sampling) -> list[int]:
         """The ids so far, and those of the messages that have come since."""
@@ -139,4 +127,6 @@ class Sampler:
         known, end = conversation.messages[: trace.messages], tokenizer.turn_end_id
         turns = tokenizer.encode_chat(known, add_generation_prompt=False, **options).count(end)
         cut = [place for place, token in enumerate(whole, 1) if token == end][turns - 1]
-        return trace.ids + [end] * (trace.ids[-1] != end) + whole[cut:]
+        if trace.ids[-1] == end:
+            return trace.ids + whole[cut:]
+        return [*trace.ids, end, *whole[cut:]]  # The last reply did not end its own turn.

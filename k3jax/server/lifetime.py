@@ -11,12 +11,13 @@ from collections.abc import Callable
 
 import uvicorn
 
+from k3jax.inference.driver import IDLE_SECONDS
 from k3jax.server.app import make_app
 from k3jax.server.config import Served
 from k3jax.server.connections import ImpatientProtocol
 from k3jax.server.errors import ApiError
 from k3jax.server.exchange import Service
-from k3jax.server.worker import IDLE_SECONDS, Worker
+from k3jax.server.worker import Worker
 
 _LAST_WORDS_SECONDS = 2  # For the errors of requests that outlast the drain to be sent.
 
@@ -61,7 +62,7 @@ def serve(
 
     is_alive = True
     try:
-        worker.run(lambda: bool(signals), is_over)
+        worker.run(is_over, is_signalled=lambda: bool(signals))
     except Exception:
         logging.getLogger(__name__).exception("The engine has died. Restart the server.")
         worker.fail(ApiError(500, "The engine has died; the server's log has the cause."))
