@@ -81,7 +81,8 @@ async def floods(client: Any, rounds: int) -> None:
         while True:
             try:
                 async with await complete(client, random_ids(rng, LONG), 4) as stream:
-                    outcomes["finished"] += bool([chunk async for chunk in stream])
+                    if [chunk async for chunk in stream]:
+                        outcomes["finished"] += 1
             except openai.RateLimitError as error:
                 outcomes["refused"] += 1
                 await asyncio.sleep(float(error.response.headers["retry-after"]))
@@ -112,7 +113,7 @@ def main() -> None:
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
 
     async def run(server: Server, model: k3jax.Model) -> None:
-        async with server.client(kind=openai.AsyncOpenAI) as client:
+        async with server.async_client() as client:
             await floods(client, options.rounds)
             await crowds(server, client, model, options.rounds)
 

@@ -41,8 +41,11 @@ class Server:
     def output(self) -> str:
         return self.log.read_text()
 
-    def client(self, key: str = "none", kind: Any = openai.OpenAI) -> Any:
-        return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+    def client(self, key: str = "none") -> openai.OpenAI:
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def async_client(self) -> openai.AsyncOpenAI:
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def metric(self, name: str, **labels: str) -> float:
         with urllib.request.urlopen(f"{self.url}/metrics") as response:

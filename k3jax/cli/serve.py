@@ -86,7 +86,7 @@ def run(options: argparse.Namespace) -> None:
         stop_ids=(*config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())),
         thinks=thinks_by_default(source),
         context=engine.sizes.context,
-        config=with_defaults(settings, engine.sizes, len(engine.lanes)),
+        config=with_defaults(settings, engine.sizes, len(engine.replicas)),
     )
     if not tokenizer:
         _say("There is no tokenizer, so only /v1/completions works, with token ids.")

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-from typing import Any
 
 import jax
 
@@ -45,11 +44,15 @@ class EngineConfig:
 
 
 def _page_size(options: EngineConfig) -> int:
-    """A TPU's kernel wants whole registers, and enough of them to hide the next page's fetch."""
+    """The tokens in a page of the KV cache, which is split between a replica's devices.
+
+    On a TPU each device's share must fill whole registers of 128, and should be long enough that
+    attending to one page hides the time to fetch the next.
+    """
     stripes, is_tpu = shards(SEQUENCE), target_platform() == "tpu"
     unit = math.lcm(options.hash_block_size, stripes * (128 if is_tpu else 1))
     least = max(4 * options.hash_block_size, 512 * stripes if is_tpu else 256)
-    size = options.page_size or least + -least % unit
+    size = options.page_size or ceil_div(least, unit) * unit
     require(
         size % unit == 0,
         f"page_size must be a multiple of {unit}, to suit hash_block_size and these devices, not "
@@ -59,7 +62,7 @@ def _page_size(options: EngineConfig) -> int:
 
 
 def unit_bytes(model: ModelConfig, page_size: int) -> tuple[int, int]:
-    """What a slot, and a block, take of each device of their lane."""
+    """The bytes that one slot, and one block, take on each device of their replica."""
     cache = on_devices(jax.eval_shape(lambda: empty_cache(model, 1, 1, page_size)))
     block = bytes_per_device(cache.pop("pool"))
     return bytes_per_device(cache), block
@@ -77,7 +80,7 @@ def _blocks_for_all(model: ModelConfig, slots: int, context: int, page_size: int
 
 
 def tokens_for_all(model: ModelConfig, slots: int, context: int) -> int:
-    """The `cache_tokens` at which every slot can fill its context and keep two checkpoints."""
+    """The `cache_tokens` at which every slot can fill its context and keep two snapshots."""
     page_size = _page_size(EngineConfig())
     return page_size * _blocks_for_all(model, slots, context, page_size)
 
@@ -95,12 +98,12 @@ def choose_sizes(
     """`room` is the bytes of each device that the cache may take, or None on a CPU."""
     page_size = _page_size(options)
     slot_bytes, block_bytes = unit_bytes(model, page_size)
-    checkpoint_blocks = -(-slot_bytes // block_bytes)
+    snapshot_blocks = ceil_div(slot_bytes, block_bytes)
     context = options.context or (CPU_CONTEXT if room is None else LONGEST_CONTEXT)
     if options.cache_tokens:
-        blocks = -(-options.cache_tokens // page_size)
+        blocks = ceil_div(options.cache_tokens, page_size)
     elif room is None:
-        wanted = 4 * -(-context // page_size) + 4 * options.slots * checkpoint_blocks
+        wanted = 4 * ceil_div(context, page_size) + 4 * options.slots * snapshot_blocks
         blocks = min(wanted, host_room // block_bytes)
     else:
         usable = _blocks_for_all(model, options.slots, context, page_size)
@@ -116,14 +119,17 @@ def choose_sizes(
         f"A context of {context:,} tokens does not fit the cache, which holds "
         f"{blocks * page_size:,}; lower context, or give the cache more room.",
     )
-    host_bytes: Any = min(blocks * block_bytes * (1 if room is None else 2), host_room)
-    if options.host_cache_gib is not None:
-        host_bytes = options.host_cache_gib * GIB
+    if not options.prefix_cache:
+        host_bytes = 0
+    elif options.host_cache_gib is not None:
+        host_bytes = int(options.host_cache_gib * GIB)
+    else:
+        host_bytes = min(blocks * block_bytes * (1 if room is None else 2), host_room)
     return Sizes(
         slots=options.slots,
         blocks=blocks,
-        host_blocks=int(host_bytes // block_bytes) * options.prefix_cache,
-        checkpoint_blocks=checkpoint_blocks,
+        host_blocks=host_bytes // block_bytes,
+        snapshot_blocks=snapshot_blocks,
         page_size=page_size,
         hash_block_size=options.hash_block_size,
         prefill_chunk=options.prefill_chunk or (256 if room is None else 1024),
@@ -133,14 +139,15 @@ def choose_sizes(
 
 
 def describe_sizes(sizes: Sizes, model: ModelConfig) -> str:
-    block_bytes, lanes = unit_bytes(model, sizes.page_size)[1], shards(BATCH)
+    block_bytes, replicas = unit_bytes(model, sizes.page_size)[1], shards(BATCH)
     hashing = (
-        f"Prefixes are hashed every {sizes.hash_block_size:,} tokens, a checkpoint takes "
-        f"{sizes.checkpoint_blocks} block(s), and {sizes.host_blocks:,} more can wait on the host."
+        f"Prefixes are hashed every {sizes.hash_block_size:,} tokens, a snapshot takes "
+        f"{sizes.snapshot_blocks} block(s), and {sizes.host_blocks:,} more can wait on the host."
     )
     return (
-        f"Cache: {lanes * sizes.blocks * sizes.page_size:,} tokens, for a context of "
-        f"{sizes.context:,}. Each of {lanes} lane(s) has {sizes.slots} slots and {sizes.blocks:,} "
-        f"blocks of {sizes.page_size:,} tokens ({sizes.blocks * block_bytes / GIB:,.2f} GiB a "
-        f"device). {hashing if sizes.prefix_cache else 'The prefix cache is off.'}"
+        f"Cache: {replicas * sizes.blocks * sizes.page_size:,} tokens, for a context of "
+        f"{sizes.context:,}. Each of {replicas} replica(s) has {sizes.slots} slots and "
+        f"{sizes.blocks:,} blocks of {sizes.page_size:,} tokens "
+        f"({sizes.blocks * block_bytes / GIB:,.2f} GiB a device). "
+        f"{hashing if sizes.prefix_cache else 'The prefix cache is off.'}"
     )

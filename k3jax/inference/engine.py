@@ -52,8 +52,8 @@ class Engine:
             self.runner = Runner(model, self.sizes, programs)
             self._pacer = Pacer(self.sizes, attention_break_even(model.config))
         self._seeds = random.Random(new_seed(model))
-        self.lanes = [Scheduler(self.sizes) for _ in range(self.runner.lanes)]
-        self._lane_of: dict[Generation, Scheduler] = {}
+        self.replicas = [Scheduler(self.sizes) for _ in range(self.runner.replicas)]
+        self._replica_of: dict[Generation, Scheduler] = {}
 
     @functools.cached_property
     def constraints(self) -> "Constraints":
@@ -67,7 +67,7 @@ class Engine:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._lane_of)
+        return bool(self._replica_of)
 
     def generate(self, requests: Iterable[Request]) -> list[Generation]:
         """Runs them all to their end. One that fails has an `error`, and harms no other."""
@@ -109,43 +109,45 @@ class Engine:
         return generation
 
     def submit(self, request: Request | Generation) -> Generation:
-        """Queues it in the lane where it will start soonest, counting what each has cached."""
+        """Queues it in the replica where it will start soonest, counting what each has cached."""
         generation = request if isinstance(request, Generation) else self.prepare(request)
         if generation.seed is None:  # Here, since only submissions have one order on all processes.
             generation.seed = self._seeds.getrandbits(32)
 
-        def cost(lane: Scheduler) -> int:
-            backlog = sum(job.remaining + self.sizes.prefill_chunk // 4 for job in lane.jobs)
-            return backlog - lane.find(generation).length * self.sizes.hash_block_size
+        def cost(replica: Scheduler) -> int:
+            """In tokens of prefill. A request that only decodes counts as a quarter chunk."""
+            backlog = sum(x.remaining + self.sizes.prefill_chunk // 4 for x in replica.sequences)
+            return backlog - replica.find(generation).length * self.sizes.hash_block_size
 
-        lane = min(self.lanes, key=cost) if len(self.lanes) > 1 else self.lanes[0]
-        lane.add(generation)
+        replica = min(self.replicas, key=cost) if len(self.replicas) > 1 else self.replicas[0]
+        replica.add(generation)
         self._pacer.arrived(generation)
-        self._lane_of[generation] = lane
+        self._replica_of[generation] = replica
         return generation
 
     def cancel(self, generation: Generation) -> None:
         """Frees it at once. What it has computed stays in the prefix cache."""
-        if generation in self._lane_of:
+        if generation in self._replica_of:
             self._finish(generation, "cancelled")
 
     def step(self) -> list[Generation]:
         """Runs one batch, and returns the generations that got a token or ended."""
-        if self._pacer.may_prefill(is_decoding=any(lane.decoding() for lane in self.lanes)):
-            chosen = [lane.next_prefill(self._pacer.limit) for lane in self.lanes]
+        is_decoding = any(replica.decoding() for replica in self.replicas)
+        if self._pacer.may_prefill(is_decoding):
+            chosen = [replica.next_prefill(self._pacer.limit) for replica in self.replicas]
             if rows := [row for row in chosen if row]:
                 self._pacer.prefilled(rows)
                 return self._run([[row] if row else [] for row in chosen], is_prefill=True)
         self._pacer.decoded()
-        by_lane = [lane.next_decode() for lane in self.lanes]
-        return self._run(by_lane, is_prefill=False) if any(by_lane) else []
+        by_replica = [replica.next_decode() for replica in self.replicas]
+        return self._run(by_replica, is_prefill=False) if any(by_replica) else []
 
     def set_weights(self, model: Model) -> None:
-        """Empties the cache. Unfinished requests go on from their tokens so far, read anew."""
+        """Empties the cache. Unfinished requests prefill their tokens so far again, and go on."""
         with mesh_of(model):
             weights = jax.tree.leaves(placement.resident(model))
 
-        def layouts(leaves: list[jax.Array]) -> list[Any]:
+        def layouts(leaves: list[jax.Array]) -> list[object]:
             return [(jax.typeof(x), x.sharding.device_set) for x in leaves]
 
         require(
@@ -153,43 +155,43 @@ class Engine:
             "New weights must have the config, dtype and mesh of the engine's own model.",
         )
         self.runner.weights = weights
-        for lane in self.lanes:
-            lane.clear()
+        for replica in self.replicas:
+            replica.clear()
 
-    def _run(self, by_lane: list[list[Row]], is_prefill: bool) -> list[Generation]:
-        for number, lane in enumerate(self.lanes):
-            for move in lane.take_moves():
+    def _run(self, by_replica: list[list[Row]], is_prefill: bool) -> list[Generation]:
+        for number, replica in enumerate(self.replicas):
+            for move in replica.take_moves():
                 self.runner.move(number, move)
-        batch = self.runner.forward(by_lane, is_prefill)
-        jobs = {place: cast(Generation, row.job) for place, row in batch.by_place.items()}
-        steering, errors = {}, {}
-        for place, generation in jobs.items():  # While the devices work.
+        batch = self.runner.forward(by_replica, is_prefill)
+        sequences = {place: cast(Generation, row.sequence) for place, row in batch.by_place.items()}
+        params, errors = {}, {}  # A row that is still inside its prompt samples nothing.
+        for place, generation in sequences.items():  # While the devices work.
             if batch.by_place[place].count == generation.remaining:
                 try:
-                    steering[place] = generation.steering()
+                    params[place] = generation.sampling_params()
                 except UserError as error:
                     errors[place] = str(error)
-        picks = self.runner.pick(batch, steering)
-        is_scored = is_prefill and any(x.wants_scores for x in jobs.values())
+        sampled = self.runner.pick(batch, params)
+        is_scored = is_prefill and any(x.wants_scores for x in sequences.values())
         scores = self.runner.score(batch) if is_scored else None
 
         changed = []
-        for place, generation in jobs.items():
+        for place, generation in sequences.items():
             row, reason = batch.by_place[place], None
-            if picks.token[place] < 0 or place in errors:
+            if sampled.token[place] < 0 or place in errors:
                 generation.error, reason = errors.get(place, NOT_FINITE), "error"
             else:
                 if scores and generation.wants_scores:
                     generation.add_prompt_scores(scores, place, row.count)
-                self._lane_of[generation].advance(row)
-                if place not in steering:
+                self._replica_of[generation].advance(row)
+                if place not in params:
                     continue
-                reason = generation.add_token(picks, place)
+                reason = generation.add_token(sampled, place)
             if reason:
-                self._finish(generation, reason, is_spoilt=picks.token[place] < 0)
+                self._finish(generation, reason, has_nan=sampled.token[place] < 0)
             changed.append(generation)
         return changed
 
-    def _finish(self, generation: Generation, reason: str, is_spoilt: bool = False) -> None:
-        self._lane_of.pop(generation).remove(generation, is_spoilt)
+    def _finish(self, generation: Generation, reason: str, has_nan: bool = False) -> None:
+        self._replica_of.pop(generation).remove(generation, has_nan)
         generation.finish_reason = reason

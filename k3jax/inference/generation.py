@@ -4,10 +4,10 @@ import collections
 import dataclasses
 from typing import TYPE_CHECKING
 
-from k3jax.inference.programs import Picks, Scores
+from k3jax.inference.programs import SampledTokens, Scores
 from k3jax.inference.requests import Request
-from k3jax.inference.runner import Steering
-from k3jax.inference.scheduler import Job
+from k3jax.inference.runner import SamplingParams
+from k3jax.inference.scheduler import SequenceState
 
 if TYPE_CHECKING:
     from k3jax.text.constrained.constraint import Constraint
@@ -21,7 +21,7 @@ class Score:
     top: dict[int, float]  # The likeliest ids, in order.
 
 
-class Generation(Job):
+class Generation(SequenceState):
     """Its lists grow as the engine steps.
 
     Attributes:
@@ -68,7 +68,7 @@ class Generation(Job):
             self.prompt_scores.append(self._score(scores, (place, position - self.computed)))
         self.most_reused = end if self.wants_scores else float("inf")
 
-    def steering(self) -> Steering:
+    def sampling_params(self) -> SamplingParams:
         """Raises UserError if the grammar cannot go on."""
         request, bias = self.request, dict(self.request.logit_bias or {})
         if request.presence_penalty or request.frequency_penalty:
@@ -76,20 +76,20 @@ class Generation(Job):
                 penalty = request.presence_penalty + count * request.frequency_penalty
                 bias[token] = bias.get(token, 0) - penalty
         allowed = self._constraint.allowed() if self._constraint else None
-        return Steering(request, self.seed or 0, len(self.ids), bias, allowed)
+        return SamplingParams(request, self.seed or 0, len(self.ids), bias, allowed)
 
-    def add_token(self, picks: Picks, place: int) -> str | None:
+    def add_token(self, sampled: SampledTokens, place: int) -> str | None:
         """Returns the reason to finish, if there is one now."""
         if not self.request.max_new_tokens:
             return "length"
-        token = int(picks.token[place])
+        token = int(sampled.token[place])
         self.tokens.append(token)
-        self.scores.append(self._score(picks.scores, place))
+        self.scores.append(self._score(sampled.scores, place))
         self.ids.append(token)
         self._counts[token] += 1
         if token in self._stop_ids:
             return "stop"
-        if self._constraint and self._constraint.accept(token, int(picks.likeliest[place])):
+        if self._constraint and self._constraint.accept(token, int(sampled.likeliest[place])):
             return "stop"
         return "length" if len(self.ids) == self.request.max_new_tokens else None
 

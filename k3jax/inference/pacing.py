@@ -1,17 +1,21 @@
-"""How much prefill a step may hold. All lanes step together, so this is decided for all of them.
+"""How many tokens of prefill a step may hold. All replicas step together, and so share one limit.
 
-A step cannot be interrupted, so whatever arrives or is streaming waits for it. Alone, a prompt
-takes whole chunks. In company its chunks shrink as attention makes its tokens dearer.
+A step cannot be interrupted, so new and streaming requests wait for it. A prompt that holds up no
+other request is read in whole chunks. Otherwise there is a budget of one chunk between two decode
+steps, and a token counts for more the later it comes, since its attention takes longer.
 """
 
-from k3jax.inference.scheduler import Job, Row, Sizes
+from k3jax.inference.scheduler import Row, SequenceState, Sizes
 
-SHORT_CHUNKS = 4  # A job with more than this many chunks left to read is long.
-MEMORY_STEPS = 256  # For this long after a short job has come, another is expected.
+SHORT_CHUNKS = 4  # A sequence with more than this many chunks left to read is long.
+MEMORY_STEPS = 256  # For this long after a short sequence has come, another is expected.
 
 
 def prefill_sizes(sizes: Sizes) -> list[int]:
-    """Each is a program to compile. A new turn of a cached conversation is often very short."""
+    """The lengths that a prefill is padded to, each of which costs a compile.
+
+    The short ones are for a new turn of a cached conversation, which often has few tokens.
+    """
     chunk = sizes.prefill_chunk
     return [*(n for k in (16, 4) if (n := chunk // k) >= 16), chunk]
 
@@ -21,7 +25,7 @@ class Pacer:
 
     def __init__(self, sizes: Sizes, break_even: int):
         self._sizes, self._break_even = prefill_sizes(sizes), break_even
-        self._chunk = self._left = sizes.prefill_chunk  # Left until the next decode.
+        self._chunk = self._left = sizes.prefill_chunk  # The budget until the next decode.
         self._quiet_steps, self._is_decoding = MEMORY_STEPS, False
 
     def may_prefill(self, is_decoding: bool) -> bool:
@@ -32,25 +36,29 @@ class Pacer:
             self.decoded()
         return self._left >= self._sizes[0]
 
-    def limit(self, job: Job) -> int:
-        room = self._left // self._weight(job)
+    def limit(self, sequence: SequenceState) -> int:
+        room = self._left // self._token_cost(sequence)
         return max((n for n in self._sizes if n <= room), default=self._sizes[0])
 
     def prefilled(self, rows: list[Row]) -> None:
         size = next(n for n in self._sizes if n >= max(row.count for row in rows))
-        self._left -= size * max(self._weight(row.job) for row in rows)
+        self._left -= size * max(self._token_cost(row.sequence) for row in rows)
 
     def decoded(self) -> None:
         self._left = self._chunk
 
-    def arrived(self, job: Job) -> None:
-        if not self._is_long(job):
+    def arrived(self, sequence: SequenceState) -> None:
+        if not self._is_long(sequence):
             self._quiet_steps = 0
 
-    def _is_long(self, job: Job) -> bool:
-        return job.remaining > SHORT_CHUNKS * self._chunk
+    def _is_long(self, sequence: SequenceState) -> bool:
+        return sequence.remaining > SHORT_CHUNKS * self._chunk
 
-    def _weight(self, job: Job) -> int:
-        if not (self._is_decoding or (self._is_long(job) and self._quiet_steps < MEMORY_STEPS)):
+    def _token_cost(self, sequence: SequenceState) -> int:
+        """How much of the budget one token takes. If nobody would be held up, that is 1."""
+        is_long = self._is_long(sequence)
+        expects_short = is_long and self._quiet_steps < MEMORY_STEPS
+        if not (self._is_decoding or expects_short):
             return 1
-        return (1 + job.computed // self._break_even) * (1 + self._is_long(job))
+        cost = 1 + sequence.computed // self._break_even
+        return 2 * cost if is_long else cost

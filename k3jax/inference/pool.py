@@ -1,4 +1,4 @@
-"""One lane's blocks, on the device and on the host. This only keeps the books: it holds no data."""
+"""One replica's blocks, on the device and on the host. This tracks them and holds no data."""
 
 import dataclasses
 from collections import OrderedDict
@@ -17,7 +17,7 @@ class Move(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """A page of MLA's latents, which is one block, or a checkpoint of KDA, which may be several."""
+    """A page of MLA's latents, which is one block, or a snapshot of KDA, which may be several."""
 
     blocks: list[int]
     hashes: list[bytes] = dataclasses.field(default_factory=list)  # What it can be found under.

@@ -1,7 +1,8 @@
-"""The prefix cache: which pages and checkpoints hold which prefixes.
+"""The prefix cache: which pages and snapshots hold which prefixes.
 
-A prefix can be reused only where MLA's latents reach and a checkpoint of KDA exists. Prefixes are
-named by hashes, one for each hash block, and a page is found under all of those that end in it.
+A prefix can be reused only if MLA's pages cover it and there is a snapshot of KDA's state at its
+end. Each hash block has a hash that names the prefix up to there, and a page is found under the
+hashes of all the blocks in it.
 """
 
 import hashlib
@@ -12,8 +13,11 @@ from k3jax.inference.pool import Entry, Pool
 
 
 def extend_hashes(hashes: list[bytes], tokens: list[int], size: int, salt: str = "") -> None:
-    """Adds the missing whole blocks. Each hash covers the last, and so the whole prefix and the
-    salt. The salt has another hash function, so that none can stand for some prefix."""
+    """Appends a hash for each whole block of `size` tokens that has none yet.
+
+    Each hash covers the one before, and so the whole prefix and the salt. The salt is hashed by
+    another function, so that no salt can be chosen to collide with a prefix.
+    """
     for start in range(len(hashes) * size, len(tokens) - size + 1, size):
         block = array("i", tokens[start : start + size]).tobytes()
         last = hashes[-1] if hashes else hashlib.sha3_256(ascii(salt).encode()).digest()
@@ -25,7 +29,7 @@ class Hit(NamedTuple):
 
     length: int
     pages: list[Entry]  # The last may be only partly of this prefix.
-    checkpoint: Entry | None
+    snapshot: Entry | None
     shared: int  # How far pages match. If that is further, this request branches from another.
 
 
@@ -35,19 +39,19 @@ MISS = Hit(0, [], None, 0)
 class PrefixCache:
     def __init__(self, blocks: int, host_blocks: int, hashes_per_page: int):
         self.pool = Pool(blocks, host_blocks, self._forget)
-        self.checkpoints: dict[bytes, Entry] = {}
+        self.snapshots: dict[bytes, Entry] = {}
         self._pages: dict[bytes, list[Entry]] = {}  # Branches each have a copy of their first page.
         self._per_page = hashes_per_page
 
     def find(self, hashes: list[bytes]) -> Hit:
         """The longest reusable prefix of these."""
         shared = next((i for i, x in enumerate(hashes) if x not in self._pages), len(hashes))
-        length = next((n for n in range(shared, 0, -1) if hashes[n - 1] in self.checkpoints), 0)
+        length = next((n for n in range(shared, 0, -1) if hashes[n - 1] in self.snapshots), 0)
         if not length:
             return MISS._replace(shared=shared)
         ends = [*range(self._per_page, length, self._per_page), length]
         pages = [min(self._pages[hashes[n - 1]], key=lambda page: page.on_host) for n in ends]
-        return Hit(length, pages, self.checkpoints[hashes[length - 1]], shared)
+        return Hit(length, pages, self.snapshots[hashes[length - 1]], shared)
 
     def add_to_page(self, page: Entry, name: bytes) -> None:
         """Records that `page` now holds one more hash block."""
@@ -63,10 +67,10 @@ class PrefixCache:
             self._forget(page)
         self.pool.unpin(page)
 
-    def add_checkpoint(self, checkpoint: Entry, name: bytes) -> None:
-        checkpoint.hashes.append(name)
-        self.checkpoints[name] = checkpoint
-        self.pool.unpin(checkpoint)
+    def add_snapshot(self, snapshot: Entry, name: bytes) -> None:
+        snapshot.hashes.append(name)
+        self.snapshots[name] = snapshot
+        self.pool.unpin(snapshot)
 
     def discard(self, entry: Entry) -> None:
         """Makes it unfindable, and frees it as soon as nothing refers to it."""
@@ -77,13 +81,13 @@ class PrefixCache:
 
     def clear(self) -> None:
         pages = [page for holders in self._pages.values() for page in holders]
-        for entry in [*self.checkpoints.values(), *pages]:
+        for entry in [*self.snapshots.values(), *pages]:
             self.discard(entry)
 
     def _forget(self, entry: Entry) -> None:
         for name in entry.hashes:
-            if self.checkpoints.get(name) is entry:
-                del self.checkpoints[name]
+            if self.snapshots.get(name) is entry:
+                del self.snapshots[name]
             elif len(self._pages[name]) == 1:
                 del self._pages[name]
             else:

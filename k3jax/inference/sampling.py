@@ -59,7 +59,7 @@ def _fewest_best(gaps: Array, weights: Array, wanted: Array) -> Array:
 
 
 def sample(logits: Array, settings: Settings, draws: Array) -> Array:
-    """Maps logits [B, V] to ids [B]. A row's luck depends on its seed and its `draws` [B] alone."""
+    """Maps logits [B, V] to ids [B]. A row's random key is made of its seed and `draws` [B]."""
     seed, temperature, top_p, top_k = settings
     likeliest = jnp.argmax(logits, -1).astype(jnp.int32)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from k3jax.inference.config import EngineConfig, cache_bytes, choose_sizes, host_share
-from k3jax.inference.programs import compile_programs
+from k3jax.inference.programs import ProgramKey, compile_programs
 from k3jax.inference.scheduler import Sizes
 from k3jax.model.model import Model
 from k3jax.model.trees import bytes_per_device
@@ -66,7 +66,7 @@ def working_space(programs: Iterable[Any]) -> int:
 
 def fit_cache(
     model: Model, options: EngineConfig, room: Room
-) -> tuple[Sizes, dict[Any, jax.stages.Compiled]]:
+) -> tuple[Sizes, dict[ProgramKey, jax.stages.Compiled]]:
     """The largest useful cache that leaves the programs their working space, and those programs.
 
     The pool's size is a part of the programs' shapes. So where memory is what limits it, the

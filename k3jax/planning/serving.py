@@ -9,6 +9,7 @@ import jax
 from k3jax.errors import UserError
 from k3jax.inference.config import EngineConfig, choose_sizes, describe_sizes, unit_bytes
 from k3jax.inference.placement import resident, serving_mesh
+from k3jax.inference.programs import ProgramKey
 from k3jax.inference.scheduler import Sizes
 from k3jax.inference.sizing import SPARE, Room, fit_cache, step_bytes, working_space
 from k3jax.model.accounting import abstract_model, count_parameters, describe_kernels
@@ -38,18 +39,18 @@ class ServingPlan:
     advice: list[str]
     # The rest is known only if the weights leave room for a cache.
     working_space: dict[str, int] = dataclasses.field(default_factory=dict)  # By program.
-    cache_tokens: int = 0  # In all lanes, if no checkpoint took any of the pool.
-    checkpoint_tokens: int = 0  # What one does take.
+    cache_tokens: int = 0  # In all replicas, if no snapshot took any of the pool.
+    checkpoint_tokens: int = 0  # How many of those one snapshot of KDA's state displaces.
     context: int = 0
     cache: str = ""
 
 
-def _label(key: Any) -> str:
+def _label(key: ProgramKey) -> str:
     match key:
         case ("forward", rows, 1):
-            return f"decode, {rows} row(s) a lane"
+            return f"decode, {rows} row(s) a replica"
         case ("forward", _, length):
-            return f"prefill, {length:,} tokens a lane"
+            return f"prefill, {length:,} tokens a replica"
     return "sampling, scoring and copying"
 
 
@@ -114,7 +115,7 @@ def _with_cache(plan: ServingPlan, sizes: Sizes, config: ModelConfig) -> Serving
         plan,
         memory=plan.memory | {"pool": sizes.blocks * unit_bytes(config, sizes.page_size)[1]},
         cache_tokens=shards(BATCH) * sizes.blocks * sizes.page_size,
-        checkpoint_tokens=sizes.checkpoint_blocks * sizes.page_size,
+        checkpoint_tokens=sizes.snapshot_blocks * sizes.page_size,
         context=sizes.context,
         cache=describe_sizes(sizes, config),
     )

@@ -1,6 +1,7 @@
 """Which task, harness and effort each group gets. They follow from the seed and its number."""
 
 import collections
+import math
 import random
 
 from k3jax.agents.groups import Attempt, Work
@@ -39,11 +40,11 @@ class Curriculum:
         return self._once_each(self._held_out)
 
     def survey(self) -> list[Work]:
-        """Of each kind of training task, from a group's worth of attempts to `eval_count`."""
+        """Attempts at each kind of training task: at least `group_size`, at most `eval_count`."""
         most, kinds = self._rl.eval_count, collections.defaultdict(list)
         for task in self._tasks.first(most):
             kinds[kind_of(task)].append(task)
-        repeated = (own * -(-self._rl.group_size // len(own)) for own in kinds.values())
+        repeated = (own * math.ceil(self._rl.group_size / len(own)) for own in kinds.values())
         return self._once_each([task for own in repeated for task in own[:most]])
 
     def _once_each(self, tasks: list[Task]) -> list[Work]:

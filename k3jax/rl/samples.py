@@ -1,6 +1,7 @@
 """Conversations as the sampler saw them, packed into the training step's batches."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ def pack_samples(samples: Sequence[Sample], rows: int, length: int, seed: int) -
     """As few batches as hold them all, filled evenly, so that no update rests on a few tokens."""
     packed = pack(np.array([len(sample.ids) - 1 for sample in samples]), length)
     order = np.random.default_rng(seed).permutation(len(packed))
-    for part in np.array_split(order, -(-len(packed) // rows)) if packed else ():
+    for part in np.array_split(order, math.ceil(len(packed) / rows)) if packed else ():
         batch = {name: np.zeros((rows, length), dtype) for name, dtype in RL_DTYPES.items()}
         versions, places = np.full((rows, length), -1, np.int32), {}
         for row, members in enumerate(packed[index] for index in part):

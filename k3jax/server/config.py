@@ -51,15 +51,15 @@ class Served(NamedTuple):
         return max(2**22, 16 * self.context)
 
 
-def with_defaults(config: ServerConfig, sizes: Sizes, lanes: int) -> ServerConfig:
+def with_defaults(config: ServerConfig, sizes: Sizes, replicas: int) -> ServerConfig:
     """Long requests may fill half of the cache, and short ones every slot."""
     long_prompt = config.long_prompt or max(sizes.context // 16, min(sizes.context, 1024))
-    half_cache = lanes * sizes.blocks * sizes.page_size // 2
+    half_cache = replicas * sizes.blocks * sizes.page_size // 2
     return dataclasses.replace(
         config,
         default_max_tokens=config.default_max_tokens
         or min(MOONSHOT_MAX_TOKENS, max(sizes.context // 8, 2048)),
         long_prompt=long_prompt,
-        short_budget=config.short_budget or lanes * max(sizes.slots, 2) * long_prompt,
+        short_budget=config.short_budget or replicas * max(sizes.slots, 2) * long_prompt,
         long_budget=config.long_budget or max(sizes.context, half_cache),
     )

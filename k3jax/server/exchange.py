@@ -7,10 +7,9 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from k3jax.errors import UserError
 from k3jax.inference.requests import ContextExceeded
@@ -23,7 +22,7 @@ from k3jax.server.fields import Json, parse_body
 from k3jax.server.metrics import Metrics
 from k3jax.server.worker import Worker
 
-SMALL_BODY = 2**14  # Larger ones, and grammars, have threads of their own, to hold up no other.
+SMALL_BODY = 2**14  # In bytes.
 MOST_LARGE_BODIES = 16  # Of the largest size, in memory at once.
 CLIENT_LEFT = 499
 _STREAM_HEADERS = [
@@ -49,21 +48,23 @@ class Service:
         self.worker, self.served = worker, served
         self.admission = Admission(served.config)
         self.metrics = Metrics(worker.engine, self.admission)
-        self.threads = [concurrent.futures.ThreadPoolExecutor(count) for count in (4, 2)]
+        # Large bodies and grammars have threads of their own, so as not to hold up the others.
+        self.quick_threads = concurrent.futures.ThreadPoolExecutor(4)
+        self.slow_threads = concurrent.futures.ThreadPoolExecutor(2)
         self.body_bytes = 0
 
 
 class Exchange(Response):
-    """A response that does all its own work, so that one `finally` can give everything back."""
+    """Reads the request, runs it and sends the reply, so that however it ends, all is freed."""
 
     def __init__(self, service: Service, route: Callable[[Json, Served], Answer | Json]):
         super().__init__()
         self._service, self._route, self._arrival = service, route, time.monotonic()
         self._is_streaming = self._is_large = False
-        self._left: asyncio.Future[Any] | None = None  # Done once the client has gone.
+        self._left: asyncio.Future[Message] | None = None  # Done once the client has gone.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def timely(message: Any) -> None:
+        async def timely(message: Message) -> None:
             async with asyncio.timeout(connections.SILENT_SECONDS):
                 await send(message)
 
@@ -117,7 +118,9 @@ class Exchange(Response):
         await self._send_events(["[DONE]"], is_last=True)
         return None
 
-    async def _follow(self, answer: Answer, changed: asyncio.Event, left: Any) -> None:
+    async def _follow(
+        self, answer: Answer, changed: asyncio.Event, left: asyncio.Future[Message]
+    ) -> None:
         worker, is_first = self._service.worker, True
         if answer.stream:
             await self._send(
@@ -135,7 +138,7 @@ class Exchange(Response):
                 self._service.metrics.first_token.observe(time.monotonic() - self._arrival)
             chunks, is_first = answer.advance(), False
             for choice in answer.choices:
-                if choice.finish_reason:  # It may have met a stop string, which the engine cannot.
+                if choice.finish_reason:  # Perhaps by a stop string, which the engine does not see.
                     worker.release(choice.generation)
             if chunks:
                 await self._send_events(list(map(json.dumps, chunks)))
@@ -147,7 +150,8 @@ class Exchange(Response):
     async def _in_thread[T](self, function: Callable[[], T], is_costly: bool = False) -> T:
         """Work that is still queued when its client leaves is never done."""
         assert self._left
-        threads = self._service.threads[self._is_large or is_costly]
+        is_slow = self._is_large or is_costly
+        threads = self._service.slow_threads if is_slow else self._service.quick_threads
         work = asyncio.get_running_loop().run_in_executor(threads, function)
         await asyncio.wait([work, self._left], return_when=asyncio.FIRST_COMPLETED)
         if work.cancel():

@@ -73,6 +73,7 @@ def serve(
     if http and thread:
         http.should_exit = True
         thread.join(_LAST_WORDS_SECONDS)
-        for pool in service.threads:  # Or Python would work through their queues before it exits.
+        # Or Python would work through their queues before it exits.
+        for pool in (service.quick_threads, service.slow_threads):
             pool.shutdown(wait=False, cancel_futures=True)
     return is_alive

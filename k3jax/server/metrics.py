@@ -14,7 +14,7 @@ _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 class Metrics(prometheus.registry.Collector):
     def __init__(self, engine: Engine, admission: Admission):
-        self._lanes, self._admission = engine.lanes, admission
+        self._replicas, self._admission = engine.replicas, admission
         registry = self.registry = prometheus.CollectorRegistry()
         self.responses = prometheus.Counter(
             "k3jax_requests", "By status. 499: the client left.", ["status"], registry=registry
@@ -46,13 +46,15 @@ class Metrics(prometheus.registry.Collector):
                 family.add_metric([key], value)
             return family
 
-        running = [job.slot is not None for lane in self._lanes for job in list(lane.jobs)]
-        yield GaugeMetricFamily("k3jax_requests_running", "With a slot.", sum(running))
+        running = [
+            x.slot is not None for replica in self._replicas for x in list(replica.sequences)
+        ]
+        yield GaugeMetricFamily("k3jax_requests_running", "With a slot.", running.count(True))
         yield GaugeMetricFamily("k3jax_requests_waiting", "Without one.", running.count(False))
-        preemptions = sum(lane.preemptions for lane in self._lanes)
+        preemptions = sum(replica.preemptions for replica in self._replicas)
         yield CounterMetricFamily("k3jax_preemptions", "For lack of blocks.", preemptions)
         yield gauge("tokens_in_flight", "Of each budget.", "class", self._admission.in_flight)
-        pools = [lane.pool for lane in self._lanes]
+        pools = [replica.pool for replica in self._replicas]
         blocks = {
             "in_use": sum(x.device.size - x.device.available for x in pools),
             "cached": sum(x.device.available - len(x.device.free) for x in pools),

@@ -14,6 +14,7 @@ from k3jax.text.jinja import Template
 from k3jax.text.messages import (
     Message,
     Segment,
+    ToolChoice,
     check_conversation,
     declared_tools,
     partial_message,
@@ -51,7 +52,7 @@ class Chat(abc.ABC):
     @property
     def turn_end_id(self) -> int:
         """The one of them that follows every message."""
-        order = _TURN_ENDS[bool(self.chat_template) :] + _TURN_ENDS
+        order = (*_TURN_ENDS[1:], xtml.END) if self.chat_template else _TURN_ENDS
         return next(self.special_ids[name] for name in order if name in self.special_ids)
 
     def encode_chat(
@@ -100,7 +101,7 @@ class Chat(abc.ABC):
         tools: Sequence[Message] | None = None,
         *,
         thinking: bool = True,
-        tool_choice: Any = None,
+        tool_choice: ToolChoice = None,
         response_format: Message | None = None,
         parallel_tool_calls: bool = True,
     ) -> Grammar | None:

@@ -11,6 +11,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_FIELDS = ("name", "tool", "reasoning_content", "reasoning")
 
 Message = dict[str, Any]
+ToolChoice = str | dict[str, Any] | None  # "auto", "none" or "required", or a named function.
 
 
 class Segment(NamedTuple):

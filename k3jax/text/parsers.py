@@ -84,7 +84,8 @@ class XtmlParser(ReplyParser):
             self._in_string = attributes.get("type", "string") == "string"
             self._value = None if self._in_string else []
             lead, key = ", " if self._arguments else "{", _quoted(attributes.get("key", ""))
-            self._add_arguments(f"{lead}{key}: " + '"' * self._in_string)
+            quote = '"' if self._in_string else ""
+            self._add_arguments(f"{lead}{key}: {quote}")
             self._arguments += 1
 
     def _on_closing(self, name: str) -> None:

@@ -55,7 +55,8 @@ class ReplyParser(abc.ABC):
             if self.done:
                 break
             is_control = token in self._specials or token in self.stop_ids
-            self.reasoning_tokens += self._is_reasoning and not is_control
+            if self._is_reasoning and not is_control:
+                self.reasoning_tokens += 1
             self._decode(b"" if is_control else self._bytes_of(token), final=is_control)
             if token in self.stop_ids:
                 self.done = True

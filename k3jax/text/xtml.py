@@ -11,6 +11,7 @@ from k3jax.text.messages import (
     IMAGE_PARTS,
     Message,
     Segment,
+    ToolChoice,
     function_of,
     is_trained,
     partial_message,
@@ -50,7 +51,7 @@ def render(
     *,
     thinking: bool = True,
     thinking_effort: str | None = "max",
-    tool_choice: Any = None,
+    tool_choice: ToolChoice = None,
     response_format: Message | None = None,
     add_generation_prompt: bool = True,
     image_prompts: Sequence[str] | None = None,
@@ -90,10 +91,11 @@ def render(
     return [segment for segment in segments if segment.text]
 
 
-def count_one_shot_messages(tool_choice: Any, response_format: Message | None) -> int:
+def count_one_shot_messages(tool_choice: ToolChoice, response_format: Message | None) -> int:
     """Those that `render` puts after the history."""
     is_json = (response_format or {}).get("type") in JSON_FORMATS
-    return is_json + (isinstance(tool_choice, str) and tool_choice in CHOICES)
+    has_choice = isinstance(tool_choice, str) and tool_choice in CHOICES
+    return [is_json, has_choice].count(True)
 
 
 def _begun(message: Message, thinking: bool, images: "_Images") -> list[Segment]:
@@ -145,7 +147,7 @@ def _response_format(wanted: Message) -> list[Segment]:
     )
     body = INVOKED.format("response_format", kind) + RAW_JSON
     if kind == "json_schema":
-        described: Any = wanted.get("json_schema")
+        described = wanted.get("json_schema", {})
         require(
             isinstance(described, dict) and "schema" in described,
             "A response_format of type json_schema needs json_schema.schema.",

@@ -37,7 +37,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def shared(model):
-    # A checkpoint takes 5 of these 16 blocks.
+    # A snapshot takes 5 of these 16 blocks.
     return k3jax.Engine(model, slots=4, cache_tokens=256, host_cache_gib=3e-5, **SIZES)
 
 
@@ -46,7 +46,7 @@ def engine(shared, model):
     shared.set_weights(model)
     yield shared
     assert not shared.is_busy
-    check_books(shared.lanes[0])
+    check_books(shared.replicas[0])
 
 
 def request(prompt, new=4, **options):
@@ -82,10 +82,10 @@ def compiles():
 def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monkeypatch):
     seen, rows, pick, move = collections.Counter(), [], engine.runner.pick, engine.runner.move
 
-    def spy_on_logits(batch, steering):
-        for place, (job, count) in batch.by_place.items():
-            rows.append((job, job.computed + count - 1, np.asarray(batch.logits)[place]))
-        return pick(batch, steering)
+    def spy_on_logits(batch, params):
+        for place, (sequence, count) in batch.by_place.items():
+            rows.append((sequence, sequence.computed + count - 1, np.asarray(batch.logits)[place]))
+        return pick(batch, params)
 
     monkeypatch.setattr(engine.runner, "pick", spy_on_logits)
     monkeypatch.setattr(engine.runner, "move", lambda *x: (seen.update([x[1].kind]), move(*x)))
@@ -115,7 +115,7 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
         def work(self, steps):
             for _ in range(steps):
                 engine.step()
-                check_books(engine.lanes[0])
+                check_books(engine.replicas[0])
 
         @stateful.precondition(lambda self: self.generations)
         @stateful.rule(data=st.data())
@@ -125,17 +125,17 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
         def teardown(self):
             while engine.is_busy:
                 engine.step()
-            check_books(engine.lanes[0])
+            check_books(engine.replicas[0])
             want = {x: plain_logits(model, x.tokens) for x in self.generations}
             while rows:
-                job, position, logits = rows.pop()
-                np.testing.assert_allclose(logits, want[job][position], atol=2e-4, rtol=0)
+                sequence, position, logits = rows.pop()
+                np.testing.assert_allclose(logits, want[sequence][position], atol=2e-4, rtol=0)
             seen.update(x.finish_reason for x in self.generations)
 
     settings = hypothesis.settings(
         max_examples=20, stateful_step_count=15, deadline=None, derandomize=True
     )
-    preemptions = engine.lanes[0].preemptions
+    preemptions = engine.replicas[0].preemptions
     # Random traffic seldom returns to a prefix while that is on the host, so this does.
     scripted = Traffic()
     for prompt in (ids(41), ids(80, 1), ids(80, 2), ids(41)):
@@ -144,7 +144,7 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
     assert seen["fetch"]
     stateful.run_state_machine_as_test(Traffic, settings=settings)
     assert seen.keys() == {"copy", "spill", "fetch", "save", "restore", "length", "cancelled"}
-    assert engine.lanes[0].preemptions > preemptions
+    assert engine.replicas[0].preemptions > preemptions
 
 
 def test_a_hit_restores_the_state_of_its_own_position(engine, model):
@@ -171,9 +171,9 @@ def test_a_long_prompt_holds_up_a_stream_by_one_chunk_at_most(engine):
 def test_a_seed_gives_the_same_ids_in_any_company_and_through_preemption(engine):
     requests = [request(ids(9, i), 80, temperature=1.0, top_p=0.9, seed=i // 2) for i in range(4)]
     alone = [engine.generate([each])[0].ids for each in requests]
-    before = engine.lanes[0].preemptions
+    before = engine.replicas[0].preemptions
     assert [x.ids for x in engine.generate(requests)] == alone
-    assert engine.lanes[0].preemptions > before
+    assert engine.replicas[0].preemptions > before
     assert list(engine.stream(request(ids(9), 80, temperature=1.0, top_p=0.9, seed=7))) != alone[0]
 
 
@@ -190,12 +190,12 @@ def test_a_prefix_is_shared_only_under_one_salt(engine):
     assert [x.cached_tokens for x in done] == [0, 0, 0, BLOCK, BLOCK]
 
 
-@pytest.mark.parametrize("where", ["prompt", "state", "checkpoint"])
+@pytest.mark.parametrize("where", ["prompt", "state", "snapshot"])
 def test_a_nan_fails_its_own_request_and_nothing_else(engine, model, where):
     prompt = ids(23)
-    if where == "checkpoint":
+    if where == "snapshot":
         engine.generate([request(prompt, 1)])
-        engine.generate([request([1], 1)])  # Only now has the checkpoint been written.
+        engine.generate([request([1], 1)])  # Only now has the snapshot been written.
         engine.runner.cache["pool"] |= np.uint32(0x7FC00000)
     mate = engine.submit(request(ids(9, 1), 20))
     victim = engine.submit(request([*prompt, 0] if where == "prompt" else prompt, 20))
@@ -320,7 +320,7 @@ def test_moonshots_ids_on_a_mesh_and_again_from_the_cache(name, axes):
         generations = engine.generate(requests)
         assert [x.ids for x in generations] == expected["greedy_ids"].tolist()
         assert all(bool(x.cached_tokens) == is_repeat for x in generations)
-    assert sum(bool(lane.cache.checkpoints) for lane in engine.lanes) == len(requests)
+    assert sum(bool(replica.cache.snapshots) for replica in engine.replicas) == len(requests)
 
 
 @pytest.mark.slow
@@ -336,12 +336,12 @@ def test_packed_experts_split_as_k3s_plan_splits_them(tmp_path):
     assert [x.ids for x in done] == k3jax.generate(plain, prompts, 8, stop_ids=())
 
 
-def test_in_bfloat16_a_checkpoint_comes_back_bit_for_bit_from_the_host():
+def test_in_bfloat16_a_snapshot_comes_back_bit_for_bit_from_the_host():
     with jax.set_mesh(k3jax.make_mesh(jax.devices()[:2], tensor=2)):
         model = toy_model(dtype="bfloat16", layers="KM")
     engine = k3jax.Engine(model, slots=1, cache_tokens=192, host_cache_gib=1e-3, **SIZES)
     [cold] = engine.generate([request(ids(23))])
     engine.generate([request(ids(80, seed)) for seed in (1, 2, 3)])
-    assert engine.lanes[0].find(cold).checkpoint.on_host
+    assert engine.replicas[0].find(cold).snapshot.on_host
     [warm] = engine.generate([request(ids(23))])
     assert warm.cached_tokens == 20 and warm.scores == cold.scores

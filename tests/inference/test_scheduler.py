@@ -12,13 +12,13 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from k3jax.inference.prefix import extend_hashes
-from k3jax.inference.scheduler import PATIENCE, Job, Scheduler, Sizes
+from k3jax.inference.scheduler import PATIENCE, Scheduler, SequenceState, Sizes
 
-SMALL = {"slots": 3, "blocks": 12, "host_blocks": 8, "checkpoint_blocks": 2, "page_size": 6}
+SMALL = {"slots": 3, "blocks": 12, "host_blocks": 8, "snapshot_blocks": 2, "page_size": 6}
 SMALL |= {"hash_block_size": 2, "prefill_chunk": 5, "context": 48, "prefix_cache": True}
 
 
-class Lane:
+class Replica:
     def __init__(self, **sizes):
         self.sizes = Sizes(**SMALL | sizes)
         self.scheduler = Scheduler(self.sizes)
@@ -26,10 +26,10 @@ class Lane:
         self.limits, self.moves = {}, collections.Counter()
 
     def add(self, tokens, new=1, **options):
-        job = Job(list(tokens), **options)
-        self.limits[job] = len(tokens) + new
-        self.scheduler.add(job)
-        return job
+        sequence = SequenceState(list(tokens), **options)
+        self.limits[sequence] = len(tokens) + new
+        self.scheduler.add(sequence)
+        return sequence
 
     def move(self, kind, source, target):
         self.moves[kind] += 1
@@ -52,22 +52,22 @@ class Lane:
         for move in self.scheduler.take_moves():
             self.move(*move)
         for row in rows:
-            job, end = row.job, row.job.computed + row.count
-            digest = hash(tuple(job.tokens[: job.computed]))
-            assert not job.computed or self.slots[job.slot] == digest
+            sequence, end = row.sequence, row.sequence.computed + row.count
+            digest = hash(tuple(sequence.tokens[: sequence.computed]))
+            assert not sequence.computed or self.slots[sequence.slot] == digest
             digest = 0
-            for position, token in enumerate(job.tokens[:end]):
+            for position, token in enumerate(sequence.tokens[:end]):
                 page, offset = divmod(position, self.sizes.page_size)
-                block, digest = self.blocks[job.pages[page].blocks[0]], hash((digest, token))
-                if position >= job.computed:
+                block, digest = self.blocks[sequence.pages[page].blocks[0]], hash((digest, token))
+                if position >= sequence.computed:
                     block[offset] = digest
                 assert block.get(offset) == digest
-            self.slots[job.slot] = hash(tuple(job.tokens[:end]))
+            self.slots[sequence.slot] = hash(tuple(sequence.tokens[:end]))
             self.scheduler.advance(row)
-            if not job.remaining:
-                job.tokens.append(digest % 2)
-                if len(job.tokens) == self.limits[job]:
-                    self.scheduler.remove(job)
+            if not sequence.remaining:
+                sequence.tokens.append(digest % 2)
+                if len(sequence.tokens) == self.limits[sequence]:
+                    self.scheduler.remove(sequence)
 
     def prefill(self):
         row = self.scheduler.next_prefill(lambda _: self.sizes.prefill_chunk)
@@ -79,22 +79,24 @@ class Lane:
 
     def drain(self):
         for _ in range(5000):
-            if not self.scheduler.jobs:
+            if not self.scheduler.sequences:
                 return
             self.prefill()
             self.decode()
-        pytest.fail("The jobs never ended.")
+        pytest.fail("The sequences never ended.")
 
     def cached(self, tokens, new=1, **options):
-        job = self.add(tokens, new, **options)
+        sequence = self.add(tokens, new, **options)
         self.drain()
-        return job.cached_tokens
+        return sequence.cached_tokens
 
 
 def check_books(scheduler):
-    """Every block is in just one place, and is referred to by just the jobs that say so."""
+    """Every block is in just one place, and is referred to by just the sequences that say so."""
     pool = scheduler.pool
-    references = collections.Counter(page for job in scheduler.jobs for page in job.pages)
+    references = collections.Counter(
+        page for sequence in scheduler.sequences for page in sequence.pages
+    )
     assert all(page.references == count for page, count in references.items())
     for tier, held in ((pool.device, references), (pool.host, ())):
         idle = [block for entry in tier.idle for block in entry.blocks]
@@ -102,7 +104,7 @@ def check_books(scheduler):
         assert sorted(tier.free + idle + in_use) == list(range(tier.size))
         assert tier.available == len(tier.free) + len(idle)
     assert all(
-        x in pool.device.idle or x in pool.host.idle for x in scheduler.cache.checkpoints.values()
+        x in pool.device.idle or x in pool.host.idle for x in scheduler.cache.snapshots.values()
     )
 
 
@@ -115,43 +117,43 @@ class Traffic(stateful.RuleBasedStateMachine):
         prefix_cache=st.sampled_from([True, True, True, False]),
     )
     def start(self, **sizes):
-        self.lane, self.seen = Lane(**sizes), [Job([0] * 20)]
+        self.replica, self.seen = Replica(**sizes), [SequenceState([0] * 20)]
 
     @stateful.rule(data=st.data(), tail=st.lists(st.integers(0, 1), min_size=1, max_size=12))
     def arrive(self, data, tail):
         earlier = data.draw(st.sampled_from(self.seen)).tokens
         tokens = (earlier[: len(earlier) - data.draw(st.integers(0, len(earlier)))] + tail)[:36]
         ends = tuple(data.draw(st.lists(st.integers(0, len(tokens)), max_size=2)))
-        self.seen.append(self.lane.add(tokens, data.draw(st.integers(1, 12)), turn_ends=ends))
+        self.seen.append(self.replica.add(tokens, data.draw(st.integers(1, 12)), turn_ends=ends))
 
     @stateful.rule(prefills=st.integers(0, 8), decodes=st.integers(0, 8))
     def work(self, prefills, decodes):
-        for step in [self.lane.prefill] * prefills + [self.lane.decode] * decodes:
+        for step in [self.replica.prefill] * prefills + [self.replica.decode] * decodes:
             step()
-            check_books(self.lane.scheduler)
+            check_books(self.replica.scheduler)
 
-    @stateful.precondition(lambda self: self.lane.scheduler.jobs)
-    @stateful.rule(data=st.data(), failed=st.booleans())
-    def leave(self, data, failed):
-        job = data.draw(st.sampled_from(self.lane.scheduler.jobs))
-        self.lane.scheduler.remove(job, failed)
+    @stateful.precondition(lambda self: self.replica.scheduler.sequences)
+    @stateful.rule(data=st.data(), has_nan=st.booleans())
+    def leave(self, data, has_nan):
+        sequence = data.draw(st.sampled_from(self.replica.scheduler.sequences))
+        self.replica.scheduler.remove(sequence, has_nan)
 
     @stateful.rule(chance=st.integers(0, 5))
     def change_weights(self, chance):
         if chance == 5:
-            self.lane.scheduler.clear()
-            for store in (self.lane.blocks, self.lane.host, self.lane.slots):
+            self.replica.scheduler.clear()
+            for store in (self.replica.blocks, self.replica.host, self.replica.slots):
                 store.clear()
 
     @stateful.invariant()
     def books_balance(self):
-        check_books(self.lane.scheduler)
+        check_books(self.replica.scheduler)
 
     def teardown(self):
-        if hasattr(self, "lane"):
-            self.lane.drain()
-            self.lane.scheduler.clear()
-            for tier in (self.lane.scheduler.pool.device, self.lane.scheduler.pool.host):
+        if hasattr(self, "replica"):
+            self.replica.drain()
+            self.replica.scheduler.clear()
+            for tier in (self.replica.scheduler.pool.device, self.replica.scheduler.pool.host):
                 assert len(tier.free) == tier.size
 
 
@@ -165,64 +167,66 @@ REPORT = {"page_size": 6144, "hash_block_size": 512, "prefill_chunk": 1024, "con
     ("turn_ends", "shared", "hit"),
     [((2560,), 2800, 2560), ((1024, 3072), 2800, 1024), ((512,), 500, 0), ((), 2800, 0)],
 )
-def test_a_hit_is_the_last_checkpoint_inside_a_partly_filled_page(turn_ends, shared, hit):
-    lane, first = Lane(**REPORT, blocks=30), list(range(4000))
-    lane.cached(first, turn_ends=turn_ends)
-    assert lane.cached(first[:shared] + [-1] * 900) == hit
-    assert lane.cached(first[:shared] + [-2] * 900) == shared // 512 * 512  # The branch is kept.
-    assert lane.cached(first) == 3584
+def test_a_hit_is_the_last_snapshot_inside_a_partly_filled_page(turn_ends, shared, hit):
+    replica, first = Replica(**REPORT, blocks=30), list(range(4000))
+    replica.cached(first, turn_ends=turn_ends)
+    assert replica.cached(first[:shared] + [-1] * 900) == hit
+    assert replica.cached(first[:shared] + [-2] * 900) == shared // 512 * 512  # The branch is kept.
+    assert replica.cached(first) == 3584
 
 
-def test_checkpoints_are_kept_at_the_ends_of_turns_and_recycled_between_them():
-    lane = Lane(blocks=40)
-    job = lane.add(range(21), new=14, turn_ends=(7,))
-    lane.drain()
-    kept = [2 * (i + 1) for i, x in enumerate(job.hashes) if x in lane.scheduler.cache.checkpoints]
+def test_snapshots_are_kept_at_the_ends_of_turns_and_recycled_between_them():
+    replica = Replica(blocks=40)
+    sequence = replica.add(range(21), new=14, turn_ends=(7,))
+    replica.drain()
+    kept = [
+        2 * (i + 1) for i, x in enumerate(sequence.hashes) if x in replica.scheduler.cache.snapshots
+    ]
     assert kept == [6, 20, 34]
 
 
 def test_requests_that_arrive_together_compute_their_prompt_once():
-    lane = Lane(blocks=40)
-    jobs = [lane.add(range(21), new=3) for _ in range(4)]
-    lane.drain()
-    assert [job.cached_tokens for job in jobs] == [0, 20, 20, 20]
+    replica = Replica(blocks=40)
+    sequences = [replica.add(range(21), new=3) for _ in range(4)]
+    replica.drain()
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 20, 20, 20]
 
 
 @pytest.mark.parametrize(("host_blocks", "hit"), [(100, 20), (0, 0)])
 def test_an_idle_conversation_comes_back_from_the_host(host_blocks, hit):
-    lane = Lane(host_blocks=host_blocks)
+    replica = Replica(host_blocks=host_blocks)
     for first in (0, 100, 200, 300):
-        lane.cached(range(first, first + 21))
-    assert lane.cached(range(30)) == hit
-    assert lane.moves["fetch"] == (5 if hit else 0)  # Four pages and the checkpoint.
+        replica.cached(range(first, first + 21))
+    assert replica.cached(range(30)) == hit
+    assert replica.moves["fetch"] == (5 if hit else 0)  # Four pages and the snapshot.
 
 
 def test_a_repeated_request_takes_no_more_of_the_pool():
-    lane, free = Lane(blocks=40), []
+    replica, free = Replica(blocks=40), []
     for _ in range(4):
-        lane.cached(range(21), new=5)
-        free.append(len(lane.scheduler.pool.device.free))
+        replica.cached(range(21), new=5)
+        free.append(len(replica.scheduler.pool.device.free))
     assert len(set(free)) == 1
 
 
-def test_the_newest_job_gives_way_and_resumes():
-    lane = Lane(blocks=8, host_blocks=30)
-    old, new = lane.add([0] * 5, new=40), lane.add([1] * 5, new=40)
-    while not lane.scheduler.preemptions:
-        lane.prefill()
-        lane.decode()
+def test_the_newest_sequence_gives_way_and_resumes():
+    replica = Replica(blocks=8, host_blocks=30)
+    old, new = replica.add([0] * 5, new=40), replica.add([1] * 5, new=40)
+    while not replica.scheduler.preemptions:
+        replica.prefill()
+        replica.decode()
     assert old.slot is not None and new.slot is None
-    lane.drain()
+    replica.drain()
     assert len(new.tokens) == 45
 
 
 def test_short_prompts_go_first_but_never_starve_a_long_one():
-    lane = Lane(blocks=40)
-    long, order = lane.add(range(40)), []
+    replica = Replica(blocks=40)
+    long, order = replica.add(range(40)), []
     while long.remaining > 1:
-        if len(lane.scheduler.jobs) == 1:
-            lane.add([100 + len(order)] * 4)
-        order.append(lane.prefill().job is long)
+        if len(replica.scheduler.sequences) == 1:
+            replica.add([100 + len(order)] * 4)
+        order.append(replica.prefill().sequence is long)
         assert len(order) < 1000
     assert 0 < order.index(True) <= 4 * PATIENCE
 

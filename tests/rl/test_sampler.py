@@ -135,8 +135,8 @@ def test_stragglers_wait_with_their_sandboxes_and_none_is_lost_or_trained_twice(
     advance = engine.step
 
     def step_unless_only_the_straggler_runs():
-        limits = [job.request.max_new_tokens for job in engine.lanes[0].jobs]
-        if limits == [200] and engine.lanes[0].decoding():
+        limits = [sequence.request.max_new_tokens for sequence in engine.replicas[0].sequences]
+        if limits == [200] and engine.replicas[0].decoding():
             is_thinking.set()
         return [] if limits == [200] and is_thinking.is_set() and step < 3 else advance()
 

@@ -19,7 +19,7 @@ HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
 @pytest.fixture(scope="module")
 def address():
     config = ServerConfig(long_prompt=16, short_budget=16, long_budget=16)
-    worker = types.SimpleNamespace(engine=types.SimpleNamespace(lanes=[]), check=lambda: None)
+    worker = types.SimpleNamespace(engine=types.SimpleNamespace(replicas=[]), check=lambda: None)
     server = http_server(Service(worker, Served(("toy",), None, (), True, 16, config)))
     with pytest.MonkeyPatch.context() as patch, connections.bind("127.0.0.1", 0, config) as port:
         patch.setattr(connections, "SILENT_SECONDS", 0.2)

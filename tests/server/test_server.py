@@ -353,7 +353,7 @@ DYING = """
 from k3jax.inference.engine import Engine
 
 def step(self, step=Engine.step):
-    if len(self.lanes[0].jobs) == 6:
+    if len(self.replicas[0].sequences) == 6:
         raise RuntimeError("A device is lost.")
     return step(self)
 

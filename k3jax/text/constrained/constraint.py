@@ -74,7 +74,9 @@ class Constraints:
             if token == self.end:
                 break
             trial.consume_token(token)
-            length, choices = length + 1, choices + (count(mask) > 1)
+            length += 1
+            if count(mask) > 1:
+                choices += 1
         return matcher, length
 
 
@@ -97,19 +99,25 @@ class Constraint:
     ):
         self._shared, self._matcher, self._grammar = shared, matcher, grammar
         self._markers, self._length = grammar.markers, 0
-        # The lengths from which the free text, and a lost model, are led to the end. The latter
-        # may have begun a second call by then.
-        self._deadlines = (limit, limit)
+        # The reply's length at which free text is ended, and that at which a lost model is led to
+        # the end. The second leaves room for two endings, since a second call may have begun.
+        self._text_deadline = self._lost_deadline = limit
         if shortest <= limit:
-            self._deadlines = ((limit - shortest) * 2 // 3, (limit - 2 * shortest) * 3 // 4)
+            self._text_deadline = (limit - shortest) * 2 // 3
+            self._lost_deadline = (limit - 2 * shortest) * 3 // 4
         self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
         self._mask = np.zeros(0, np.int32)
 
     def allowed(self) -> np.ndarray:
         """Id `i` is allowed if bit `i % 32` of word `i // 32` is set."""
         self._mask, _ = self._shared.mask(self._matcher)
-        is_lost = 2 * sum(self._overruled) >= max(len(self._overruled), 1)
-        if self._length < self._deadlines[self._markers == 0] or not (self._markers or is_lost):
+        if self._markers:  # It is still in free text.
+            must_end = self._length >= self._text_deadline
+        else:
+            # Lost: the mask has overruled the model on at least half of the latest markup.
+            is_lost = 2 * self._overruled.count(True) >= max(len(self._overruled), 1)
+            must_end = is_lost and self._length >= self._lost_deadline
+        if not must_end:
             return self._mask
         token, _ = self._shared.towards_end(self._matcher, self._length)
         only = np.zeros(len(self._mask), np.uint32)
@@ -121,7 +129,8 @@ class Constraint:
         if self._shared.endings.is_markup(self._mask):
             self._overruled.append(not has(self._mask, likeliest))
         self._length += 1
-        self._markers -= bool(self._markers and token == self._grammar.marker)
+        if self._markers and token == self._grammar.marker:
+            self._markers -= 1
         if token != self._shared.end:
             self._matcher.consume_token(token)
         return token == self._shared.end

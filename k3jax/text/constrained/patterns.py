@@ -29,10 +29,14 @@ def whole_match(pattern: str) -> str | None:
 
 def _depths(pieces: list[str]) -> list[int]:
     """How many groups are open after each piece."""
-    depths = [0]
+    depths, depth = [], 0
     for piece in pieces:
-        depths.append(depths[-1] + piece.startswith("(") - (piece == ")"))
-    return depths[1:]
+        if piece.startswith("("):
+            depth += 1
+        elif piece == ")":
+            depth -= 1
+        depths.append(depth)
+    return depths
 
 
 def _choices(pieces: list[str]) -> list[list[str]]:

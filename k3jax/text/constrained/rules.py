@@ -3,7 +3,6 @@
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.text import xtml
@@ -13,7 +12,7 @@ from k3jax.text.constrained.patterns import ANY_TEXT
 from k3jax.text.constrained.values import ANY_SPACE, ONE_LINE, Values
 from k3jax.text.constrained.xtml_arguments import XtmlArguments
 from k3jax.text.grammar import Grammar
-from k3jax.text.messages import Message, Segment
+from k3jax.text.messages import Message, Segment, ToolChoice
 
 MOST_CALLS = 32
 _SECTION = "<|tool_calls_section_begin|>"
@@ -104,7 +103,7 @@ def reply_grammar(
     chat: Chat,
     tools: Sequence[Message],
     thinking: bool,
-    tool_choice: Any,
+    tool_choice: ToolChoice,
     response_format: Message | None,
     parallel_tool_calls: bool,
     written: str,
@@ -133,5 +132,8 @@ def reply_grammar(
         answers.append(f"{lead} {after} {calls}")
     start = f"{thought} ({' | '.join(answers)}) {rules.closing('message') if is_xtml else ''}"
     marker = chat.special_ids.get(xtml.SEP if is_xtml else _SECTION, -1)
-    markers = 2 * (thinking + is_required) if is_xtml else int(is_required)
+    # Reasoning is free text, and so is what precedes a required call. In XTML each is ended by a
+    # closing and an opening tag, which have a marker each.
+    free_texts = [thinking, is_required].count(True)
+    markers = 2 * free_texts if is_xtml else free_texts
     return Grammar(rules.grammar(start), marker, markers, chat.encode(written))
