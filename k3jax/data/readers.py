@@ -16,7 +16,7 @@ from k3jax.data.records import (
 )
 from k3jax.data.tally import Tally
 from k3jax.errors import UserError
-from k3jax.text.tokenizer import LONGEST_PIECE
+from k3jax.text.vocabulary import LONGEST_PIECE
 
 BLOCK_CHARACTERS = 200_000
 NO_TEXT = "Left out # file(s) with no text"

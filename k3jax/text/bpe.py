@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 import rustbpe
 
 from k3jax.errors import require
-from k3jax.text.tokenizer import PATTERN, SPECIAL_COUNT, Tokenizer, cut
+from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.vocabulary import PATTERN, SPECIAL_COUNT, cut
 
 SAMPLE_CHARACTERS = 100_000_000  # The trainer's memory grows with the text that it has seen.
 

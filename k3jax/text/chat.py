@@ -1,6 +1,5 @@
 """A tokenizer's chat methods: conversations to ids and replies back, in the model's own format."""
 
-import abc
 import functools
 import inspect
 import itertools
@@ -22,8 +21,8 @@ from k3jax.text.messages import (
 )
 from k3jax.text.parsers import TemplateParser, XtmlParser
 from k3jax.text.reply import ReplyParser
+from k3jax.text.vocabulary import Vocabulary
 
-_TURN_ENDS = (xtml.END, "<|im_end|>", "[EOS]")  # K3's, Kimi Linear's, and any document's.
 _XTML_OPTIONS = list(inspect.signature(xtml.render).parameters)[2:]
 
 
@@ -33,28 +32,7 @@ def _has_past_reasoning(messages: Sequence[Message]) -> bool:
     return any(message.get("reasoning_content") or message.get("reasoning") for message in past)
 
 
-class Chat(abc.ABC):
-    special_ids: dict[str, int]
-    config: dict[str, Any]
-    chat_template: str | None
-
-    @abc.abstractmethod
-    def encode(self, text: str, allow_special: bool = False) -> list[int]: ...
-
-    @abc.abstractmethod
-    def bytes_of(self, token: int) -> bytes: ...
-
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        """The ids that end an assistant's turn."""
-        return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)
-
-    @property
-    def turn_end_id(self) -> int:
-        """The one of them that follows every message."""
-        order = (*_TURN_ENDS[1:], xtml.END) if self.chat_template else _TURN_ENDS
-        return next(self.special_ids[name] for name in order if name in self.special_ids)
-
+class Chat(Vocabulary):
     def encode_chat(
         self, /, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
     ) -> list[int]:
@@ -106,6 +84,7 @@ class Chat(abc.ABC):
         parallel_tool_calls: bool = True,
     ) -> Grammar | None:
         """What enforces these options in an engine's `Request`, or None if any reply will do."""
+        # Not at the top, since it needs llguidance, which only an extra installs.
         from k3jax.text.constrained.rules import reply_grammar
 
         written = text_of((partial_message(messages) or {}).get("content"))

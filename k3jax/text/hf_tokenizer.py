@@ -11,6 +11,7 @@ from k3jax.files import json_bytes
 from k3jax.text import tokenizer as tokenizers
 from k3jax.text import xtml
 from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.vocabulary import LONGEST_PIECE, LONGEST_RUN, PATTERN
 from k3jax.text.xtml_template import BREAK, GUARD, write_template
 
 _ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "pad_token": "[PAD]", "unk_token": "[UNK]"}
@@ -95,15 +96,15 @@ def _fast_tokenizer(ranks: Mapping[bytes, int], added: Mapping[int, Any]) -> dic
 
 
 def _splits() -> Iterator[dict[str, Any]]:
-    """What `tokenizer.cut` and then `tokenizer.PATTERN` do, in Oniguruma's syntax."""
+    """What `vocabulary.cut` and then `vocabulary.PATTERN` do, in Oniguruma's syntax."""
 
     def split(regex: str, behavior: str) -> dict[str, Any]:
         return {"type": "Split", "pattern": {"Regex": regex}, "behavior": behavior, "invert": False}
 
     yield split(BREAK, "Removed")
     # \G is where the last match ended. A repeat may count to 100,000 at most.
-    yield split(rf"\G(?:[\s\S]{{1000}}){{{tokenizers.LONGEST_PIECE // 1000}}}", "Isolated")
+    yield split(rf"\G(?:[\s\S]{{1000}}){{{LONGEST_PIECE // 1000}}}", "Isolated")
     kinds = (r"[\s\x1c-\x1f]", r"[^\s\x1c-\x1f]")  # Python's white space has four more characters.
-    runs = (rf"(?:\G|(?<!{x})){x}{{{tokenizers.LONGEST_RUN}}}(?={x})" for x in kinds)
+    runs = (rf"(?:\G|(?<!{x})){x}{{{LONGEST_RUN}}}(?={x})" for x in kinds)
     yield split("|".join(runs), "MergedWithPrevious")
-    yield split(tokenizers.PATTERN, "Isolated")
+    yield split(PATTERN, "Isolated")

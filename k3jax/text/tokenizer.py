@@ -1,17 +1,13 @@
-"""Byte-level BPE in tiktoken's format, with K3's splitting rules and special tokens."""
+"""The tokenizer, and its files in tiktoken's format."""
 
 import base64
 import functools
 import hashlib
-import itertools
 import json
 import os
-import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-import tiktoken
 
 from k3jax import hub
 from k3jax.errors import UserError, name_some, require
@@ -30,113 +26,9 @@ _MUST_BE_OFF = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_
 _TOKEN_FLAGS = ("lstrip", "rstrip", "single_word")
 _CLASSES = (None, "TikTokenTokenizer", "PreTrainedTokenizerFast", "TokenizersBackend")
 
-SPECIAL_COUNT = 256  # The ids after the last rank.
-SPECIAL_TOKENS = {
-    0: "[BOS]",
-    1: "[EOS]",
-    2: "<|end_of_msg|>",
-    3: "<|open|>",
-    4: "<|close|>",
-    5: "<|sep|>",
-    6: "[start_header_id]",
-    7: "[end_header_id]",
-    9: "[EOT]",
-    18: "<|media_begin|>",
-    19: "<|media_content|>",
-    20: "<|media_end|>",
-    21: "<|media_pad|>",
-    65: "<osagent_mode>",
-    254: "[UNK]",
-    255: "[PAD]",
-}
-
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
-_LEAD = r"[^\r\n\p{L}\p{N}]?"
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
-PATTERN = "|".join(
-    [
-        r"[\p{Han}]+",
-        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
-        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
-        r"\p{N}{1,3}",
-        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-        r"\s*[\r\n]+",
-        r"\s+(?!\S)",
-        r"\s+",
-    ]
-)
-
-# K3's tokenizer cuts long texts, and long runs of one kind of character, before it encodes them.
-LONGEST_PIECE = 400_000
-LONGEST_RUN = 25_000
-_LONG_RUN = re.compile(rf"(?<!\s)\s{{{LONGEST_RUN},}}|(?<!\S)\S{{{LONGEST_RUN},}}")
-
-
-def cut(text: str) -> Iterator[str]:
-    for start in range(0, len(text), LONGEST_PIECE):
-        piece = text[start : start + LONGEST_PIECE]
-        runs = (match.span() for match in _LONG_RUN.finditer(piece))
-        cuts = [at for first, end in runs for at in range(first + LONGEST_RUN, end, LONGEST_RUN)]
-        yield from (piece[a:b] for a, b in itertools.pairwise([0, *cuts, len(piece)]))
-
 
 class Tokenizer(Chat):
-    """`ranks` maps each token's bytes to its id. `special` spells the ids that follow them.
-
-    `config` is the rest of a tokenizer_config.json. With no `chat_template`, chats are in XTML.
-    """
-
-    def __init__(
-        self,
-        ranks: Mapping[bytes, int],
-        special: Mapping[int, str] | None = None,
-        config: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-    ):
-        count = len(ranks)
-        self.config, self.chat_template = dict(config or {}), chat_template
-        special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
-        self.ranks = dict(ranks)
-        self._spelt = dict(special)
-        self.first_special_id, self.vocab_size = count, count + SPECIAL_COUNT
-        self.special_ids = {
-            special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
-        }
-        self.encoding = tiktoken.Encoding(
-            "k3", pat_str=PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_ids
-        )
-
-    @property
-    def eos_id(self) -> int:
-        """Ends a document."""
-        return self.special_ids["[EOS]"]
-
-    @property
-    def pad_id(self) -> int:
-        return self.special_ids["[PAD]"]
-
-    def encode(self, text: str, allow_special: bool = False) -> list[int]:
-        """Adds no BOS or EOS. A special token's spelling is plain text unless `allow_special`."""
-        encode = self.encoding.encode_ordinary
-        if allow_special:
-            encode = functools.partial(self.encoding.encode, allowed_special="all")
-        return [token for piece in cut(text) for token in encode(piece)]
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """Bytes that are not UTF-8 become U+FFFD."""
-        tokens = [int(token) for token in ids]
-        for token in tokens:
-            require(
-                0 <= token < self.vocab_size,
-                f"Token id {token} is outside the tokenizer's vocabulary of {self.vocab_size}.",
-            )
-        return self.encoding.decode(tokens, errors="replace")
-
-    def bytes_of(self, token: int) -> bytes:
-        """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""
-        inside = 0 <= token < self.vocab_size
-        return self.encoding.decode_single_token_bytes(token) if inside else b""
+    """A `Vocabulary`, with the methods of `Chat`, that can be saved and loaded."""
 
     def to_files(self) -> dict[str, bytes]:
         """The files that Moonshot's tokenizers come as."""

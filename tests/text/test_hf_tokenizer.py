@@ -13,7 +13,8 @@ from k3jax.errors import UserError
 from k3jax.text import xtml
 from k3jax.text.bpe import train_bpe
 from k3jax.text.hf_tokenizer import transformers_files
-from k3jax.text.tokenizer import SPECIAL_TOKENS, Tokenizer
+from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.vocabulary import SPECIAL_TOKENS
 from tests.helpers import ROOT
 from tests.text.test_jinja import TOKENIZER as WITH_TEMPLATE
 from tests.text.test_xtml import CASES, HI, VALID, arguments, everywhere

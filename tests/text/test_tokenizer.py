@@ -5,7 +5,8 @@ import pytest
 import k3jax
 from k3jax.errors import UserError
 from k3jax.text.bpe import train_bpe
-from k3jax.text.tokenizer import byte_tokenizer, cut
+from k3jax.text.tokenizer import byte_tokenizer
+from k3jax.text.vocabulary import cut
 
 TEXT = "To be, or not to be: that's the question.\r\n\t生存还是毁灭 🎭 12345 [EOS] <|open|>\n"
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 import k3jax
 from k3jax.text import xtml
-from k3jax.text.tokenizer import SPECIAL_TOKENS, Tokenizer, byte_tokenizer
+from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
+from k3jax.text.vocabulary import SPECIAL_TOKENS
 from tests.helpers import GOLDEN
 
 CASES = [json.loads(line) for line in (GOLDEN / "chat.jsonl").read_bytes().splitlines()]

@@ -17,7 +17,7 @@ from k3jax.errors import UserError, require
 from k3jax.text.constrained.endings import Endings, count, has
 from k3jax.text.constrained.lark import LIMITS, cause_of, hint_id
 from k3jax.text.grammar import Grammar
-from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.vocabulary import Vocabulary
 
 # The search for the shortest reply stops at so many tokens, or at so many with a choice, which are
 # the costly ones.
@@ -27,7 +27,7 @@ _MOST_TOKENS, _MOST_CHOICES = 1024, 256
 class Constraints:
     """What all of one tokenizer's constraints share. A large vocabulary takes seconds to index."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int):
+    def __init__(self, tokenizer: Vocabulary, vocab_size: int):
         self.end, self.endings = tokenizer.turn_end_id, Endings(tokenizer)
         self._hint = hint_id(tokenizer)
         self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(

@@ -7,7 +7,7 @@ import llguidance
 import numpy as np
 
 from k3jax.text import xtml
-from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.vocabulary import Vocabulary
 
 # Each list has the best first.
 _CLOSING_TOKENS = [xtml.CLOSE, "<|tool_calls_section_end|>", "<|tool_calls_section_begin|>"]
@@ -24,7 +24,7 @@ def count(mask: np.ndarray) -> int:
 
 
 class Endings:
-    def __init__(self, tokenizer: Tokenizer):
+    def __init__(self, tokenizer: Vocabulary):
         def single(texts: list[str]) -> list[int]:
             return [ids[0] for ids in map(tokenizer.encode, texts) if len(ids) == 1]
 

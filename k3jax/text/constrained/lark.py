@@ -8,8 +8,8 @@ from llguidance import LLMatcher, LLParserLimits
 
 from k3jax.errors import require
 from k3jax.text import xtml
-from k3jax.text.chat import Chat
 from k3jax.text.messages import Segment
+from k3jax.text.vocabulary import Vocabulary
 
 # The parser has an item for each key that may come next, in each branch of a union.
 LIMITS = LLParserLimits(verbose_errors=False, max_items_in_row=20_000)
@@ -20,10 +20,10 @@ MOST_DEPTH = 500  # Of rules in rules. llguidance overflows its stack at about 1
 _TOO_COSTLY = "the request's schemas have over {:,} {}"
 
 
-def hint_id(chat: Chat) -> int:
+def hint_id(vocabulary: Vocabulary) -> int:
     """An id past the vocabulary, which no model writes. Where an object lacks a required key, the
     grammar takes this id, and then only such a key. That is how `Endings` finds one."""
-    return max(chat.special_ids.values()) + 1
+    return max(vocabulary.special_ids.values()) + 1
 
 
 def literal(text: str) -> str:
@@ -44,14 +44,14 @@ def cause_of(error: str) -> str:
 class Rules:
     """One request's. Past any limit above, its methods raise UserError."""
 
-    def __init__(self, chat: Chat):
-        self._chat, self._size, self._steps, self._count = chat, 0, 0, 0
+    def __init__(self, vocabulary: Vocabulary):
+        self._vocabulary, self._size, self._steps, self._count = vocabulary, 0, 0, 0
         self._names: dict[tuple[str, bool], str] = {}
         self._faults: dict[str, str] = {}
         self._lines: dict[str, str] = {}
         self._uses: dict[str, list[str]] = {}
         self.any_value: dict[str, str] = {}  # The rule for any JSON, by its spacing.
-        self.hint = f"<[{hint_id(chat)}]>"
+        self.hint = f"<[{hint_id(vocabulary)}]>"
 
     def spend(self, steps: int = 1) -> None:
         self._steps += steps
@@ -102,7 +102,7 @@ class Rules:
 
     def ids(self, segments: Sequence[Segment]) -> str:
         """Markup is given as ids, so that it is split just as it will be in the next prompt."""
-        ids = (i for x in segments for i in self._chat.encode(x.text, x.special))
+        ids = (i for x in segments for i in self._vocabulary.encode(x.text, x.special))
         return self.named(" ".join(f"<[{i}]>" for i in ids))
 
     def opening(self, name: str, /, **attributes: str) -> str:
@@ -113,7 +113,7 @@ class Rules:
 
     def special(self, spelling: str) -> str:
         require(
-            spelling in self._chat.special_ids,
+            spelling in self._vocabulary.special_ids,
             f"This model's tokenizer has no {spelling}, so tool calls cannot be enforced.",
         )
         return self.ids([Segment(spelling, True)])

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 from k3jax.errors import UserError, require
 from k3jax.text import xtml
-from k3jax.text.chat import Chat
 from k3jax.text.constrained.lark import Rules
 from k3jax.text.constrained.patterns import ANY_TEXT
 from k3jax.text.constrained.values import ANY_SPACE, ONE_LINE, Values
 from k3jax.text.constrained.xtml_arguments import XtmlArguments
 from k3jax.text.grammar import Grammar
 from k3jax.text.messages import Message, Segment, ToolChoice
+from k3jax.text.vocabulary import Vocabulary
 
 MOST_CALLS = 32
 _SECTION = "<|tool_calls_section_begin|>"
@@ -100,7 +100,7 @@ def _content(rules: Rules, response_format: Message | None, written: str) -> str
 
 
 def reply_grammar(
-    chat: Chat,
+    vocabulary: Vocabulary,
     tools: Sequence[Message],
     thinking: bool,
     tool_choice: ToolChoice,
@@ -114,7 +114,7 @@ def reply_grammar(
     if isinstance(tool_choice, dict):
         functions = [x for x in functions if x["name"] == tool_choice["function"]["name"]]
     require(functions or not is_required, "tool_choice asks for a tool that was not declared.")
-    rules, is_xtml = Rules(chat), not chat.chat_template
+    rules, is_xtml = Rules(vocabulary), not vocabulary.chat_template
     content = _content(rules, response_format, written)
     binds_calls = functions and (not parallel_tool_calls or any(x.get("strict") for x in functions))
     if not (is_required or content or binds_calls or tool_choice == "none"):
@@ -131,9 +131,9 @@ def reply_grammar(
         lead = "" if content else f"{rules.named('/(?s:.+)/', True)}?"
         answers.append(f"{lead} {after} {calls}")
     start = f"{thought} ({' | '.join(answers)}) {rules.closing('message') if is_xtml else ''}"
-    marker = chat.special_ids.get(xtml.SEP if is_xtml else _SECTION, -1)
+    marker = vocabulary.special_ids.get(xtml.SEP if is_xtml else _SECTION, -1)
     # Reasoning is free text, and so is what precedes a required call. In XTML each is ended by a
     # closing and an opening tag, which have a marker each.
     free_texts = [thinking, is_required].count(True)
     markers = 2 * free_texts if is_xtml else free_texts
-    return Grammar(rules.grammar(start), marker, markers, chat.encode(written))
+    return Grammar(rules.grammar(start), marker, markers, vocabulary.encode(written))

@@ -1,0 +1,135 @@
+"""Text to ids and back: byte-level BPE, with K3's splitting rules and special tokens.
+
+This is the part of a tokenizer that knows nothing of messages, and all that a grammar needs.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import tiktoken
+
+from k3jax.errors import require
+from k3jax.text import xtml
+
+SPECIAL_COUNT = 256  # The ids after the last rank.
+SPECIAL_TOKENS = {
+    0: "[BOS]",
+    1: "[EOS]",
+    2: "<|end_of_msg|>",
+    3: "<|open|>",
+    4: "<|close|>",
+    5: "<|sep|>",
+    6: "[start_header_id]",
+    7: "[end_header_id]",
+    9: "[EOT]",
+    18: "<|media_begin|>",
+    19: "<|media_content|>",
+    20: "<|media_end|>",
+    21: "<|media_pad|>",
+    65: "<osagent_mode>",
+    254: "[UNK]",
+    255: "[PAD]",
+}
+_TURN_ENDS = (xtml.END, "<|im_end|>", "[EOS]")  # K3's, Kimi Linear's, and any document's.
+
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PATTERN = "|".join(
+    [
+        r"[\p{Han}]+",
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+        r"\p{N}{1,3}",
+        r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+        r"\s*[\r\n]+",
+        r"\s+(?!\S)",
+        r"\s+",
+    ]
+)
+
+# K3's tokenizer cuts long texts, and long runs of one kind of character, before it encodes them.
+LONGEST_PIECE = 400_000
+LONGEST_RUN = 25_000
+_LONG_RUN = re.compile(rf"(?<!\s)\s{{{LONGEST_RUN},}}|(?<!\S)\S{{{LONGEST_RUN},}}")
+
+
+def cut(text: str) -> Iterator[str]:
+    for start in range(0, len(text), LONGEST_PIECE):
+        piece = text[start : start + LONGEST_PIECE]
+        runs = (match.span() for match in _LONG_RUN.finditer(piece))
+        cuts = [at for first, end in runs for at in range(first + LONGEST_RUN, end, LONGEST_RUN)]
+        yield from (piece[a:b] for a, b in itertools.pairwise([0, *cuts, len(piece)]))
+
+
+class Vocabulary:
+    """`ranks` maps each token's bytes to its id. `special` spells the ids that follow them.
+
+    `config` is the rest of a tokenizer_config.json. With no `chat_template`, chats are in XTML.
+    """
+
+    def __init__(
+        self,
+        ranks: Mapping[bytes, int],
+        special: Mapping[int, str] | None = None,
+        config: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+    ):
+        count = len(ranks)
+        self.config, self.chat_template = dict(config or {}), chat_template
+        special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
+        self.ranks = dict(ranks)
+        self._spelt = dict(special)
+        self.first_special_id, self.vocab_size = count, count + SPECIAL_COUNT
+        self.special_ids = {
+            special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
+        }
+        self.encoding = tiktoken.Encoding(
+            "k3", pat_str=PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_ids
+        )
+
+    @property
+    def eos_id(self) -> int:
+        """Ends a document."""
+        return self.special_ids["[EOS]"]
+
+    @property
+    def pad_id(self) -> int:
+        return self.special_ids["[PAD]"]
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The ids that end an assistant's turn."""
+        return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)
+
+    @property
+    def turn_end_id(self) -> int:
+        """The one of them that follows every message."""
+        order = (*_TURN_ENDS[1:], xtml.END) if self.chat_template else _TURN_ENDS
+        return next(self.special_ids[name] for name in order if name in self.special_ids)
+
+    def encode(self, text: str, allow_special: bool = False) -> list[int]:
+        """Adds no BOS or EOS. A special token's spelling is plain text unless `allow_special`."""
+        encode = self.encoding.encode_ordinary
+        if allow_special:
+            encode = functools.partial(self.encoding.encode, allowed_special="all")
+        return [token for piece in cut(text) for token in encode(piece)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Bytes that are not UTF-8 become U+FFFD."""
+        tokens = [int(token) for token in ids]
+        for token in tokens:
+            require(
+                0 <= token < self.vocab_size,
+                f"Token id {token} is outside the tokenizer's vocabulary of {self.vocab_size}.",
+            )
+        return self.encoding.decode(tokens, errors="replace")
+
+    def bytes_of(self, token: int) -> bytes:
+        """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""
+        inside = 0 <= token < self.vocab_size
+        return self.encoding.decode_single_token_bytes(token) if inside else b""
