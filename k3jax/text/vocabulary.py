@@ -5,13 +5,15 @@ This is the part of a tokenizer that knows nothing of messages, and all that a g
 
 import functools
 import itertools
+import operator
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tiktoken
 
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.text import xtml
 
 SPECIAL_COUNT = 256  # The ids after the last rank.
@@ -66,6 +68,28 @@ def cut(text: str) -> Iterator[str]:
         yield from (piece[a:b] for a, b in itertools.pairwise([0, *cuts, len(piece)]))
 
 
+def _as_list(values: Iterable[Any], usage: str) -> list[Any]:
+    """An array is fetched whole, since iterating over a JAX array is an operation for each id."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise UserError(f"Found {values!r:.40} in place of a list: {usage}.")
+    return list(values)
+
+
+def _as_ids(ids: Iterable[int], usage: str) -> list[int]:
+    tokens = []
+    for token in _as_list(ids, usage):
+        try:
+            tokens.append(operator.index(token))
+        except TypeError:
+            raise UserError(f"Found {token!r:.40} in place of a whole number: {usage}.") from None
+    return tokens
+
+
+def _as_rows(rows: Iterable[Iterable[int]], usage: str) -> list[list[int]]:
+    return [_as_ids(row, usage) for row in _as_list(rows, usage)]
+
+
 class Vocabulary:
     """`ranks` maps each token's bytes to its id. `special` spells the ids that follow them.
 
@@ -114,20 +138,85 @@ class Vocabulary:
 
     def encode(self, text: str, allow_special: bool = False) -> list[int]:
         """Adds no BOS or EOS. A special token's spelling is plain text unless `allow_special`."""
+        if not isinstance(text, str):
+            is_batch = isinstance(text, list | tuple)
+            mend = "for a list of texts, use encode_batch" if is_batch else "make it a str first"
+            raise UserError(f"encode takes one text, not {text!r:.60}; {mend}.")
         encode = self.encoding.encode_ordinary
         if allow_special:
             encode = functools.partial(self.encoding.encode, allowed_special="all")
         return [token for piece in cut(text) for token in encode(piece)]
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Bytes that are not UTF-8 become U+FFFD."""
-        tokens = [int(token) for token in ids]
-        for token in tokens:
-            require(
-                0 <= token < self.vocab_size,
-                f"Token id {token} is outside the tokenizer's vocabulary of {self.vocab_size}.",
+    def encode_batch(self, texts: Iterable[str], allow_special: bool = False) -> list[list[int]]:
+        """Each text's ids, with no padding."""
+        if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
+            raise UserError(
+                f"Expected a list of texts, not {texts!r:.60}; put one text in a list, or use "
+                "encode."
             )
+        texts = list(texts)
+        for number, text in enumerate(texts):
+            if not isinstance(text, str):
+                raise UserError(f"texts[{number}] must be a str, not {text!r:.60}.")
+        return [self.encode(text, allow_special) for text in texts]
+
+    def encode_padded(
+        self, texts: Iterable[str], allow_special: bool = False, *, length: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """`encode_batch` and then `pad`, so `model(*tokenizer.encode_padded(texts))` works."""
+        return self.pad(self.encode_batch(texts, allow_special), length=length)
+
+    def pad(
+        self, rows: Iterable[Iterable[int]], *, length: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Makes lists of ids into the `tokens` and `segment_ids` that the model takes.
+
+        Both are int32 [B, T]. Padding comes last, as `pad_id` with a segment id of 0.
+
+        Args:
+            rows: The ids of each row.
+            length: T. By default it is the longest row's. A fixed one saves compiling again.
+        """
+        ids = _as_rows(rows, "pad takes a list of lists of ids; for texts, use encode_padded")
+        longest = max(map(len, ids), default=0)
+        length = longest if length is None else length
+        require(
+            isinstance(length, int | np.integer) and length >= longest,
+            f"length must be a whole number of at least {longest:,}, the longest row's, not "
+            f"{length!r}; nothing is cut off, so raise it or shorten the rows.",
+        )
+        tokens = np.full((len(ids), length), self.pad_id, np.int32)
+        segment_ids = np.zeros_like(tokens)
+        for number, row in enumerate(ids):
+            self._check_ids(row)
+            tokens[number, : len(row)] = row
+            segment_ids[number, : len(row)] = 1
+        return tokens, segment_ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Takes a list, or a NumPy or JAX array [T]. Bytes that are not UTF-8 become U+FFFD."""
+        tokens = _as_ids(ids, "decode takes one list of ids; for several, use decode_batch")
+        self._check_ids(tokens)
         return self.encoding.decode(tokens, errors="replace")
+
+    def decode_batch(
+        self, rows: Iterable[Iterable[int]], segment_ids: Iterable[Iterable[int]] | None = None
+    ) -> list[str]:
+        """Takes lists of ids, or an array [B, T]. Where `segment_ids` is 0, an id is left out."""
+        ids = _as_rows(rows, "decode_batch takes a list of lists of ids; for one, use decode")
+        if segment_ids is not None:
+            usage = "segment_ids must have a whole number for each id of the rows"
+            segments = _as_rows(segment_ids, usage)
+            require(list(map(len, segments)) == list(map(len, ids)), f"{usage}.")
+            ids = [list(itertools.compress(*pair)) for pair in zip(ids, segments, strict=True)]
+        return [self.decode(row) for row in ids]
+
+    def _check_ids(self, tokens: list[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise UserError(
+                    f"Token id {token} is outside the tokenizer's vocabulary of {self.vocab_size}."
+                )
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""

@@ -1,5 +1,7 @@
 import json
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import k3jax
@@ -42,6 +44,55 @@ def test_files_give_the_same_tokenizer_however_they_were_saved(tokenizer, tmp_pa
 def test_bytes_are_their_own_ids():
     assert byte_tokenizer().encode(TEXT) == list(TEXT.encode())
     assert byte_tokenizer().decode([0xE7, 0x94]) == "\ufffd"
+
+
+def test_a_batch_is_encoded_and_decoded_text_by_text(tokenizer):
+    texts = [TEXT, "", "be"]
+    assert tokenizer.decode_batch(tokenizer.encode_batch(iter(texts))) == texts
+    assert tokenizer.decode_batch(*tokenizer.encode_padded(texts)) == texts
+    assert tokenizer.encode_batch(["[EOS]"], allow_special=True) == [[tokenizer.eos_id]]
+
+
+def test_padding_comes_last_with_a_segment_id_of_0():
+    tokenizer, pad = byte_tokenizer(), 511
+    tokens, segment_ids = tokenizer.encode_padded(["abc", "", "[PAD]"], allow_special=True)
+    assert tokens.tolist() == [[97, 98, 99], [pad] * 3, [pad] * 3]
+    assert segment_ids.tolist() == [[1, 1, 1], [0, 0, 0], [1, 0, 0]]
+    assert tokens.dtype == segment_ids.dtype == np.int32
+    assert tokenizer.decode_batch(tokens, segment_ids) == ["abc", "", "[PAD]"]
+    tokens, segment_ids = tokenizer.pad([np.array([7])], length=3)
+    assert (tokens.tolist(), segment_ids.tolist()) == ([[7, pad, pad]], [[1, 0, 0]])
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array, lambda x: list(jnp.array(x, "uint8"))])
+def test_arrays_are_decoded(array):
+    assert byte_tokenizer().decode(array([72, 105])) == "Hi"
+    assert byte_tokenizer().decode_batch(array([[72, 105], [72, 111]])) == ["Hi", "Ho"]
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x: x.encode(["a", "b"]), "use encode_batch"),
+        (lambda x: x.encode(b"a"), "make it a str"),
+        (lambda x: x.encode_batch("ab"), "a list of texts"),
+        (lambda x: x.encode_padded("ab"), "a list of texts"),
+        (lambda x: x.encode_batch(["a", None]), r"texts\[1\] must be a str"),
+        (lambda x: x.encode_padded(["abc"], length=2), "at least 3"),
+        (lambda x: x.pad(["a"]), "use encode_padded"),
+        (lambda x: x.pad([1, 2]), "lists of ids"),
+        (lambda x: x.pad([[2**32]]), "outside"),
+        (lambda x: x.decode(np.ones((1, 2), int)), "use decode_batch"),
+        (lambda x: x.decode(np.array([72.5])), "72.5 in place of a whole number"),
+        (lambda x: x.decode(np.int32(72)), "in place of a list"),
+        (lambda x: x.decode([-1]), "outside"),
+        (lambda x: x.decode_batch([72, 105]), "for one, use decode"),
+        (lambda x: x.decode_batch([[72, 105]], [[1]]), "for each id"),
+    ],
+)
+def test_a_batch_and_a_single_text_are_not_mistaken_for_each_other(misuse, message):
+    with pytest.raises(UserError, match=message):
+        misuse(byte_tokenizer())
 
 
 def test_bpe_learns_frequent_words_and_takes_half_a_surrogate_pair():
