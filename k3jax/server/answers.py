@@ -7,10 +7,10 @@ from typing import Any
 
 from k3jax.inference.generation import Generation
 from k3jax.inference.requests import Request
+from k3jax.server.bodies import SamplingBody
 from k3jax.server.config import Served
 from k3jax.server.errors import ApiError
-from k3jax.server.fields import Json, field
-from k3jax.server.known_fields import check_keys
+from k3jax.server.fields import Json
 from k3jax.text.reply import Delta, ReplyParser
 from k3jax.text.tokenizer import Tokenizer
 
@@ -60,15 +60,12 @@ class Answer(abc.ABC):
     OBJECT: str
     CHUNK_OBJECT: str
     requests: list[Request]
-    n: int
     uncounted = 0  # Tokens of each prompt that usage leaves out.
 
-    def __init__(self, body: Json, served: Served):
-        self.served, self.stream = served, field(body, "stream", bool, False)
-        options = field(body, "stream_options", dict, {})
-        check_keys(options, ("include_usage", "include_obfuscation"), "stream_options")
-        self._sends_usage = field(options, "include_usage", bool, False, "stream_options.")
-        self.returns_ids = field(body, "return_token_ids", bool, False)
+    def __init__(self, body: SamplingBody, served: Served):
+        self.served, self.stream, self.n = served, body.stream, body.n
+        self._sends_usage = body.stream_options.include_usage
+        self.returns_ids = body.return_token_ids
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self.CHUNK_OBJECT if self.stream else self.OBJECT,

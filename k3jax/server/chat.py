@@ -1,12 +1,11 @@
 """`/v1/chat/completions`."""
 
-from k3jax.errors import UserError, require
-from k3jax.inference.requests import MOST_TOP_LOGPROBS, Request, check_room
-from k3jax.server import chat_options
+from k3jax.errors import UserError
+from k3jax.inference.requests import Request, check_room
 from k3jax.server.answers import Answer, Choice, spelling
+from k3jax.server.chat_body import ChatBody
 from k3jax.server.config import Served
-from k3jax.server.fields import Json, field, in_range, sampling, stop_strings
-from k3jax.server.known_fields import CHAT, check_fields
+from k3jax.server.fields import Json
 from k3jax.text.messages import partial_message, text_of
 from k3jax.text.reply import Delta, ReplyParser
 
@@ -16,49 +15,44 @@ CHANNEL_TAG = 3  # Moonshot does not count the tag that opens the reply, which i
 class ChatAnswer(Answer):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, body: Json, served: Served):
-        super().__init__(body, served)
+    def __init__(self, sent: Json, served: Served):
         if served.tokenizer is None:
             raise UserError("This model has no tokenizer; send token ids to /v1/completions.")
-        check_fields(body, CHAT)
         tokenizer = self._tokenizer = served.tokenizer
-        messages, tools = chat_options.read_messages(body, served.context), body.get("tools")
-        choice = chat_options.read_tool_choice(body, messages)
-        thinking, effort = chat_options.read_thinking(body, served.thinks)
+        body = ChatBody.read(sent, served)
+        thinking = body.thinks(by_default=served.thinks)
+        if served.config.strict_sampling:
+            body = body.with_strict_sampling(thinking)
+        super().__init__(body, served)
+
+        messages, tools, choice = sent["messages"], sent.get("tools"), sent.get("tool_choice")
         options: Json = {
             "thinking": thinking,
             "tool_choice": "required" if isinstance(choice, dict) else choice,
-            "response_format": chat_options.read_response_format(body),
+            "response_format": sent.get("response_format"),
         }
-        if served.config.strict_sampling:
-            body = chat_options.check_strict_sampling(body, thinking)
-        each_choice, self._stop = sampling(body, served), stop_strings(body, 5, 32)
-        self._needs_call = options["tool_choice"] == "required"
-        self._has_logprobs = field(body, "logprobs", bool, False)
-        top_logprobs = in_range(body, "top_logprobs", int, 0, 0, MOST_TOP_LOGPROBS)
-        require(self._has_logprobs or not top_logprobs, "top_logprobs needs logprobs to be true.")
-        parallel = field(body, "parallel_tool_calls", bool, True)
-
+        effort = body.effort() if thinking else "max"
         prompt = tokenizer.encode_chat(messages, tools, thinking_effort=effort, **options)
-        limit = self._limit(body, len(prompt))
+        # The prompt only says that a call is required. The grammar holds it to a named function.
+        enforced: Json = {"tool_choice": choice, "parallel_tool_calls": body.parallel_tool_calls}
         shared: Json = {
-            "max_new_tokens": limit,
-            "top_logprobs": top_logprobs,
+            "max_new_tokens": self._limit(body, len(prompt)),
+            "top_logprobs": body.top_logprobs,
             "turn_ends": tokenizer.turn_ends(prompt, messages, **options),
-            "grammar": tokenizer.reply_grammar(
-                messages, tools, parallel_tool_calls=parallel, **options | {"tool_choice": choice}
-            ),
+            "grammar": tokenizer.reply_grammar(messages, tools, **options | enforced),
         }
-        self.requests = [Request(prompt, **shared, **each) for each in each_choice]
-        self.n, partial = len(each_choice), partial_message(messages)
+        self.requests = [Request(prompt, **shared, **each) for each in body.sampling(served)]
+
+        partial = partial_message(messages)
+        self._stop, self._has_logprobs = body.stop, body.logprobs
+        self._needs_call = options["tool_choice"] == "required"
         self._thinking = thinking and not (partial and text_of(partial.get("content")))
         self.uncounted = 0 if partial or tokenizer.chat_template else CHANNEL_TAG
 
-    def _limit(self, body: Json, length: int) -> int:
+    def _limit(self, body: ChatBody, length: int) -> int:
         context, default = self.served.context, self.served.config.default_max_tokens
-        names = ("max_completion_tokens", "max_tokens")
-        asked = [in_range(body, name, int, None, 1, 2**31 - 1) for name in names]
-        limit = asked[0] or asked[1] or max(min(default or context, context - length), 1)
+        room = max(min(default or context, context - length), 1)
+        limit = body.max_completion_tokens or body.max_tokens or room
         check_room(length, limit, context)
         return limit
 

@@ -1,50 +1,64 @@
 """`/v1/completions`."""
 
 import collections
+from typing import Annotated, cast
+
+from pydantic import Field
 
 from k3jax.errors import UserError, require
 from k3jax.inference.generation import Score
 from k3jax.inference.requests import MOST_TOP_LOGPROBS, Request, check_room
 from k3jax.server.answers import Answer, Choice, spelling
+from k3jax.server.bodies import LARGEST_INT32, MOST_CHOICES, SamplingBody, Stops, stop_limits
 from k3jax.server.config import Served
-from k3jax.server.fields import MOST_CHOICES, Json, field, id_list, in_range, sampling, stop_strings
-from k3jax.server.known_fields import COMPLETION, check_fields
+from k3jax.server.fields import Items, Json, TokenIds, Whole, between, must
 from k3jax.text.parsers import PlainParser
 from k3jax.text.reply import Delta, ReplyParser
+
+
+class CompletionBody(SamplingBody):
+    prompt: Annotated[
+        str | TokenIds | Items[str | TokenIds],
+        must("be text, a list of token ids, or a list of either"),
+    ]
+    max_tokens: Annotated[Whole, between(0, LARGEST_INT32)] = 16
+    stop: Annotated[Stops, stop_limits(16, 256)] = Field(default_factory=list)
+    echo: bool = False
+    logprobs: Annotated[Whole, between(0, MOST_TOP_LOGPROBS)] | None = None
+
+    @property
+    def prompts(self) -> list[str | list[int]]:
+        given = self.prompt
+        is_batch = isinstance(given, list) and given and not isinstance(given[0], int)
+        return cast(list[str | list[int]], given if is_batch else [given])
 
 
 class TextAnswer(Answer):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, body: Json, served: Served):
+    def __init__(self, sent: Json, served: Served):
+        body = CompletionBody.read(sent, served)
         super().__init__(body, served)
-        check_fields(body, COMPLETION)
-        each_choice, self._stop = sampling(body, served), stop_strings(body, 16, 256)
-        require(served.tokenizer or not self._stop, "With no tokenizer, use stop_token_ids.")
-        self._echoes = field(body, "echo", bool, False)
-        self._top = in_range(body, "logprobs", int, None, 0, MOST_TOP_LOGPROBS)
-        self._offsets: collections.Counter[int] = collections.Counter()
-        shared: Json = {
-            "max_new_tokens": in_range(body, "max_tokens", int, 16, 0, 2**31 - 1),
-            "top_logprobs": self._top or 0,
-            "score_prompt": self._echoes and self._top is not None,
-        }
-        given, self.n = body.get("prompt"), len(each_choice)
-        is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
-        prompts = given if is_batch and given else [given]
+        require(served.tokenizer or not body.stop, "With no tokenizer, use stop_token_ids.")
         require(
-            len(prompts) * self.n <= MOST_CHOICES,
+            len(body.prompts) * body.n <= MOST_CHOICES,
             f"The prompts, times n, must be at most {MOST_CHOICES}; send fewer at once.",
         )
-        self.requests = []
-        for ids in map(self._encode, prompts):
-            check_room(len(ids), shared["max_new_tokens"], served.context)
+        self._stop, self._echoes, self._top = body.stop, body.echo, body.logprobs
+        self._offsets: collections.Counter[int] = collections.Counter()
+        shared: Json = {
+            "max_new_tokens": body.max_tokens,
+            "top_logprobs": body.logprobs or 0,
+            "score_prompt": body.echo and body.logprobs is not None,
+        }
+        each_choice, self.requests = body.sampling(served), []
+        for ids in map(self._encode, body.prompts):
+            check_room(len(ids), body.max_tokens, served.context)
             self.requests += [Request(ids, **shared, **each) for each in each_choice]
 
-    def _encode(self, prompt: object) -> list[int]:
-        require(isinstance(prompt, str | list), "prompt must be text, or a list of token ids.")
+    def _encode(self, prompt: str | list[int]) -> list[int]:
         if not isinstance(prompt, str):
-            return id_list(prompt, "prompt")
+            return prompt
         if (tokenizer := self.served.tokenizer) is None:
             raise UserError("This model has no tokenizer; give prompt as a list of token ids.")
         return tokenizer.encode(prompt) or [tokenizer.eos_id]  # That starts a new document.

@@ -7,6 +7,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -153,7 +154,8 @@ class Exchange(Response):
         is_slow = self._is_large or is_costly
         threads = self._service.slow_threads if is_slow else self._service.quick_threads
         work = asyncio.get_running_loop().run_in_executor(threads, function)
-        await asyncio.wait([work, self._left], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [work, self._left]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if work.cancel():
             raise ConnectionError
         return work.result()

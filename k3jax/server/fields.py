@@ -1,22 +1,26 @@
-"""Reads a request's JSON, and the fields that both routes have. Nothing is filled in or reordered:
-tools and arguments reach the prompt as they were sent."""
+"""Reads a request's JSON into pydantic models, and says in our own words what is wrong with it."""
 
+import difflib
 import json
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Annotated, Any, NoReturn, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field, WrapValidator
 
 from k3jax.errors import UserError, require
 from k3jax.server.config import Served
 from k3jax.server.errors import ApiError
 
 MOST_DEPTH = 64
-MOST_CHOICES = 128
-_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
+_KINDS = {  # By the type of pydantic's error.
+    "bool_type": "true or false",
+    "int_type": "a whole number",
+    "float_type": "a number",
+    "string_type": "text",
+    "list_type": "a list",
+    "dict_type": "an object",
+    "model_type": "an object",
 }
 
 Json = dict[str, Any]
@@ -40,78 +44,110 @@ def parse_body(data: bytes, served: Served) -> Json:
         children = (x.values() if isinstance(x, dict) else x for x in level)
         level = [x for each in children for x in each if type(x) in (dict, list)]
     require(not level, too_deep)
-    if (name := field(body, "model", str)) and name not in served.names:
+    if isinstance(name := body.get("model"), str) and name and name not in served.names:
         raise ApiError(404, f"There is no model {name!r:.100}; this server has {served.names[0]}.")
     return body
 
 
-def field(parent: Json, name: str, kind: type, default: Any = None, inside: str = "") -> Any:
-    """A null counts as absent."""
-    if (value := parent.get(name)) is None:
-        return default
-    if kind is float and type(value) is int and abs(value) < 2**64:
-        value = float(value)
-    if kind is int and type(value) is float and value.is_integer():
-        value = int(value)
-    require(type(value) is kind, f"{inside}{name} must be {_NAMES[kind]}, not {value!r:.60}.")
-    return value
+class Fault(ValueError):
+    """A validator raises this with the rest of a sentence that begins with the field's name."""
 
 
-def in_range(parent: Json, name: str, kind: type, default: Any, least: float, most: float) -> Any:
-    value = field(parent, name, kind, default)
-    require(
-        value is None or least <= value <= most,
-        f"{name} must be from {least:,} to {most:,}, not {value!r:.60}.",
-    )
-    return value
+class Fields(pydantic.BaseModel):
+    """An object in a request. Types are strict, and a null counts as absent."""
+
+    model_config = pydantic.ConfigDict(strict=True, frozen=True, extra="forbid")
+
+    @classmethod
+    def read(cls, body: Json, served: Served) -> Self:
+        """Raises UserError for the first fault. Validators get `served` as their context."""
+        try:
+            return cls.model_validate(body, context=served)
+        except pydantic.ValidationError as error:
+            raise _explain(error) from None
+
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        """Is called for a key that is not a field. If it returns, the key is dropped."""
+        if cls.model_config["extra"] == "forbid":
+            keys, mend = ", ".join(known), did_you_mean(key, known)
+            raise Fault(f"does not take {shown(key)}, which is none of {keys}; {mend}")
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _sort_keys(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
+        # A required field that is absent stays as None, so that its error says what it must be.
+        kept = {name: None for name, field in fields.items() if field.is_required()}
+        for key, value in data.items():
+            if value is not None and key in fields:
+                kept[key] = value
+            elif value is not None:
+                cls.other_key(key, value, list(fields))
+        return kept
 
 
-def id_list(values: Any, name: str) -> list[int]:
-    is_ids = isinstance(values, list) and all(type(x) is int and 0 <= x < 2**31 for x in values)
-    require(is_ids, f"{name} must be a list of token ids, not {values!r:.60}.")
-    return values
+def shown(text: str) -> str:
+    """A client's text, for a validator's message. Pydantic fails on half a surrogate pair."""
+    return text[:80].encode(errors="backslashreplace").decode()
 
 
-def stop_strings(body: Json, most: int, most_bytes: int) -> list[str]:
-    stop = body.get("stop")
-    texts = [stop] if isinstance(stop, str) else field(body, "stop", list, [])
-    require(
-        len(texts) <= most
-        and all(
-            isinstance(x, str) and len(x.encode(errors="replace")) <= most_bytes for x in texts
-        ),
-        f"stop must be at most {most} strings of at most {most_bytes} bytes each.",
-    )
-    return texts
+def did_you_mean(key: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(shown(key), known, n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else "leave it out."
 
 
-def _logit_bias(body: Json) -> dict[int, float]:
-    given = field(body, "logit_bias", dict, {})
-    require(
-        all(key.isdecimal() and len(key) < 10 for key in given),
-        'logit_bias must map token ids to numbers, as in {"42": -100}.',
-    )
-    return {int(key): field(given, key, float, 0.0, "logit_bias.") for key in given}
+def _must(rule: str, value: object) -> Fault:
+    return Fault(f"must {rule}." if value is None else f"must {rule}, not {value!r:.60}.")
 
 
-def sampling(body: Json, served: Served) -> list[Json]:
-    """The fields of an engine's `Request`, for each of the `n` choices."""
-    stop_ids = id_list(field(body, "stop_token_ids", list, []), "stop_token_ids")
-    settings = {
-        "temperature": in_range(body, "temperature", float, 1.0, 0, 2),
-        # Clients send 0 for the likeliest id alone, and a top_k of -1 for no limit.
-        "top_p": max(in_range(body, "top_p", float, 1.0, 0, 1), 1e-9),
-        "top_k": max(in_range(body, "top_k", int, 0, -1, 2**31 - 1), 0),
-        "presence_penalty": in_range(body, "presence_penalty", float, 0.0, -2, 2),
-        "frequency_penalty": in_range(body, "frequency_penalty", float, 0.0, -2, 2),
-        "logit_bias": _logit_bias(body),
-        "stop_ids": stop_ids if field(body, "ignore_eos", bool) else [*served.stop_ids, *stop_ids],
-    }
-    salt = field(body, "cache_salt", str)
-    require(salt != "", "cache_salt is empty; give some text, or leave it out.")
-    settings["cache_salt"] = json.dumps([served.client, salt])
-    n, seed = in_range(body, "n", int, 1, 1, MOST_CHOICES), field(body, "seed", int)
-    if seed is None:
-        return [settings] * n
-    # A large odd stride, so that the choices of one seed are not those of the next.
-    return [settings | {"seed": (seed + 0x9E3779B9 * i) % 2**32} for i in range(n)]
+def _explain(error: pydantic.ValidationError) -> UserError:
+    first = error.errors()[0]
+    context = first.get("ctx", {})
+    if isinstance(fault := context.get("error"), UserError):
+        return fault
+    if not isinstance(fault, Fault):  # It is one of pydantic's own: a wrong type or choice.
+        kind = _KINDS.get(first["type"]) or context.get("expected", "valid").replace("'", "")
+        fault = _must(f"be {kind}", first["input"])
+    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.60}" for x in first["loc"])
+    return UserError(f"{path.removeprefix('.')} {fault}")
+
+
+def must(rule: str) -> WrapValidator:
+    """Gives one message for any value that does not have the annotated type."""
+
+    def check(value: object, validate: pydantic.ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except pydantic.ValidationError:
+            raise _must(rule, value) from None
+
+    return WrapValidator(check)
+
+
+def only_if(holds: Callable[[Any], object], rule: str) -> AfterValidator:
+    """A further condition on a value that has the annotated type."""
+
+    def check(value: object) -> object:
+        if not holds(value):
+            raise _must(rule, value)
+        return value
+
+    return AfterValidator(check)
+
+
+def between(least: float, most: float) -> AfterValidator:
+    return only_if(lambda value: least <= value <= most, f"be from {least:,} to {most:,}")
+
+
+def _as_whole(value: object) -> object:
+    """JSON has one kind of number, so 2.0 is as whole as 2."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_as_whole)]
+# This stops at the first bad item. Listing a million faults would hold up every other request.
+type Items[T] = Annotated[list[T], FailFast()]
+TokenIds = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], must("be a list of token ids")]

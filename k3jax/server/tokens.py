@@ -1,10 +1,20 @@
 """The tokenizer's routes, as vLLM has them. lm-evaluation-harness needs them to score texts."""
 
-from k3jax.errors import UserError, require
+from typing import Annotated
+
+from k3jax.errors import UserError
+from k3jax.server.bodies import Body
 from k3jax.server.config import Served
-from k3jax.server.fields import Json, field, id_list
-from k3jax.server.known_fields import check_fields
+from k3jax.server.fields import Json, TokenIds, must
 from k3jax.text.tokenizer import Tokenizer
+
+
+class TokenizeBody(Body):
+    prompt: Annotated[str, must("be the text to tokenize")]
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds
 
 
 def _tokenizer(served: Served) -> Tokenizer:
@@ -21,13 +31,10 @@ def tokenizer_info(served: Served) -> Json:
 
 def tokenize(body: Json, served: Served) -> Json:
     """Clients learn the id of `eos_token` by sending its spelling. Any other text stays text."""
-    check_fields(body, ["prompt"])
-    text = field(body, "prompt", str)
-    require(text is not None, "prompt must be the text to tokenize.")
+    text = TokenizeBody.read(body, served).prompt
     ids = _tokenizer(served).encode(text, text in tokenizer_info(served).values())
     return {"tokens": ids, "count": len(ids), "max_model_len": served.context}
 
 
 def detokenize(body: Json, served: Served) -> Json:
-    check_fields(body, ["tokens"])
-    return {"prompt": _tokenizer(served).decode(id_list(body.get("tokens"), "tokens"))}
+    return {"prompt": _tokenizer(served).decode(DetokenizeBody.read(body, served).tokens)}

@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 
 import pytest
 
 from k3jax.cli.serve import latest_run
 from k3jax.errors import UserError
+from k3jax.server import tokens
 from k3jax.server.chat import ChatAnswer
 from k3jax.server.completions import TextAnswer
 from k3jax.server.config import Served, ServerConfig
@@ -94,6 +96,53 @@ def as_schema(**described):
 def test_bad_chat_requests_are_refused(body, message):
     with pytest.raises(UserError, match=message):
         read(body)
+
+
+CHAT_FAULTS = [
+    ({"temprature": 0}, "This route does not take the field temprature; did you mean temperature?"),
+    ({"zzz\ud800": 0}, "This route does not take the field zzz\\ud800; leave it out."),
+    (
+        {"stream_options": {"include_usages": True}},
+        "stream_options does not take include_usages, which is none of include_usage, "
+        "include_obfuscation; did you mean include_usage?",
+    ),
+    ({"n": "1"}, "n must be a whole number, not '1'."),
+    ({"seed": 1.5}, "seed must be a whole number, not 1.5."),
+    ({"top_p": True}, "top_p must be a number, not True."),
+    ({"top_p": 2}, "top_p must be from 0 to 1, not 2.0."),
+    ({"ignore_eos": 1}, "ignore_eos must be true or false, not 1."),
+    ({"min_p": False}, "This route does not take min_p, unless it is 0; leave it out."),
+    ({"stop": ["a", 1]}, "stop[1] must be text, not 1."),
+    ({"messages": None}, "messages must be a list of at least one message."),
+    (
+        dynamic([tool(), tool("g", strict=1)]),
+        "messages[0].tools[1].function.strict must be true or false, not 1.",
+    ),
+    (
+        {"tool_choice": tool("\ud800")},
+        "tool_choice names \\ud800, which is not declared.",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        *((ChatAnswer, *each) for each in CHAT_FAULTS),
+        (TextAnswer, {}, "prompt must be text, a list of token ids, or a list of either."),
+        (tokens.tokenize, {"prompt": [1]}, "prompt must be the text to tokenize, not [1]."),
+        (tokens.detokenize, {"tokens": [True]}, "tokens must be a list of token ids, not [True]."),
+    ],
+)
+def test_an_error_names_the_field_and_says_no_more(route, body, message):
+    with pytest.raises(UserError, match=f"^{re.escape(message)}$"):
+        read(body, route)
+
+
+def test_a_null_is_absent_and_a_whole_number_may_have_a_point():
+    nulls = dict.fromkeys(("temperature", "stop", "tools", "response_format", "unknown"))
+    nulls |= {"thinking": {"type": None, "unknown": None}, "max_tokens": 5.0}
+    assert read(nulls).requests == read({"max_tokens": 5}).requests
 
 
 ROUTES = [(ChatAnswer, {"seed": 1}), (TextAnswer, {"seed": 1, "prompt": "Hi"})]

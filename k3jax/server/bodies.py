@@ -1,0 +1,140 @@
+"""What request bodies share. A field is used, known to leave the reply as it is, or refused."""
+
+import json
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, FailFast, Field
+
+from k3jax.errors import UserError, require
+from k3jax.server import fields
+from k3jax.server.config import Served
+from k3jax.server.fields import Fields, Items, Json, TokenIds, Whole, between, only_if
+
+MOST_CHOICES = 128
+LARGEST_INT32 = 2**31 - 1
+
+# These only affect a provider's billing, routing or speed. The last two change nothing here, since
+# our tokenizers add no special tokens.
+_NO_EFFECT = {
+    *("user", "safety_identifier", "metadata", "store", "request_id", "rid", "session_id"),
+    *("service_tier", "priority", "prediction", "prompt_cache_key", "prompt_cache_retention"),
+    *("add_special_tokens", "spaces_between_special_tokens"),
+}
+# What other servers implement, each with the value that asks for what this one does anyway.
+# Clients and routers fill these in unasked.
+_NEUTRAL: dict[str, object] = {
+    **dict.fromkeys(("repetition_penalty", "length_penalty", "typical_p", "best_of"), 1),
+    **dict.fromkeys(("min_p", "top_a", "min_tokens"), 0),
+    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), True),
+    **dict.fromkeys(("include_reasoning", "separate_reasoning", "stream_reasoning"), True),
+    **dict.fromkeys(("echo", "continue_final_message", "use_beam_search"), False),
+    **dict.fromkeys(("include_stop_str_in_output", "no_stop_trim"), False),
+    **dict.fromkeys(("return_hidden_states", "return_tokens_as_token_ids"), False),
+    "return_token_strs": False,
+    "bad_words": [],
+    "functions": [],
+    "modalities": ["text"],
+    "response_format": {"type": "text"},
+    "suffix": "",
+    "verbosity": "medium",
+}
+_INSTEAD = {
+    **dict.fromkeys(
+        ("guided_json", "structured_outputs", "json_schema"), "use a chat's response_format"
+    ),
+    **dict.fromkeys(
+        ("continue_final_message", "add_generation_prompt"),
+        'to go on from the last message, give that "partial": true',
+    ),
+    "functions": "declare them as a chat's tools",
+    "function_call": "use a chat's tool_choice",
+    "repetition_penalty": "use frequency_penalty or presence_penalty",
+}
+
+
+class Body(Fields):
+    """A whole request, on any route."""
+
+    model: str | None = None  # `parse_body` has checked that it is served.
+
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        if key in _NO_EFFECT:
+            return
+        instead = _INSTEAD.get(key)
+        if key not in _NEUTRAL:
+            mend = f"{instead}." if instead else fields.did_you_mean(key, known)
+            raise UserError(f"This route does not take the field {fields.shown(key)}; {mend}")
+        neutral = _NEUTRAL[key]
+        require(
+            value == neutral and isinstance(value, bool) == isinstance(neutral, bool),
+            f"This route does not take {key}, unless it is {json.dumps(neutral)}; "
+            f"{instead or 'leave it out'}.",
+        )
+
+
+LogitBias = Annotated[
+    dict[str, float | None],
+    FailFast(),
+    only_if(
+        lambda bias: all(key.isdecimal() and len(key) < 10 for key in bias),
+        'map token ids to numbers, as in {"42": -100}',
+    ),
+]
+Stops = Annotated[Items[str], BeforeValidator(lambda x: [x] if isinstance(x, str) else x)]
+
+
+def _check_salt(salt: str) -> str:
+    require(salt, "cache_salt is empty; give some text, or leave it out.")
+    return salt
+
+
+def stop_limits(most: int, most_bytes: int) -> AfterValidator:
+    def fit(texts: list[str]) -> bool:
+        sizes = (len(text.encode(errors="replace")) for text in texts)
+        return len(texts) <= most and all(size <= most_bytes for size in sizes)
+
+    return only_if(fit, f"be at most {most} strings of at most {most_bytes} bytes each")
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    include_obfuscation: bool = False  # Has no effect.
+
+
+class SamplingBody(Body):
+    """What a chat and a completion both take. docs/api.md describes the fields."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    temperature: Annotated[float, between(0, 2)] = 1.0
+    top_p: Annotated[float, between(0, 1)] = 1.0
+    top_k: Annotated[Whole, between(-1, LARGEST_INT32)] = 0
+    presence_penalty: Annotated[float, between(-2, 2)] = 0.0
+    frequency_penalty: Annotated[float, between(-2, 2)] = 0.0
+    logit_bias: LogitBias = Field(default_factory=dict)
+    seed: Whole | None = None
+    n: Annotated[Whole, between(1, MOST_CHOICES)] = 1
+    stop_token_ids: TokenIds = Field(default_factory=list)
+    ignore_eos: bool = False
+    cache_salt: Annotated[str, AfterValidator(_check_salt)] | None = None
+
+    def sampling(self, served: Served) -> list[Json]:
+        """The fields of an engine's `Request`, for each of the `n` choices."""
+        own_stop_ids = () if self.ignore_eos else served.stop_ids
+        settings = {
+            "temperature": self.temperature,
+            # Clients send 0 for the likeliest id alone, and a top_k of -1 for no limit.
+            "top_p": max(self.top_p, 1e-9),
+            "top_k": max(self.top_k, 0),
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "logit_bias": {int(key): bias or 0.0 for key, bias in self.logit_bias.items()},
+            "stop_ids": [*own_stop_ids, *self.stop_token_ids],
+            "cache_salt": json.dumps([served.client, self.cache_salt]),
+        }
+        if self.seed is None:
+            return [settings] * self.n
+        # A large odd stride, so that the choices of one seed are not those of the next.
+        return [settings | {"seed": (self.seed + 0x9E3779B9 * i) % 2**32} for i in range(self.n)]
