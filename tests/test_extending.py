@@ -179,7 +179,7 @@ def test_a_loop_of_ones_own_gives_the_trainers_losses_and_a_sweep_compiles_once(
     with jax.log_compiles():
         k3jax.train(config, tmp_path / "other")
         jax.jit(lambda x: x + 1)(0)
-    assert "lambda" in caplog.text and "train_step" not in caplog.text
+    assert re.findall(r"Compiling jit\((\S+)\)", caplog.text) == ["<lambda>"]
     rates = [line["learning_rate"] for line in read_metrics(tmp_path / "other" / "metrics.jsonl")]
     assert rates == pytest.approx([5e-4, 1e-3, 5.5e-4, 1e-4])
 
@@ -197,9 +197,9 @@ def test_mistakes_in_a_sublayer_are_named(page):
     with pytest.raises(UserError, match="import the file that registers it"):
         config()
     with pytest.raises(UserError, match="must return a SublayerOutput"):
-        trace(lambda self, x, *_: x)
+        trace(lambda self, x, **_: x)
     with pytest.raises(UserError, match=r"returned the losses \['extra'\], but its class declares"):
-        trace(lambda self, x, *_: layers.SublayerOutput(x, losses={"extra": x.sum()}))
+        trace(lambda self, x, **_: layers.SublayerOutput(x, losses={"extra": x.sum()}))
     with jax.set_mesh(k3jax.make_mesh(context=2)), pytest.raises(UserError, match="needs whole"):
         k3jax.create_model(config())
     with pytest.raises(UserError, match="K stands for kda already"):

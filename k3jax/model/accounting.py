@@ -11,10 +11,6 @@ from k3jax.model.sublayer import KINDS
 from k3jax.model.types import kernel_options
 from k3jax.model.weights import cast, trained_leaves
 from k3jax.parallel.ragged import known_fault
-from pallas_kernels import choose_kda
-from pallas_kernels.devices import tpu_or_xla
-from pallas_kernels.experts.api import choose_grouped_matmul
-from pallas_kernels.softmax_attention.api import choose_attention
 
 
 def abstract_model(config: ModelConfig, dtype: Any = "float32") -> Model:
@@ -61,22 +57,14 @@ def attention_break_even(config: ModelConfig) -> int:
 
 def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     """Names the kernels that the current mesh gets, and the reason for each fallback."""
-    size = config.kda_head_size
-    choices = {
-        "kda": choose_kda(size, size, config.dtype, config.decay_lower_bound),
-        "mla": (tpu_or_xla(), None) if serving else choose_attention(),
-        "moe": choose_grouped_matmul(),
-    }
+    choices: dict[str, tuple[str, str | None]] = {}
+    for kind in config.layers_of:
+        choices |= KINDS[kind].chosen_kernels(config, serving)
     if forced := kernel_options(config.kernels)["implementation"]:
         choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
-        if forced == "gpu":
-            choices["mla"] = ("xla", None)
-    labels = {"kda": "KDA", "mla": "MLA", "moe": "experts"}
-    parts = [
-        f"{labels[kind]} {name}" + (f" ({reason})" if reason else "")
-        for kind, (name, reason) in choices.items()
-        if kind in config.layers_of
-    ]
+        if forced == "gpu" and "MLA" in choices:  # It has no GPU kernel.
+            choices["MLA"] = ("xla", None)
+    parts = [f"{op} {name}" + (f" ({why})" if why else "") for op, (name, why) in choices.items()]
     if not serving and (fault := known_fault(jax.sharding.get_abstract_mesh())):
         parts.append(f"token exchange by ring ({fault})")
     return ", ".join(parts)

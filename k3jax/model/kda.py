@@ -24,7 +24,7 @@ from k3jax.model.weights import (
 )
 from k3jax.parallel.context import halo, rows_are_split, state_exchange
 from k3jax.parallel.sharding import shard
-from pallas_kernels import kda, kda_step
+from pallas_kernels import choose_kda, kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.delta_attention.pieces import kda_piece
 from pallas_kernels.gated_norm.api import gated_norm
@@ -127,6 +127,8 @@ class KDA(Sublayer):
             return kda_piece(q, k, v, decay, beta, **options), None
         if info.is_cached and x.shape[1] == 1:
             options |= {"state": state, "active": info.real(x)[:, 0]}
+            if options["implementation"] == "gpu":  # One token has no GPU kernel.
+                options["implementation"] = "xla"
             return kda_step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], beta[:, 0], **options)
         return kda(q, k, v, decay, beta, initial_state=state, segment_ids=ids, **options)
 
@@ -142,3 +144,10 @@ class KDA(Sublayer):
     @classmethod
     def mixing_multiplies(cls, config: ModelConfig, length: int) -> float:
         return config.kda_heads * 3 * config.kda_head_size**2
+
+    @classmethod
+    def chosen_kernels(
+        cls, config: ModelConfig, is_cached: bool
+    ) -> dict[str, tuple[str, str | None]]:
+        size = config.kda_head_size
+        return {"KDA": choose_kda(size, size, config.dtype, config.decay_lower_bound)}

@@ -113,7 +113,9 @@ class Adapted:
 def adapted[T](body: T, adapters: nnx.Dict, config: ModelConfig) -> T:
     """Inside `per_shard`, the sublayer's body with its adapters."""
     variables = named_variables(body)
-    for name, adapter in adapters.items():
+    is_adapter = lambda node: isinstance(node, Adapter)  # noqa: E731
+    for (key,), adapter in jax.tree.leaves_with_path(adapters, is_leaf=is_adapter):
+        name = key.name
         up = scale(config) * adapter.up[...]
         variables[name] = Adapted(variables[name][...], adapter.down[...], up)
     return jax.tree.unflatten(jax.tree.structure(body, is_leaf=is_variable), variables.values())

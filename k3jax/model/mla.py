@@ -24,7 +24,8 @@ from k3jax.model.weights import (
 from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
 from k3jax.parallel.sharding import all_gather
 from pallas_kernels.arrays import precision
-from pallas_kernels.softmax_attention.api import causal_attention
+from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.softmax_attention.api import causal_attention, choose_attention
 
 # Moonshot's code uses this in the two latent norms, whatever the config says.
 LATENT_EPSILON = 1e-6
@@ -149,3 +150,9 @@ class MLA(Sublayer):
     def mixing_multiplies(cls, config: ModelConfig, length: int) -> float:
         head_size = config.key_size + config.shared_key_size + config.value_size
         return config.mla_heads * head_size * length / 2
+
+    @classmethod
+    def chosen_kernels(
+        cls, config: ModelConfig, is_cached: bool
+    ) -> dict[str, tuple[str, str | None]]:
+        return {"MLA": (tpu_or_xla(), None) if is_cached else choose_attention()}

@@ -149,7 +149,7 @@ class Model(nnx.Module):
         visible = None if residual.bank is None else np.ones(len(residual.bank) + 1, bool)
 
         def local(read: AttnResidual, residual: Residual) -> tuple[Array, None]:
-            return read(residual, visible), None  # type: ignore[arg-type]
+            return read(residual=residual, visible=visible), None  # type: ignore[arg-type]
 
         with mesh_of(self):
             return per_shard(local, self.read, residual, like=residual.running)[0]

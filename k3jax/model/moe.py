@@ -15,6 +15,7 @@ from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
 from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import key_stream, matrix, norm_scale, project, rms_norm
 from k3jax.parallel.sharding import axis_names, shards, spec_of
+from pallas_kernels.experts.api import choose_grouped_matmul
 
 
 @register("moe", letter="E", role="feed_forward")
@@ -58,7 +59,7 @@ class MoE(Sublayer):
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)
             y = project(y, self.from_latent)
         if config.shared_experts:
-            y += self.shared(x, info, cache).y
+            y += self.shared(x, info=info, cache=cache).y
         return SublayerOutput(y, statistics=statistics)
 
     def after_update(self, statistics: Arrays, options: UpdateOptions) -> Arrays:
@@ -93,3 +94,9 @@ class MoE(Sublayer):
     def idle_parameters(cls, config: ModelConfig) -> int:
         expert = 3 * (config.expert_width or config.width) * config.expert_hidden
         return expert * (config.experts - config.experts_per_token)
+
+    @classmethod
+    def chosen_kernels(
+        cls, config: ModelConfig, is_cached: bool
+    ) -> dict[str, tuple[str, str | None]]:
+        return {"experts": choose_grouped_matmul()}

@@ -207,8 +207,9 @@ def _run_branch(
         branch: Branch, residual: Residual, visible: Array | None, info: BatchInfo, cache: Arrays
     ) -> tuple[tuple[Array, Arrays], tuple[Arrays, Arrays]]:
         body = adapted_body(branch, config)
-        x = branch.read(residual, visible)
-        out = body(x, info, cache)
+        # By keyword, since nnx.tabulate cannot show a dataclass among positional arguments.
+        x = branch.read(residual=residual, visible=visible)
+        out = body(x, info=info, cache=cache)
         _check_output(type(body), config, out, x, info, cache)
         running = residual.running + out.y.astype(x.dtype)
         return (running, out.cache if cache else {}), _over_the_batch(type(body), config, out, info)

@@ -102,6 +102,13 @@ class Sublayer(nnx.Module):
         """How many of its parameters one token does not use."""
         return 0
 
+    @classmethod
+    def chosen_kernels(
+        cls, config: "ModelConfig", is_cached: bool
+    ) -> dict[str, tuple[str, str | None]]:
+        """For the log: the kernel that each of its ops gets here, and the reason for a fallback."""
+        return {}
+
     def read_from_stack(self, config: "ModelConfig") -> tuple[str, ...]:
         """Asked of a whole stack: the attributes that, with a cache, it takes with all their layers
         and indexes by `info.layer`, since slicing out one layer would copy it."""

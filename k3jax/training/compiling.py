@@ -101,12 +101,14 @@ def compiled_programs_in(run: RunFolder) -> Iterator[None]:
     The programs are machine code. Their folder is named for where the run lies, so that a run
     copied from someone else does not bring any into use.
     """
-    if jax.config.jax_compilation_cache_dir or not can_share_programs():
+    if jax.config.jax_compilation_cache_dir and can_share_programs():
         yield
         return
     place = str(run.path if is_remote(run.path) else run.path.resolve())
     folder = run.compiled / hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
     settings = {
+        "jax_enable_compilation_cache": jax.config.jax_enable_compilation_cache
+        and can_share_programs(),
         "jax_compilation_cache_dir": str(folder),
         # XLA would write these itself, and cannot reach a bucket.
         "jax_persistent_cache_enable_xla_caches": "none",
@@ -119,7 +121,7 @@ def compiled_programs_in(run: RunFolder) -> Iterator[None]:
         _apply(before)
 
 
-def _apply(settings: dict[str, str]) -> None:
+def _apply(settings: Mapping[str, object]) -> None:
     for name, value in settings.items():
         jax.config.update(name, value)
     compilation_cache.reset_cache()  # JAX reads its settings only once.

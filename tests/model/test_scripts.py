@@ -106,25 +106,36 @@ def test_models_that_differ_in_their_settings_can_be_averaged_but_jit_tells_them
 def test_printing_is_short_and_tabulating_leaves_the_model_working():
     model = toy_model(layers="KM", lora_rank=2)
     assert len(str(model).splitlines()) == 8 and "1 x moe" in repr(model)
-    table = nnx.tabulate(model, TOKENS, console_kwargs={"force_terminal": False, "width": 400})
+    table = nnx.tabulate(
+        model, TOKENS, TOKENS % 2, console_kwargs={"force_terminal": False, "width": 400}
+    )
     assert f"Total Parameters: {sum(x.size for x in jax.tree.leaves(model)):,}" in table
     assert "dt_bias" in table
     assert jax.eval_shape(lambda x: x.forward(TOKENS, layers=[1]), model).hidden.shape[2] == 32
 
 
-def test_the_manuals_examples_run_and_their_second_derivative_is_the_gradients_slope(monkeypatch):
-    small = TOY | {"vocab_size": 512, "layers": "KMMM"}
-    config = k3jax.ModelConfig
-    monkeypatch.setattr(k3jax, "ModelConfig", lambda vocab_size: config(**small), raising=False)
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/model.md").read_text(), re.S)
+
+
+def test_the_manuals_examples_run(monkeypatch):
+    """As they are written, on a smaller model."""
+    small = k3jax.ModelConfig(**TOY | {"vocab_size": 512, "layers": "MMMM", "dense_layers": 0})
+    monkeypatch.setattr(k3jax, "ModelConfig", lambda vocab_size: small, raising=False)
     monkeypatch.setattr(k3jax, "load_tokenizer", lambda _: byte_tokenizer(), raising=False)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/model.md").read_text(), re.S)
-    exec("\n".join(x for x in blocks if "set_mesh" not in x), names := {})
+    exec("\n".join(x for x in EXAMPLES if "set_mesh" not in x and "jvp" not in x), names := {})
     np.testing.assert_allclose(names["same"].hidden, names["out"].hidden, atol=1e-6)
     assert relative_error(names["steered"], names["model"].logits(names["out"].hidden)) > 0.01
+    assert names["nats"].shape == (2,) and names["logits"].shape == (2, 10, 512)
 
+
+def test_the_manuals_second_derivative_is_the_slope_of_the_gradient():
+    model = toy_model(layers="KM")
+    [example] = (x for x in EXAMPLES if "jvp" in x)
+    exec(example, names := {"jax": jax, "k3jax": k3jax, "model": model, "tokens": TOKENS})
     gradient = jax.jit(jax.grad(names["loss"]))
-    up, down = (gradient(jax.tree.map(lambda x: x * s, names["model"])) for s in (1.001, 0.999))  # noqa: B023
-    slope = jax.tree.map(lambda a, b: (a - b) / 0.002, up, down)
+    up = gradient(jax.tree.map(lambda x: x * np.float32(1.001), model))
+    down = gradient(jax.tree.map(lambda x: x * np.float32(0.999), model))
+    slope = jax.tree.map(lambda a, b: (np.asarray(a) - np.asarray(b)) / 0.002, up, down)
     assert_trees_close(names["curvature"], slope, 3e-2)
 
 
