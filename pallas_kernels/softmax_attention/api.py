@@ -18,11 +18,11 @@ def choose_attention() -> tuple[str, str | None]:
     return choose(KERNELS)
 
 
-def document_firsts(segment_ids: Array) -> Array:
-    """[B, T]: the position at which each token's document begins."""
+def visible_range(segment_ids: Array) -> tuple[Array, Array]:
+    """The first and last position that each token sees, each [B, T]."""
     position = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
     starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    return jax.lax.cummax(jnp.where(starts, position, 0), axis=1)
+    return jax.lax.cummax(jnp.where(starts, position, 0), axis=1), position
 
 
 def causal_attention(
@@ -53,5 +53,4 @@ def causal_attention(
     if implementation == "tpu":
         return tpu.splash_attention(q, k, v, segment_ids, interpret)
     attend = reference.dense_attention if implementation == "reference" else xla.ranged_attention
-    position = jnp.broadcast_to(jnp.arange(length), segment_ids.shape)
-    return attend(q, k, v, document_firsts(segment_ids), position)
+    return attend(q, k, v, *visible_range(segment_ids))

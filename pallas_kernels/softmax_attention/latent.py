@@ -10,7 +10,7 @@ from jax import Array
 from pallas_kernels.arrays import matmul
 from pallas_kernels.devices import resolve
 from pallas_kernels.softmax_attention import reference, tpu, xla
-from pallas_kernels.softmax_attention.api import KERNELS, document_firsts
+from pallas_kernels.softmax_attention.api import KERNELS, visible_range
 
 
 def latent_attention(
@@ -81,14 +81,13 @@ def _attend_densely(
     q: Array, places: Array, latents: Array, weights: tuple[Array, Array], segment_ids: Array
 ) -> tuple[Array, Array]:
     """The reference: it expands the keys and values of the whole row. The ids are [B, M * T]."""
-    _, batch, heads, length, _ = q.shape
+    _, _, heads, length, _ = q.shape
     k, v = _expand(heads, jnp.concatenate(jnp.unstack(latents), axis=1), weights)
-    firsts = document_firsts(segment_ids)
+    first, last = visible_range(segment_ids)
 
     def query_block(q: Array, place: Array) -> tuple[Array, Array]:
         position = place * length + jnp.arange(length)
-        last = jnp.broadcast_to(position, (batch, length))
-        return reference.dense_attention(q, k, v, firsts[:, position], last)
+        return reference.dense_attention(q, k, v, first[:, position], last[:, position])
 
     return jax.vmap(query_block)(q, places)
 
