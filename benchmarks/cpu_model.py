@@ -5,7 +5,6 @@ import functools
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,9 +62,11 @@ def scale_length(rounds: int) -> None:
         layer = KDA(config, jax.random.key(0))
         for length in (LENGTH, 10 * LENGTH):
             x = jax.random.normal(jax.random.key(1), (BATCH, length, config.width))
-            compiled: Any = gradients.lower(layer, x).compile()
+            compiled = gradients.lower(layer, x).compile()
             calls[decay, length] = functools.partial(compiled, layer, x)
-            temporaries[decay, length] = compiled.memory_analysis().temp_size_in_bytes
+            memory = compiled.memory_analysis()
+            assert memory
+            temporaries[decay, length] = memory.temp_size_in_bytes
     print("One KDA layer, forward and backward, per token:")
     for (decay, length), seconds in median_seconds(calls, rounds).items():
         micros, kilobytes = seconds * 1e6, temporaries[decay, length] / 1e3

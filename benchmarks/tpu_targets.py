@@ -39,13 +39,18 @@ def ours(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) 
 def piece(backward: bool = False, blocks: list[Any] | None = None, **sizes: Any) -> Target:
     """`ours` as one shard of a longer sequence, with a step of the exchange but not its traffic."""
     job = KdaJob(**sizes)
-    chosen: Any = tuple(Blocks(*each) for each in blocks) if blocks else (FORWARD, BACKWARD)
-    options: Any = {"lower_bound": LOWER_BOUND, "interpret": False, "blocks": chosen}
+    chosen = (Blocks(*blocks[0]), Blocks(*blocks[1])) if blocks else (FORWARD, BACKWARD)
+    options: dict[str, Any] = {"lower_bound": LOWER_BOUND, "interpret": False, "blocks": chosen}
     exchange = Partial(lambda transition, state: matmul(transition, state, state.dtype) + state)
 
     def forward(segment_ids: Array, *inputs: Array) -> Array:
         by_head = (x.reshape(job.batch, job.tokens, job.heads, -1) for x in inputs[:4])
-        arrays: Any = (*by_head, *inputs[4:], segment_ids if job.packed else None, exchange)
+        arrays: tuple[Any, ...] = (
+            *by_head,
+            *inputs[4:],
+            segment_ids if job.packed else None,
+            exchange,
+        )
         return fused_piece(*arrays, **options).reshape(inputs[2].shape)
 
     shapes = job.shapes()
@@ -64,7 +69,9 @@ def tokamax(backward: bool = False, **sizes: Any) -> Target:
 def decode(steps: int, batch: int = 32, heads: int = 96, implementation: str = "tpu") -> Target:
     """Several steps. The state is not donated here, so before the kernel's first it is copied."""
 
-    step: Any = functools.partial(kda_step, implementation=implementation)
+    step: Callable[..., tuple[Array, Array]] = functools.partial(
+        kda_step, implementation=implementation
+    )
 
     def run(state: Array, tokens: list[Any], a_log: Array, dt_bias: Array) -> Any:
         outs = []

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import k3jax
 import k3jax.agents
+import k3jax.layers
 import pallas_kernels
 from k3jax.agents.sandboxes.protocol import Backend, Result
 from k3jax.cli.flags import make_parser
@@ -25,7 +26,12 @@ from k3jax.text.reply import ReplyParser
 HERE = Path(__file__).parent
 # Those that the manual describes. Their classes' other members are internal.
 MEMBERS = {
-    k3jax.Model: "__call__ config",
+    k3jax.Model: "__call__ config forward embed logits cross_entropy run_layers read_out replace",
+    k3jax.Batch: "tokens embeddings segment_ids targets weights",
+    k3jax.Output: "hidden bank layers losses statistics logprobs metrics",
+    k3jax.layers.BatchInfo: "segment_ids is_cached real positions",
+    k3jax.layers.Sublayer: "__call__ splits losses states entry_width statistics metrics "
+    "after_update mixing_multiplies idle_parameters",
     k3jax.Engine: "generate stream submit step cancel set_weights is_busy",
     k3jax.Generation: "ids scores prompt_scores cached_tokens finish_reason error",
     Score: "logprob top",
@@ -42,7 +48,8 @@ MEMBERS = {
 }
 # These names are for annotations and `except`. The config reference has ModelConfig's fields.
 NOT_CALLED = (
-    "Agent FileError Generation Model ModelConfig Probe Sandbox Tokenizer ToolError TrainResult"
+    "Agent FileError Generation Model ModelConfig Probe Sandbox Tokenizer ToolError TrainResult "
+    "Batch Output BatchInfo KDA MLA MLP MoE State Statistic Sublayer SublayerOutput"
 )
 
 
@@ -64,7 +71,7 @@ def signature(function):
 
 
 def interface():
-    for package in (k3jax, k3jax.agents, pallas_kernels):
+    for package in (k3jax, k3jax.agents, k3jax.layers, pallas_kernels):
         for name in package.__all__:
             is_bare = name in NOT_CALLED.split()
             yield f"{package.__name__}.{name}{'' if is_bare else signature(getattr(package, name))}"

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
 from k3jax.checkpoints import hf_config
@@ -41,7 +42,7 @@ def save(
     folder: str | os.PathLike[str],
     *,
     tokenizer: tokenizers.Tokenizer | None = None,
-    dtype: Any = jnp.bfloat16,
+    dtype: DTypeLike = jnp.bfloat16,
     packed: bool | None = None,
 ) -> None:
     """Writes a Hugging Face folder, which appears whole or not at all. Adapters are merged in.

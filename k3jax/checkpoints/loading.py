@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from k3jax import hub
 from k3jax.checkpoints import hf_reading
@@ -116,7 +117,7 @@ def dtype_name(dtype: Any) -> str:
 
 def load(
     source: Source,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     *,
     kernels: str = "auto",
     packed: bool | None = None,

@@ -1,8 +1,9 @@
 """Grain pipelines over rows of tokens. A step's batch depends only on the seed and the step."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import grain
 import numpy as np
@@ -44,7 +45,7 @@ class Windows:
         self._offsets = np.append(0, np.cumsum(self._spans[:, 1] - self._spans[:, 0]))
 
     def __len__(self) -> int:
-        return -(-(int(self._offsets[-1]) - 1) // self.length)
+        return math.ceil((int(self._offsets[-1]) - 1) / self.length)
 
     def __getitem__(self, index: int) -> Batch:
         parts = self._parts(index * self.length, (index + 1) * self.length + 1)
@@ -92,7 +93,7 @@ def training_batches(
 
     Only `rows` of each batch are read, if they are given.
     """
-    order: Any = grain.MapDataset.source(source).shuffle(seed).repeat()
+    order: grain.MapDataset[Batch] = grain.MapDataset.source(source).shuffle(seed).repeat()
     steps = range(first_step, 2**31)
     return _read(lambda step, i: order[step * batch_size + i], steps, rows or range(batch_size))
 
@@ -107,4 +108,4 @@ def evaluation_batches(
         index = step * batch_size + place
         return source[index * len(source) // count] if index < count else empty_row(source.length)
 
-    return _read(row, range(-(-count // batch_size)), rows or range(batch_size))
+    return _read(row, range(math.ceil(count / batch_size)), rows or range(batch_size))

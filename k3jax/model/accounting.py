@@ -1,9 +1,9 @@
 """Facts about a model that need no weights: shapes, parameter counts, FLOPs and kernels."""
 
 import math
-from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
@@ -13,7 +13,7 @@ from k3jax.model.weights import cast, trained_leaves
 from k3jax.parallel.ragged import known_fault
 
 
-def abstract_model(config: ModelConfig, dtype: Any = "float32") -> Model:
+def abstract_model(config: ModelConfig, dtype: DTypeLike = "float32") -> Model:
     """A model whose weights are only shapes, with their shardings on the current mesh."""
     return jax.eval_shape(lambda: cast(create_model(config), dtype))
 

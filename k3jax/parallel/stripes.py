@@ -1,4 +1,4 @@
-"""Attention to a paged cache whose tokens are dealt out in turn to the devices of a lane.
+"""Attention to a paged cache whose tokens are dealt out in turn to the devices of a replica.
 
 All of this runs inside `per_shard`, on a pool [L, blocks, S, W] that holds this device's S tokens
 of each page.

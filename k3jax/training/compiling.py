@@ -106,9 +106,9 @@ def compiled_programs_in(run: RunFolder) -> Iterator[None]:
         return
     place = str(run.path if is_remote(run.path) else run.path.resolve())
     folder = run.compiled / hashlib.sha256(os.fsencode(place)).hexdigest()[:16]
+    is_on = jax.config.jax_enable_compilation_cache and can_share_programs()
     settings = {
-        "jax_enable_compilation_cache": jax.config.jax_enable_compilation_cache
-        and can_share_programs(),
+        "jax_enable_compilation_cache": is_on,
         "jax_compilation_cache_dir": str(folder),
         # XLA would write these itself, and cannot reach a bucket.
         "jax_persistent_cache_enable_xla_caches": "none",
