@@ -33,12 +33,12 @@ def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Mod
             factors = (have[f"{adapter}.down"], have[f"{adapter}.up"])
             arrays[name] = _merge(model.config, arrays[name], *factors)
         elif name not in have and matrix in have:
-            specs = Packed(_spec(like), _spec(wanted[f"{matrix}.scales"].get_value()))
+            specs = (_spec(like), _spec(wanted[f"{matrix}.scales"].get_value()))
             arrays[name], arrays[f"{matrix}.scales"] = _by_layer(pack, split, specs, have[matrix])
         elif f"{name}.codes" in have:
             packed = Packed(have[f"{name}.codes"], have[f"{name}.scales"])
             decode = functools.partial(unpack, dtype=like.dtype)
-            arrays[name] = _by_layer(decode, split, _spec(like), packed)
+            arrays[name] = _by_layer(decode, split, (_spec(like),), packed)
     if config.lora_rank:
         arrays |= jax.jit(lambda: trained_leaves(create_model(config, seed), config))()
     return with_leaves(target, arrays).with_origin(model.origin)
@@ -59,12 +59,14 @@ def _merge(config: ModelConfig, *stacks: Array) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _by_layer(function: Callable[[Any], Any], split: Any, specs: Any, stacks: Any) -> Any:
+def _by_layer(
+    function: Callable[[Any], Any], split: Any, specs: tuple[jax.P, ...], stacks: Any
+) -> Any:
     """Applies `function` to each layer as it is used, with no group of MXFP4 across devices."""
 
     def one(layer: Any) -> Any:
         layer = jax.tree.map(lambda x: shard(x, *split), layer)
-        converted = shard_map(function, spec(*split))(layer)
-        return jax.tree.map(lambda x, axes: shard(x, *axes), converted, specs)
+        parts, structure = jax.tree.flatten(shard_map(function, spec(*split))(layer))
+        return structure.unflatten(shard(x, *axes) for x, axes in zip(parts, specs, strict=True))
 
     return jax.lax.map(one, stacks)

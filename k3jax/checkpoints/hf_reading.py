@@ -123,7 +123,8 @@ def _blocks(place: Place, buffers: dict[tuple[Span, ...], np.ndarray]) -> Iterat
     """Each read: a tensor's name, its rows, and the (columns, destination) pairs that it fills."""
     stacked, wanted = place.names.ndim, collections.defaultdict(list)
     for spans, buffer in buffers.items():
-        names = place.names[..., *(slice(*span) for span in spans[:stacked])]
+        index: tuple[Any, ...] = (*(slice(*span) for span in spans[:stacked]), ...)
+        names = place.names[index]
         within = spans[stacked:]
         for position, name in np.ndenumerate(names):
             view = buffer[position]

@@ -105,7 +105,9 @@ class Experts(nnx.Module):
         is_own = experts // count == rank
 
         def run(rows: Array, sizes: Array) -> Array:
-            multiply = functools.partial(layer_matmul, layer=info.layer, **info.kernel_options)
+            multiply = functools.partial(
+                layer_matmul, layer=jnp.asarray(info.layer), **info.kernel_options
+            )
             return self._compute(multiply, rows, self._matrices(), sizes)
 
         rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count, info)

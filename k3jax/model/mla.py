@@ -67,7 +67,8 @@ class MLA(Sublayer):
         latent, shared_key = jnp.split(project(x, self.kv_down), [config.kv_rank], axis=-1)
         latent = rms_norm(latent, self.kv_norm, LATENT_EPSILON)
         entries = jnp.concatenate([latent, shared_key], axis=-1)
-        source, entries, ids = map(info.join_tokens, (source, entries, info.segment_ids))
+        source, entries = info.join_tokens(source), info.join_tokens(entries)
+        ids = info.join_tokens(info.segment_ids)
 
         statistics = {}
         if info.is_cached:

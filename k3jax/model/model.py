@@ -73,7 +73,7 @@ class Model(nnx.Module):
         A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
         and is skipped as if it were not there; its logits mean nothing.
         """
-        batch = rows.checked(Batch(tokens=tokens, segment_ids=segment_ids), self.config)  # type: ignore[arg-type]
+        batch = rows.checked(self.config, tokens, segment_ids)
         with mesh_of(self):
             return _logits_of_rows(self, batch)
 
@@ -98,13 +98,12 @@ class Model(nnx.Module):
                 segment_ids is None and embeddings is None,
                 "A Batch holds its own segment_ids and embeddings; give it alone.",
             )
-            batch = tokens
+            given = (tokens.tokens, tokens.segment_ids, tokens.embeddings, tokens.is_packed)
+            batch = rows.checked(self.config, *given)
         else:
-            batch = Batch(tokens=tokens, segment_ids=segment_ids, embeddings=embeddings)  # type: ignore[arg-type]
+            batch = rows.checked(self.config, tokens, segment_ids, embeddings)
         with mesh_of(self):
-            return _forward_rows(
-                self, rows.checked(batch, self.config), _layer_numbers(layers, self.config)
-            )
+            return _forward_rows(self, batch, _layer_numbers(layers, self.config))
 
     def embed(self, tokens: Ids) -> Array:
         """Ids [B, T] -> [B, T, D]."""
@@ -146,13 +145,15 @@ class Model(nnx.Module):
 
     def read_out(self, residual: Residual) -> Array:
         """The head's input [B, T, D], from what the last layer returned."""
-        visible = None if residual.bank is None else np.ones(len(residual.bank) + 1, bool)
+        visible = None if residual.bank is None else jnp.ones(len(residual.bank) + 1, bool)
 
-        def local(read: AttnResidual, residual: Residual) -> tuple[Array, None]:
-            return read(residual=residual, visible=visible), None  # type: ignore[arg-type]
+        def local(
+            read: AttnResidual, residual: Residual, visible: Array | None
+        ) -> tuple[Array, None]:
+            return read(residual=residual, visible=visible), None
 
         with mesh_of(self):
-            return per_shard(local, self.read, residual, like=residual.running)[0]
+            return per_shard(local, self.read, residual, visible, like=residual.running)[0]
 
     def sublayers(self, layer: int) -> Iterator[tuple[AttnResidual, Sublayer]]:
         """Copies of one layer's two sublayers, each with the attention residual that feeds it."""
@@ -286,9 +287,9 @@ def _run_span(stack: Stack, residual: Residual | Array, span: Span) -> Residual:
 
 def _layer_numbers(layers: Iterable[int], config: ModelConfig) -> tuple[int, ...]:
     depth = len(config.layers)
-    numbers = list(layers) if isinstance(layers, Iterable) else [None]
+    numbers = list(layers) if isinstance(layers, Iterable) else [-1]
     require(
         all(isinstance(x, int | np.integer) and 0 <= x < depth for x in numbers),
         f"layers must be a list of numbers from 0 to {depth - 1}, not {layers!r}.",
     )
-    return tuple(sorted(set(map(int, numbers))))  # type: ignore[arg-type]
+    return tuple(sorted(set(map(int, numbers))))

@@ -52,7 +52,8 @@ class MoE(Sublayer):
         else:
             routed = (latent, experts, weights)
             joined = [info.join_tokens(z.reshape(*x.shape[:2], -1)) for z in routed]
-            y = self.experts(*(z.reshape(-1, z.shape[-1]) for z in joined), info=info)
+            latent, experts, weights = (z.reshape(-1, z.shape[-1]) for z in joined)
+            y = self.experts(latent, experts, weights, info=info)
             y = info.sum_parts(y.reshape(joined[0].shape))
         if config.expert_width:
             if config.expert_norm:

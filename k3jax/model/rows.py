@@ -1,8 +1,7 @@
 """Checks the rows that a user gives the model, and arranges them as its layers need them."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ def as_ids(x: Ids, name: str) -> Array:
         and (jnp.issubdtype(ids.dtype, jnp.integer) or ids.dtype == bool),
         f"{name} must be non-empty [batch, length] integers, not {ids.dtype}{list(ids.shape)}.",
     )
-    return ids  # type: ignore[return-value]
+    return cast(Array, ids)  # JAX takes a NumPy array for one of its own.
 
 
 def check_ids[T: (Array, np.ndarray)](ids: T, config: ModelConfig) -> T:
@@ -48,28 +47,26 @@ def check_ids[T: (Array, np.ndarray)](ids: T, config: ModelConfig) -> T:
     return ids
 
 
-def checked(batch: Batch, config: ModelConfig) -> Batch:
-    """The model's inputs alone, as arrays."""
-    tokens, embeddings, segment_ids = batch.tokens, batch.embeddings, batch.segment_ids
+def checked(
+    config: ModelConfig,
+    tokens: Ids | None,
+    segment_ids: Ids | None,
+    embeddings: Array | None = None,
+    is_packed: bool = False,
+) -> Batch:
     require((tokens is None) != (embeddings is None), "Give either tokens or embeddings.")
-    if tokens is not None:
-        tokens = check_ids(as_ids(tokens, "tokens"), config)
-        shape = tokens.shape
-    else:
-        *shape, width = np.shape(embeddings) or (0,)  # type: ignore[arg-type, assignment]
+    ids = None if tokens is None else check_ids(as_ids(tokens, "tokens"), config)
+    shape = () if ids is None else ids.shape
+    if embeddings is not None:
+        shape = np.shape(embeddings)
         require(
-            len(shape) == 2 and all(shape) and width == config.width,
-            f"embeddings must be non-empty [batch, length, {config.width}], not {[*shape, width]}.",
+            len(shape) == 3 and all(shape) and shape[2] == config.width,
+            f"embeddings must be non-empty [batch, length, {config.width}], not {list(shape)}.",
         )
-    if segment_ids is not None:
-        segment_ids = as_ids(segment_ids, "segment_ids")
-        require(
-            segment_ids.shape == tuple(shape),
-            f"segment_ids must be {tuple(shape)} like tokens, not {segment_ids.shape}.",
-        )
-    return Batch(
-        tokens=tokens, embeddings=embeddings, segment_ids=segment_ids, is_packed=batch.is_packed
-    )
+    segments = None if segment_ids is None else as_ids(segment_ids, "segment_ids")
+    if segments is not None and segments.shape != shape[:2]:
+        raise UserError(f"segment_ids must be {shape[:2]} like tokens, not {segments.shape}.")
+    return Batch(tokens=ids, embeddings=embeddings, segment_ids=segments, is_packed=is_packed)
 
 
 class Arrangement(NamedTuple):
@@ -101,15 +98,14 @@ def packed(batch: Batch, config: ModelConfig) -> tuple[Batch, Arrangement]:
 
         inputs = padded(inputs)
         if ids is not None:
-            (ids, order, places), _ = per_shard(
-                _padding_last, None, ids := padded(ids.astype(jnp.int32)), like=(ids,) * 3
-            )
+            ids = padded(ids.astype(jnp.int32))
+            (ids, order, places), _ = per_shard(_padding_last, None, ids, like=(ids,) * 3)
             inputs = _reordered(inputs, order)
         elif any(missing):
             ids = padded(jnp.ones((count, length), jnp.int32))
     inputs, ids = jax.tree.map(lambda x: shard(x, BATCH, SEQUENCE), (inputs, ids))
-    name = "embeddings" if batch.tokens is None else "tokens"
-    batch = dataclasses.replace(batch, **{name: inputs}, segment_ids=ids, is_packed=True)  # type: ignore[arg-type]
+    tokens, embeddings = (None, inputs) if batch.tokens is None else (inputs, None)
+    batch = Batch(tokens=tokens, embeddings=embeddings, segment_ids=ids, is_packed=True)
     return batch, Arrangement((count, length), places)
 
 

@@ -145,7 +145,8 @@ def scan_layers(
             return now._replace(residual=Residual(jnp.zeros_like(x), _put(bank, index, running)))
         if event == KEEP:
             return now._replace(kept=_put(now.kept, index, running))
-        branch, own_info, keys = row_major(_take(stack[event], index)), info, {}
+        branch, own_info = row_major(_take(stack[event], index)), info
+        keys: dict[str, str] = {}
         if info.is_cached:
             # Pass the whole KV cache, and the whole stack of experts: slicing would copy a layer.
             own_info, keys = _cache_of(config, event, index, info)
@@ -339,7 +340,9 @@ def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Re
     d_bank = None if bank is None else d_bank.astype(jnp.float32)
     start = (jax.tree.map(jnp.zeros_like, trained), d_running, d_bank)
     d_weights, d_running, d_bank = _for_each_event(span, visit, start, reverse=True)
-    if bank is not None:  # What came in was overwritten wherever a block began.
+    if (
+        bank is not None and d_bank is not None
+    ):  # What came in was overwritten wherever a block began.
         first_layers = np.array(range(0, len(config.layers), config.residual_block or 1))
         is_written = (span.start <= first_layers) & (first_layers < span.stop)
         d_bank = jnp.where(is_written[:, None, None, None], 0, d_bank).astype(bank.dtype)

@@ -54,8 +54,10 @@ def run_steps(
     config, skipped_in_a_row = job.config, 0
     evaluation: Record = {}
     profiled = _profiled_steps(config, job.start)
-    with contextlib.ExitStack() as held:
-        recorder = held.enter_context(open_recorder(run, job.start, config.steps, callback))
+    with (
+        open_recorder(run, job.start, config.steps, callback) as recorder,
+        contextlib.ExitStack() as held,
+    ):
         if not job.start and (first := learner.first_record(state.model)):
             recorder.write({"step": 0, **first})
         stop_requested = held.enter_context(deferred_stop())

@@ -177,7 +177,7 @@ def muon(
             }
         return with_leaves(params, updates), state._replace(momentum=momenta)
 
-    return optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformation(init, update)
 
 
 def apply_gradients(
@@ -240,7 +240,7 @@ def _by_layers(
         return jax.lax.fori_loop(0, len(weight) // size, update, (weight, momentum))
 
 
-def orthogonalize(x: Array, dtype: str) -> Array:
+def orthogonalize(x: Array, dtype: jnp.dtype) -> Array:
     """Brings the singular values of each matrix in x [N, n, m] near 1, with matmuls in `dtype`."""
     if x.shape[-2] > x.shape[-1]:
         return orthogonalize(x.mT, dtype).mT
@@ -280,7 +280,7 @@ def _update_shard(momentum: Array, heads: int, dtype: str, splits: tuple[Axes, A
     )
     for axis, name in trades:
         blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
-    blocks = orthogonalize(blocks, dtype) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
+    blocks = orthogonalize(blocks, jnp.dtype(dtype)) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
     for axis, name in reversed(trades):
         blocks = jax.lax.all_to_all(blocks, name, axis, 0, tiled=True)
     return blocks[:count].reshape(by_head.shape).swapaxes(-2, -3).reshape(momentum.shape)
