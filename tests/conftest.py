@@ -25,12 +25,20 @@ os.environ.update(HF_ENDPOINT="http://127.0.0.1:0", HF_HUB_DISABLE_IMPLICIT_TOKE
 # Nor does one write compiled programs to the user's home.
 os.environ.update(XDG_CACHE_HOME=tempfile.mkdtemp())
 
+# Nearly all the tests' time is compiling, so their processes share programs, and keep them for the
+# next run.
+COMPILED = Path(__file__).parent.parent / ".tools" / "compiled"
+os.environ.update(
+    JAX_COMPILATION_CACHE_DIR=str(COMPILED), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+)
+
 # The tests start many processes, and with no bytecode each takes three times as long to import.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import jax
 
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(50_000, 20, 100)  # Tracing makes many objects, and few of them are garbage.
 atexit.register(shutil.rmtree, os.environ["XDG_CACHE_HOME"], ignore_errors=True)
 
 

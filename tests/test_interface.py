@@ -38,6 +38,7 @@ MEMBERS = {
     k3jax.Probe: "residual_weights expert_load",
     k3jax.TrainResult: "model tokenizer eval_loss eval_success",
     k3jax.Tokenizer: "encode decode vocab_size eos_id special_ids stop_ids encode_chat "
+    "encode_batch encode_padded pad decode_batch "
     "parse_reply reply_parser reply_grammar turn_ends",
     ReplyParser: "feed finish message finish_reason",
     k3jax.agents.Agent: "add_tool rewrite instructions before_turn history fullness "

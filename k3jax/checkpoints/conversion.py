@@ -67,6 +67,7 @@ def _by_layer(
     def one(layer: Any) -> Any:
         layer = jax.tree.map(lambda x: shard(x, *split), layer)
         parts, structure = jax.tree.flatten(shard_map(function, spec(*split))(layer))
-        return structure.unflatten(shard(x, *axes) for x, axes in zip(parts, specs, strict=True))
+        placed = [shard(x, *axes) for x, axes in zip(parts, specs, strict=True)]
+        return jax.tree.unflatten(structure, placed)
 
     return jax.lax.map(one, stacks)

@@ -176,7 +176,7 @@ def test_two_processes_train_together_and_stop_together(workspace):
             "--config.rl.teachers=copy=teacher",
         ]
         # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
-        variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+        variables = {"JAX_NUM_CPU_DEVICES": "2"}
         return [workspace.train("pair", *flags, f"--process_id={n}", **variables) for n in (0, 1)]
 
     run, started = workspace.path / "pair", launch()

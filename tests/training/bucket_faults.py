@@ -31,14 +31,12 @@ def wait_for_quiet(objects):
 def main(folder, stride):
     with bucket() as (objects, environment):
         os.environ.update(environment)
-        import jax
 
         import k3jax
         from k3jax import locks
         from k3jax.errors import UserError
         from k3jax.training import supervised
 
-        jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
         locks.PATIENCE_SECONDS, locks.RENEW_SECONDS = 0, 3600
         lower, compiled = supervised.lower_step, {}
 

@@ -46,7 +46,7 @@ def launch(workspace):
                 f"--process_id={rank}",
             ]
             # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
-            variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+            variables = {"JAX_NUM_CPU_DEVICES": "2"}
             variables |= environment
             if slurm:
                 flags, variables = (
@@ -173,7 +173,7 @@ def test_two_processes_export_a_model_that_neither_holds_whole(workspace):
         "--mesh=fsdp=2,expert=2",
     )
     hosts = (f"--coordinator_address={address}", "--num_processes=2")
-    variables = {"JAX_NUM_CPU_DEVICES": "2", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    variables = {"JAX_NUM_CPU_DEVICES": "2"}
     pair = [workspace.start(*command, *hosts, f"--process_id={i}", **variables) for i in range(2)]
     try:
         assert ["with MXFP4 experts" in finish(process) for process in pair] == [True, False]

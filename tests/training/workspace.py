@@ -16,7 +16,7 @@ PLAY = find_files(SAMPLE)[0].read_text()
 
 
 class Workspace:
-    """A folder with data, a config file, and a compilation cache that its processes share."""
+    """A folder with data and a config file."""
 
     def __init__(self, path):
         self.path, self.config_file = path, path / "job.py"
@@ -33,10 +33,7 @@ class Workspace:
             "checkpoint": {"every": 4},
         }
         self.config_file.write_text(f"def get_config():\n    return {settings!r}\n")
-        self.environment = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": str(path / "cache"),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
+        self.environment = dict(os.environ)
 
     def config(self, **changes):
         config = k3jax.get_config(str(self.config_file))
