@@ -27,9 +27,9 @@ os.environ.update(XDG_CACHE_HOME=tempfile.mkdtemp())
 
 # Nearly all the tests' time is compiling, so their processes share programs, and keep them for the
 # next run.
-COMPILED = Path(__file__).parent.parent / ".tools" / "compiled"
 os.environ.update(
-    JAX_COMPILATION_CACHE_DIR=str(COMPILED), JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0"
+    JAX_COMPILATION_CACHE_DIR=str(Path(__file__).parent.parent / ".tools" / "compiled"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
 )
 
 # The tests start many processes, and with no bytecode each takes three times as long to import.

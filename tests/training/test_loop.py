@@ -20,6 +20,7 @@ from k3jax.model.model import plain_forward
 from k3jax.model.trees import named_leaves
 from k3jax.training import supervised
 from k3jax.training.metrics import read_metrics
+from pallas_kernels.experts import reference
 from tests.helpers import ROOT, assert_trees_close
 from tests.training.workspace import STEPS, Workspace, finish, records, wait_until
 
@@ -182,11 +183,14 @@ def test_mfu_counts_the_matmuls_that_the_plain_model_makes(workspace, copy, monk
     shutil.rmtree(copy / "checkpoints" / "60")
     k3jax.train(workspace.config(**{"mesh.fsdp": 4}), copy)
     model = k3jax.load(copy, kernels="reference")
+    # Our reference multiplies each row by every expert, and JAX's by the row's own.
+    monkeypatch.setattr(reference, "multiply", jax.lax.ragged_dot)
     short, long = (
         matmul_flops(jax.make_jaxpr(plain_forward)(model, np.zeros((1, n), int)).jaxpr) / n
         for n in (32, 64)
     )
     forward = short - (long - short) / 2  # Half of all pairs of tokens are masked.
+    forward += 2 * 3 * 2 * 16 * 16  # With no matmul, KDA reads 2 heads' states twice, and writes.
     last = read_metrics(copy / "metrics.jsonl")[-1]
     # The norms' scales and the convolutions are parameters too, and make no matmul.
     assert 1 <= last["mfu"] / (3 * forward * last["tokens_per_second"] / 8e9) < 1.04
