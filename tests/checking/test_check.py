@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import signal
 import sys
 
 import jax
@@ -104,10 +105,15 @@ work("""
     assert results == {"spoil": "failed: ValueError: no | good", "timer": "ok"}
 
 
-def test_a_signal_stops_the_worker_and_keeps_the_results_so_far(check):
-    worker = FAKE_CASES.replace("time.sleep(600)", "os.kill(os.getppid(), 15); time.sleep(600)")
-    expected = {"first": "ok", "hang": "skipped: interrupted"}
-    assert check("--only=first|hang", worker=worker) == (1, expected)
+def test_a_signal_stops_the_worker_and_keeps_the_results_so_far(check, monkeypatch):
+    report = supervisor.Supervisor._report
+
+    def report_and_be_stopped(self, row):
+        report(self, row)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(supervisor.Supervisor, "_report", report_and_be_stopped)
+    assert check("--only=first|hang") == (1, {"first": "ok", "hang": "skipped: interrupted"})
 
 
 def test_a_timed_kernel_that_gives_nan_is_wrong():
