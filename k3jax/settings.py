@@ -64,8 +64,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def unknown_key(key: str, known: list[str]) -> UserError:
-    last = key.rpartition(".")[2]
+    if key in known:
+        section, _, name = key.partition(".")
+        return UserError(f"In a dict, write {key} nested, as {{{section!r}: {{{name!r}: ...}}}}.")
+    section, _, last = key.rpartition(".")
     close = [name for name in known if name.startswith(f"{key}.") or name.endswith(f".{last}")]
+    # The names beside it, with their initials: "lr" stands for learning_rate.
+    beside = {
+        x.removeprefix(f"{section}.").partition(".")[0] for x in known if x.startswith(section)
+    }
+    meant = [x for x in sorted(beside) if "_" in x and last == "".join(w[0] for w in x.split("_"))]
+    meant += difflib.get_close_matches(last, beside, n=1)
+    close = close or [f"{section}.{name}".lstrip(".") for name in meant]
     close = close or difflib.get_close_matches(key, known, n=1)
     hint = f"did you mean {close[0]}?" if close else "docs/config.md lists the keys."
     return UserError(f"There is no config key {key}; {hint}")

@@ -1,7 +1,6 @@
 """`k3jax.train`: starts the kind of run that a config asks for."""
 
 import os
-from typing import Any
 
 import jax
 
@@ -10,14 +9,14 @@ from k3jax.errors import require
 from k3jax.parallel.hosts import failing_together
 from k3jax.rl.run import train_on_tasks
 from k3jax.training.metrics import Callback
-from k3jax.training.presets import freeze
+from k3jax.training.presets import ConfigLike, freeze
 from k3jax.training.setup import TrainResult
 from k3jax.training.step import LossFn
 from k3jax.training.supervised import train_on_data
 
 
 def train(
-    config: Any,
+    config: ConfigLike,
     workdir: str | os.PathLike[str],
     *,
     loss_fn: LossFn | None = None,
@@ -42,13 +41,13 @@ def train(
         "This job has several processes; call k3jax.connect_hosts() before anything uses a device.",
     )
     with failing_together():
-        config, run = freeze(config), RunFolder(workdir)
+        frozen, run = freeze(config), RunFolder(workdir)
         for name, function in {"loss_fn": loss_fn, "callback": callback}.items():
             require(function is None or callable(function), f"{name} must be a function.")
         require(
-            not (loss_fn and config.rl.tasks),
+            not (loss_fn and frozen.rl.tasks),
             "RL has its own loss, which the rl.* keys set; give loss_fn only without rl.tasks.",
         )
-    if config.rl.tasks:
-        return train_on_tasks(config, run, callback)
-    return train_on_data(config, run, loss_fn, callback)
+    if frozen.rl.tasks:
+        return train_on_tasks(frozen, run, callback)
+    return train_on_data(frozen, run, loss_fn, callback)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import k3jax
 from k3jax import layers
@@ -103,6 +104,31 @@ def test_rotary_attention_is_the_textbooks_and_keeps_documents_apart(page):
     np.testing.assert_allclose(got[0, 5:], want @ np.asarray(body.output.kernel[...]), atol=1e-5)
 
 
+def test_the_recurrent_example_keeps_documents_apart(page):
+    body = next(toy_model(layers="G").sublayers(0))[1]
+    x = np.random.default_rng(0).normal(size=(1, 12, 32)).astype(np.float32)
+    run = jax.jit(lambda x, ids: body(x, layers.BatchInfo(ids), {}).y)
+    packed = run(x, np.array([[1] * 5 + [2] * 7]))
+    np.testing.assert_allclose(packed[:, 5:], run(x[:, 5:], None), atol=1e-6)
+
+
+def test_a_loss_may_do_any_arithmetic_on_one_device_and_is_told_what_several_need(page):
+    def across_rows(model, batch):
+        loss, output = k3jax.next_token_loss(model, batch)
+        pooled, ahead = output.hidden.mean(1), jnp.arange(64.0)[jnp.roll(batch.targets, -1, 1)]
+        return loss + (pooled @ pooled.T).mean() + (ahead * output.logprobs).mean(), output
+
+    def trace(loss_fn, devices):
+        with jax.set_mesh(k3jax.make_mesh(jax.devices()[:devices])):
+            batches = {name: x[None] for name, x in toy_batch().items()}
+            run = jax.jit(loss_and_gradients, static_argnums=2)
+            return run.eval_shape(toy_model(layers="M"), batches, loss_fn).loss.shape
+
+    assert trace(across_rows, 1) == trace(page.with_similarity_loss, 2) == ()
+    with pytest.raises(UserError, match="auto_axes"):
+        trace(across_rows, 2)
+
+
 def test_the_engine_caches_own_states_and_entries_beside_mlas(page):
     @layers.register("mean", letter="A", role="attention")
     class MeanOfThePast(layers.Sublayer):
@@ -130,7 +156,7 @@ def test_the_engine_caches_own_states_and_entries_beside_mlas(page):
         def entry_width(cls, config):
             return config.width
 
-    model = toy_model(layers="RMAR", experts=0)
+    model = toy_model(layers="RMAGR", experts=0)
     prompt = np.random.default_rng(0).integers(64, size=70).tolist()
     engine = k3jax.Engine(model, slots=1, context=128, prefill_chunk=16, hash_block_size=16)
     for is_again in (False, True):
@@ -184,6 +210,27 @@ def test_a_loop_of_ones_own_gives_the_trainers_losses_and_a_sweep_compiles_once(
     assert rates == pytest.approx([5e-4, 1e-3, 5.5e-4, 1e-4])
 
 
+def test_a_sublayers_constants_get_no_gradient_whatever_their_dtype(page):
+    @layers.register("shuffle", letter="S", role="attention")
+    class Shuffle(layers.Sublayer):
+        def __init__(self, config, key):
+            self.order = nnx.Variable(jnp.arange(config.width)[::-1])
+            self.scale, self.bias = nnx.Variable(jnp.ones(())), nnx.Param(jnp.zeros(config.width))
+
+        def __call__(self, x, info, cache):
+            y = self.scale[...] * x[..., self.order[...]] + self.bias[...]
+            return layers.SublayerOutput(y, statistics={"peak": y.max()})
+
+        @classmethod
+        def statistics(cls, config):
+            return {"peak": layers.Statistic((), jnp.float32, "max")}
+
+    model = jax.eval_shape(lambda: k3jax.create_model(k3jax.ModelConfig(**TOY | {"layers": "S"})))
+    batches = {name: x[None] for name, x in toy_batch().items()}
+    names = jax.eval_shape(loss_and_gradients, model, batches).gradients
+    assert [name for name in names if "shuffle.body" in name] == ["stack.shuffle.body.bias"]
+
+
 def test_mistakes_in_a_sublayer_are_named(page):
     def trace(call, **declared):
         members = {"__init__": lambda self, config, key: None, "__call__": call, **declared}
@@ -200,6 +247,21 @@ def test_mistakes_in_a_sublayer_are_named(page):
         trace(lambda self, x, **_: x)
     with pytest.raises(UserError, match=r"returned the losses \['extra'\], but its class declares"):
         trace(lambda self, x, **_: layers.SublayerOutput(x, losses={"extra": x.sum()}))
+    for held, message in [
+        (lambda: np.ones(3), "Mine.held is a bare array"),
+        (lambda: jnp.ones(3), "Mine.held is a bare array"),
+        (lambda: nnx.Dropout(0.1, rngs=nnx.Rngs(0)), "random state"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            trace(None, __init__=lambda self, *_, held=held: setattr(self, "held", held()))
+    with pytest.raises(UserError, match=r"only if info\.is_cached"):
+        trace(lambda self, x, info, cache: layers.read_state(cache, "h", info))
+    trace(
+        lambda self, x, info, cache: layers.SublayerOutput(x, cache),
+        states=classmethod(lambda *_: {"h": layers.State((2,), jnp.float32)}),
+    )
+    with pytest.raises(UserError, match=r"did not update \['h'\]"):
+        k3jax.generate(toy_model(layers="X"), [[1]])
     with jax.set_mesh(k3jax.make_mesh(context=2)), pytest.raises(UserError, match="needs whole"):
         k3jax.create_model(config())
     with pytest.raises(UserError, match="K stands for kda already"):

@@ -68,6 +68,22 @@ def test_a_bad_value_is_refused_in_plain_words(key, value, complaint):
     assert str(refusal.value) == f"{key} {complaint}."
 
 
+@pytest.mark.parametrize(
+    ("values", "hint"),
+    [
+        ({"optimizer": {"lr": 1}}, "did you mean optimizer.learning_rate?"),
+        ({"optimiser": {}}, "did you mean optimizer?"),
+        ({"model": {"widht": 1}}, "did you mean model.width?"),
+        ({"learning_rate": 1}, "did you mean optimizer.learning_rate?"),
+        ({"optimizer.momentum": 0.9}, "nested, as {'optimizer': {'momentum': ...}}."),
+    ],
+)
+def test_an_unknown_key_gets_the_one_that_was_meant(values, hint):
+    with pytest.raises(UserError) as refusal:
+        from_dict(TrainConfig, values)
+    assert str(refusal.value).endswith(hint)
+
+
 def test_no_number_of_a_job_is_left_without_a_range():
     kinds = field_types(TrainConfig)
     numbers = [key for key in kinds if kinds[key] in (int, float, int | None, float | None)]

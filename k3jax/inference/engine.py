@@ -188,7 +188,7 @@ class Engine:
                     continue
                 reason = generation.add_token(sampled, place)
             if reason:
-                self._finish(generation, reason, has_nan=sampled.token[place] < 0)
+                self._finish(generation, reason, has_nan=int(sampled.token[place]) < 0)
             changed.append(generation)
         return changed
 

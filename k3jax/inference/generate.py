@@ -1,7 +1,6 @@
 """Generation for scripts: one batch, a cache of its own, and only the programs that it needs."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +99,7 @@ def _prefill(model: Model, rows: list[np.ndarray], max_new_tokens: int) -> tuple
 
 @jax.jit(donate_argnames="past")
 def _extend(
-    model: Model, past: Past, logits: Array, tokens: Any, lengths: Any
+    model: Model, past: Past, logits: Array, tokens: Array, lengths: Array
 ) -> tuple[Array, Past]:
     """A row that gets no new token keeps the logits that it had."""
     cache, index = past
@@ -110,7 +109,7 @@ def _extend(
 
 
 @jax.jit
-def _pick(logits: Array, settings: sampling.Settings, step: Any) -> tuple[Array, Array]:
+def _pick(logits: Array, settings: sampling.Settings, step: Array) -> tuple[Array, Array]:
     logits = shard(logits)
     draws = step * len(logits) + jnp.arange(len(logits))  # The rows share a seed.
     return sampling.sample(logits, settings, draws), jnp.isfinite(logits).all(-1)

@@ -33,14 +33,14 @@ type ProgramKey = tuple[str, int, int] | tuple[str, int] | str
 class Scores(NamedTuple):
     """Of the model's own distribution, whatever was done to sample from it."""
 
-    logprob: Any  # [...]
-    top_ids: Any  # [..., MOST_TOP_LOGPROBS], if any row wants them.
-    top_logprobs: Any
+    logprob: Array  # [...]
+    top_ids: Array  # [..., MOST_TOP_LOGPROBS], if any row wants them.
+    top_logprobs: Array
 
 
 class SampledTokens(NamedTuple):
-    token: Any  # [B], or -1 where the logits are not finite.
-    likeliest: Any  # [B], before any bias or grammar.
+    token: Array  # [B], or -1 where the logits are not finite.
+    likeliest: Array  # [B], before any bias or grammar.
     scores: Scores
 
 
@@ -60,7 +60,7 @@ def _scores(logits: Array, ids: Array, wants_top: Array | bool = True) -> Scores
 
 
 def _for_all(function: Callable[..., Any], like: Any, *rows: Array) -> Any:
-    """Runs on each replica's rows, and gives every process the results."""
+    """Runs on each replica's rows, and gives every process the results, structured as `like` is."""
     rows = tuple(shard(x, BATCH) for x in rows)
     like = jax.tree.map(lambda _: rows[-1][:, 0], like)
     results, _ = per_shard(lambda _, *rows: (function(*rows), None), None, *rows, like=like)
@@ -84,7 +84,9 @@ def pick(logits: Array, bias: Array, banned: Array, table: Array) -> SampledToke
             jnp.where(jnp.isfinite(logits).all(-1), token, -1), logits.argmax(-1), scores
         )
 
-    return _for_all(local, SampledTokens(0, 0, Scores(0, 0, 0)), logits, bias, banned, table)
+    return _for_all(
+        local, SampledTokens(table, table, Scores(*[table] * 3)), logits, bias, banned, table
+    )
 
 
 def trace_programs(
@@ -119,7 +121,7 @@ def trace_programs(
     def score(leaves: list[Array], hidden: Array, targets: Array) -> Scores:
         def piece(rows: tuple[Array, Array]) -> Scores:
             logits = jax.tree.unflatten(structure, leaves).logits(rows[0])
-            return _for_all(_scores, Scores(0, 0, 0), logits, rows[1])
+            return _for_all(_scores, Scores(*[targets] * 3), logits, rows[1])
 
         size = largest_divisor(targets.shape[1], SCORED_AT_ONCE)
         cut = [

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +18,15 @@ NOT_FINITE = "The model's logits are not finite; check its weights."
 class Settings(NamedTuple):
     """Each is [B]."""
 
-    seed: Any
-    temperature: Any  # 0 takes the likeliest id.
-    top_p: Any  # Of those that `top_k` leaves, the fewest whose share of the probability is this.
-    top_k: Any  # Only so many of the likeliest ids can be drawn, unless it is 0.
+    seed: Array
+    temperature: Array  # 0 takes the likeliest id.
+    top_p: Array  # Of those that `top_k` leaves, the fewest whose share of the probability is this.
+    top_k: Array  # Only so many of the likeliest ids can be drawn, unless it is 0.
 
     @classmethod
     def of(cls, rows: Sequence[tuple[int, float, float, int]]) -> "Settings":
         dtypes = (np.uint32, np.float32, np.float32, np.int32)
-        return cls(*map(np.array, zip(*rows, strict=True), dtypes))
+        return cls._make(map(np.array, zip(*rows, strict=True), dtypes))
 
 
 def new_seed(model: Model) -> int:

@@ -29,14 +29,17 @@ def log_likelihood(
     Returns:
         An array with the sum over each continuation's ids.
     """
-    starts, ends = ([check_prompt(x, model.config) for x in xs] for xs in (prompts, continuations))
+    starts = [check_prompt(x, model.config) for x in prompts]
+    ends = [
+        check_prompt(x, model.config) if np.size(x) else np.zeros(0, int) for x in continuations
+    ]
     require(
         len(starts) == len(ends),
         f"There are {len(starts)} prompts but {len(ends)} continuations; give one for each.",
     )
     rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
     # Shapes are powers of two, so that few programs are compiled.
-    lengths = np.array([round_up(len(row) - 1, 16) for row in rows], int)
+    lengths = np.array([round_up(max(len(row) - 1, 1), 16) for row in rows], int)
     totals = np.zeros(len(rows))
     with mesh_of(model):
         for length in np.unique(lengths).tolist():

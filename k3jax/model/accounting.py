@@ -67,4 +67,4 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     parts = [f"{op} {name}" + (f" ({why})" if why else "") for op, (name, why) in choices.items()]
     if not serving and (fault := known_fault(jax.sharding.get_abstract_mesh())):
         parts.append(f"token exchange by ring ({fault})")
-    return ", ".join(parts)
+    return ", ".join(parts) or "none"

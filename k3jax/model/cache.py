@@ -9,6 +9,7 @@ Inside a replica no entry is held twice: the devices take a row's tokens in turn
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
@@ -34,7 +35,7 @@ def empty_cache(config: ModelConfig, slots: int, blocks: int, page_size: int) ->
     """Gives each replica `slots`, and `blocks` that hold `page_size` tokens each."""
     slots, blocks = slots * shards(BATCH), blocks * shards(BATCH)
 
-    def zeros(shape: tuple[int, ...], dtype: jnp.dtype | str, *axes: Axes) -> Array:
+    def zeros(shape: tuple[int, ...], dtype: DTypeLike, *axes: Axes) -> Array:
         return jnp.zeros(shape, dtype, out_sharding=spec(None, BATCH, *axes))
 
     states = {
@@ -57,19 +58,26 @@ def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache,
     return cache, CacheIndex(jnp.zeros_like(own), own, own.reshape(-1, 1))
 
 
+def _index_for(name: str, cache: Arrays, info: BatchInfo) -> CacheIndex:
+    require(info.is_cached, "There is no cache in training; use states only if info.is_cached.")
+    require(name in cache, f"There is no state {name!r}; the class's states(config) must have it.")
+    assert info.cache_index
+    return info.cache_index
+
+
 def read_state(cache: Arrays, name: str, info: BatchInfo) -> Array:
     """The rows' states [B, ...]. A new row gets zeros, even if its slot was left with a NaN."""
-    index = info.cache_index
-    assert index
+    index = _index_for(name, cache, info)
     rows = cache[name].at[info.layer, index.slots].get(mode="clip")
     return jnp.where(jnp.expand_dims(index.cached > 0, range(1, rows.ndim)), rows, 0)
 
 
 def write_states(cache: Arrays, states: Arrays, info: BatchInfo) -> Arrays:
     """The cache with these states [B, ...] in it, for the rows that have a new token."""
-    index, written = info.cache_index, {}
-    assert index and info.segment_ids is not None
+    written = {}
     for name, rows in states.items():
+        index = _index_for(name, cache, info)
+        assert info.segment_ids is not None
         slots = jnp.where(info.segment_ids.any(1), index.slots, cache[name].shape[1])
         written[name] = cache[name].at[info.layer, slots].set(rows, mode="drop")
     return cache | written

@@ -1,4 +1,7 @@
-"""The two ends of the model, which are as large as its vocabulary: the embedding and the head."""
+"""The two ends of the model, which are as large as its vocabulary: the embedding and the head.
+
+Under `jax.jit` an id outside the vocabulary cannot be refused, so here it gives NaN.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +21,7 @@ def embed(table: Embedding, tokens: Array, pad_id: int | None, dtype: str) -> Ar
     """[B, T] -> [B, T, D]. The padding token's row learns nothing, as in Moonshot's code."""
 
     def local(table: Embedding, tokens: Array) -> tuple[Array, None]:
-        x = table[...][tokens]
+        x = table[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if pad_id is not None:
             x = jnp.where((tokens == pad_id)[..., None], jax.lax.stop_gradient(x), x)
         return x.astype(dtype), None
@@ -52,7 +55,8 @@ def cross_entropy(head: Embedding, hidden: Array, targets: Array) -> Array:
         count = ceil_div(targets.size, CPU_LOSS_CHUNK if target_platform() == "cpu" else LOSS_CHUNK)
         flat = (hidden.reshape(targets.size, -1), targets.ravel())
         chunks = tuple(pad_to_multiple(x, count, 0).reshape(count, -1, *x.shape[1:]) for x in flat)
-        return jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape), None
+        each = jax.lax.map(losses, chunks).ravel()[: targets.size].reshape(targets.shape)
+        return jnp.where((targets >= 0) & (targets < wide.shape[1]), each, jnp.nan), None
 
     targets = shard(targets, *spec_of(hidden)[:2])
     return per_shard(local, cast(head, hidden.dtype), hidden, targets, like=targets)[0]

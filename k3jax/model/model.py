@@ -113,12 +113,14 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Array) -> Array:
         """[B, ..., D] -> float32 [B, ..., V]."""
+        _check_width(hidden, self.config, "hidden")
         with mesh_of(self):
             return head.logits(self.head, hidden)
 
     def cross_entropy(self, hidden: Array, targets: Ids) -> Array:
         """Each token's loss [B, T], without ever holding the logits of the whole batch."""
         ids = check_ids(as_ids(targets, "targets"), self.config)
+        _check_width(hidden, self.config, "hidden")
         require(
             ids.shape == hidden.shape[:2],
             f"targets must be {hidden.shape[:2]} like the hidden states, not {ids.shape}.",
@@ -140,6 +142,8 @@ class Model(nnx.Module):
             isinstance(residual, Residual) or start == 0,
             f"Layer {start} takes the Residual that run_layers returned for the layers before it.",
         )
+        if not isinstance(residual, Residual):
+            rows.checked(self.config, None, None, residual)
         with mesh_of(self):
             return _run_span(self.stack, residual, Span(self.config, start, stop))
 
@@ -283,6 +287,11 @@ def _run_span(stack: Stack, residual: Residual | Array, span: Span) -> Residual:
         x = shard(residual.astype(span.config.dtype), BATCH, SEQUENCE)
         residual = first_residual(span.config, x)
     return run_layers(span, stack, residual, BatchInfo()).residual
+
+
+def _check_width(x: Array, config: ModelConfig, name: str) -> None:
+    shape = list(np.shape(x))
+    require(shape[-1:] == [config.width], f"{name} must be [..., {config.width}], not {shape}.")
 
 
 def _layer_numbers(layers: Iterable[int], config: ModelConfig) -> tuple[int, ...]:

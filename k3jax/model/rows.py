@@ -99,6 +99,8 @@ def packed(batch: Batch, config: ModelConfig) -> tuple[Batch, Arrangement]:
         inputs = padded(inputs)
         if ids is not None:
             ids = padded(ids.astype(jnp.int32))
+            if batch.tokens is not None:  # Under jit, padding may hold any id.
+                inputs = jnp.where(ids != 0, inputs, 0)
             (ids, order, places), _ = per_shard(_padding_last, None, ids, like=(ids,) * 3)
             inputs = _reordered(inputs, order)
         elif any(missing):

@@ -26,10 +26,10 @@ from k3jax.model import lora
 from k3jax.model.cache import POOL, first_pool_layers
 from k3jax.model.config import ModelConfig
 from k3jax.model.residuals import AttnResidual
-from k3jax.model.sublayer import KINDS, Sublayer, empty_statistics
+from k3jax.model.sublayer import KINDS, Sublayer, check_attributes, check_output, empty_statistics
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.types import Arrays, BatchInfo, Cache, Residual, Statistics, SublayerOutput
-from k3jax.model.weights import cast, key_stream, trained_leaves
+from k3jax.model.weights import cast, differentiated_leaves, key_stream
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import max_over_shards, per_shard, row_major, sum_over_shards
 from pallas_kernels.arrays import ceil_div
@@ -45,6 +45,7 @@ class Branch(nnx.Module):
     def __init__(self, config: ModelConfig, kind: str, key: Array):
         self.read = AttnResidual(config)
         self.body = KINDS[kind](config, key)
+        check_attributes(self.body)
         if config.lora_rank:
             self.lora = lora.create_adapters(config, kind, self.body, key)
 
@@ -211,7 +212,7 @@ def _run_branch(
         # By keyword, since nnx.tabulate cannot show a dataclass among positional arguments.
         x = branch.read(residual=residual, visible=visible)
         out = body(x, info=info, cache=cache)
-        _check_output(type(body), config, out, x, info, cache)
+        check_output(type(body), config, out, x, info, cache)
         running = residual.running + out.y.astype(x.dtype)
         return (running, out.cache if cache else {}), _over_the_batch(type(body), config, out, info)
 
@@ -220,25 +221,6 @@ def _run_branch(
         on_one_device, branch, residual, visible, info, cache, like=like
     )
     return SublayerOutput(running, cache, *totals)
-
-
-def _check_output(
-    kind: type[Sublayer], config: ModelConfig, out: object, x: Array, info: BatchInfo, cache: Arrays
-) -> None:
-    """A user's sublayer is told what is wrong, and nothing that it returns is dropped unseen."""
-    require(
-        isinstance(out, SublayerOutput) and out.y.shape == x.shape,
-        f"{kind.__name__} must return a SublayerOutput whose y is shaped like its input.",
-    )
-    assert isinstance(out, SublayerOutput)
-    declared = {"cache": cache} if info.is_cached else {"losses": dict.fromkeys(kind.losses)}
-    for part, names in (declared | {"statistics": kind.statistics(config)}).items():
-        returned = getattr(out, part)
-        require(
-            returned.keys() == names.keys() or (part == "statistics" and not info.statistics),
-            f"{kind.__name__} returned the {part} {sorted(returned)}, but its class declares "
-            f"{sorted(names)}; make the two agree.",
-        )
 
 
 def _over_the_batch(
@@ -330,19 +312,18 @@ def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Re
         if config.remat == "offload":
             running = jax.device_put(running, jax.memory.Space.Device)
         branch, running = row_major((branch, running))
-        _, pullback = jax.vjp(run, trained_leaves(branch, config), Residual(running, bank))
+        _, pullback = jax.vjp(run, differentiated_leaves(branch, config), Residual(running, bank))
         d_branch, d_input = pullback((d_running, d_own_losses))
         d_weights = d_weights | {event: _put(d_weights[event], index, row_major(d_branch))}
         return d_weights, d_input.running, jax.tree.map(jnp.add, d_bank, d_input.bank)
 
-    trained = {kind: trained_leaves(stack[kind], config) for kind in inputs}
+    trained = {kind: differentiated_leaves(stack[kind], config) for kind in inputs}
     # Every later sublayer adds to a block's gradient: too many terms for bfloat16.
     d_bank = None if bank is None else d_bank.astype(jnp.float32)
     start = (jax.tree.map(jnp.zeros_like, trained), d_running, d_bank)
     d_weights, d_running, d_bank = _for_each_event(span, visit, start, reverse=True)
-    if (
-        bank is not None and d_bank is not None
-    ):  # What came in was overwritten wherever a block began.
+    if bank is not None and d_bank is not None:
+        # What came in was overwritten wherever a block began.
         first_layers = np.array(range(0, len(config.layers), config.residual_block or 1))
         is_written = (span.start <= first_layers) & (first_layers < span.stop)
         d_bank = jnp.where(is_written[:, None, None, None], 0, d_bank).astype(bank.dtype)

@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 
 from k3jax.errors import require
 from k3jax.model.types import Arrays, BatchInfo, Statistics, SublayerOutput
-from k3jax.parallel.sharding import Axes, shards
+from k3jax.parallel.sharding import Axes, is_variable, shards
 from pallas_kernels.experts.mxfp4 import GROUP
 
 if TYPE_CHECKING:  # A config looks its letters up in the table.
@@ -28,7 +30,7 @@ class State(NamedTuple):
     """An array of fixed size that the cache keeps for each sequence. It starts as zeros."""
 
     shape: tuple[int, ...]
-    dtype: str
+    dtype: DTypeLike
     axes: tuple[Axes, ...] = ()  # The mesh axes that split it.
 
 
@@ -36,7 +38,7 @@ class Statistic(NamedTuple):
     """An array that a sublayer counts of a batch."""
 
     shape: tuple[int, ...]
-    dtype: str
+    dtype: DTypeLike
     combine: Literal["sum", "max"] = "sum"  # Over devices and micro-batches.
 
 
@@ -156,11 +158,61 @@ def letters(role: Role) -> dict[str, str]:
     return {cls.letter: kind for kind, cls in KINDS.items() if cls.role == role}
 
 
+def check_attributes(sublayer: Sublayer) -> None:
+    """Refuses what would be trained, or stay fixed, against its author's intent."""
+    kind = type(sublayer).__name__
+    for path, module in nnx.iter_modules(sublayer):
+        for name, value in vars(module).items():
+            held = jax.tree.leaves(value, lambda x: is_variable(x) or isinstance(x, nnx.Module))
+            where = ".".join(map(str, (kind, *path, name)))
+            require(
+                not any(isinstance(x, Array | np.ndarray) for x in held),
+                f"{where} is a bare array; wrap it in nnx.Param to train it, or in nnx.Variable to "
+                "keep it as it is.",
+            )
+            require(
+                not any(isinstance(x, nnx.RngState) for x in held),
+                f"{where} is random state, which a sublayer's call cannot advance: it would draw "
+                "the same numbers in every step. Leave it out.",
+            )
+
+
+def check_output(
+    kind: type[Sublayer],
+    config: "ModelConfig",
+    out: object,
+    x: Array,
+    info: BatchInfo,
+    cache: Arrays,
+) -> None:
+    """A user's sublayer is told what is wrong, and nothing that it returns is dropped unseen."""
+    require(
+        isinstance(out, SublayerOutput) and out.y.shape == x.shape,
+        f"{kind.__name__} must return a SublayerOutput whose y is shaped like its input.",
+    )
+    assert isinstance(out, SublayerOutput)
+    stale = [name for name, old in cache.items() if out.cache.get(name, old) is old]
+    require(
+        not stale,
+        f"{kind.__name__} did not update {stale} in its cache; return SublayerOutput(y, cache) "
+        "with the cache that layers.write_states or layers.attention gave it.",
+    )
+    declared = {"cache": cache} if info.is_cached else {"losses": dict.fromkeys(kind.losses)}
+    for part, names in (declared | {"statistics": kind.statistics(config)}).items():
+        returned = getattr(out, part)
+        require(
+            returned.keys() == names.keys() or (part == "statistics" and not info.statistics),
+            f"{kind.__name__} returned the {part} {sorted(returned)}, but its class declares "
+            f"{sorted(names)}; make the two agree.",
+        )
+
+
 def empty_statistics(config: "ModelConfig") -> Statistics:
     """The statistics before any token is counted."""
 
     def empty(statistic: Statistic, count: int) -> Array:
-        lowest = jnp.iinfo(statistic.dtype).min if "int" in statistic.dtype else -jnp.inf
+        is_integer = jnp.issubdtype(statistic.dtype, jnp.integer)
+        lowest = jnp.iinfo(statistic.dtype).min if is_integer else -jnp.inf
         value = 0 if statistic.combine == "sum" else lowest
         return jnp.full((count, *statistic.shape), value, statistic.dtype)
 

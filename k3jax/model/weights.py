@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_leaves, named_variables
 from k3jax.parallel.sharding import Axes, dividing, is_variable, shards, spec
@@ -118,6 +119,12 @@ def trained_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
     }
 
 
+def differentiated_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
+    """Those of `trained_leaves` that gradients change, unlike the router's bias."""
+    variables, trained = named_variables(tree), trained_leaves(tree, config)
+    return {name: x for name, x in trained.items() if isinstance(variables[name], nnx.Param)}
+
+
 def project(x: Array, weight: Any) -> Array:
     """[..., in] -> [..., out], in the dtype of x. `weight` is a matrix, or LoRA's `Adapted`."""
     # With more than one batch axis, XLA's CPU backend transposes the activations for the gradient.
@@ -125,6 +132,10 @@ def project(x: Array, weight: Any) -> Array:
     if is_variable(weight):
         y = jnp.matmul(rows, weight[...].astype(x.dtype), precision=precision(x.dtype))
     else:
+        require(
+            hasattr(weight, "multiply"),
+            f"project takes a weight that layers.matrix made, not a {type(weight).__name__}.",
+        )
         y = weight.multiply(rows)
     return y.reshape(*x.shape[:-1], -1)
 

@@ -29,8 +29,9 @@ def axis_names(axes: Axes) -> tuple[str, ...]:
 
 
 def _present(axes: Axes) -> tuple[str, ...]:
-    explicit = jax.sharding.get_abstract_mesh().explicit_axes
-    return tuple(name for name in axis_names(axes) if name in explicit)
+    """On one device no array is typed as split, so JAX accepts any arithmetic of a user's."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return tuple(name for name in axis_names(axes) if name in mesh.explicit_axes and mesh.size > 1)
 
 
 def spec(*axes: Axes) -> P | None:
@@ -94,9 +95,11 @@ def mesh_of(tree: Any) -> contextlib.AbstractContextManager[Any]:
     mesh = jax.typeof(leaf).sharding.mesh
     if mesh.empty or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()
-    if isinstance(leaf, jax.core.Tracer):
-        return jax.sharding.use_abstract_mesh(mesh)
-    return jax.set_mesh(leaf.sharding.mesh)
+    if not isinstance(leaf, jax.core.Tracer):
+        # It is refused under a transformation, which may be of something other than `tree`.
+        with contextlib.suppress(ValueError):
+            return jax.set_mesh(leaf.sharding.mesh)
+    return jax.sharding.use_abstract_mesh(mesh)
 
 
 def is_variable(node: Any) -> bool:
@@ -104,7 +107,7 @@ def is_variable(node: Any) -> bool:
 
 
 def per_shard(
-    function: Callable[..., tuple[Any, Any]], weights: Any, *rows: Any, like: Any = None
+    function: Callable[..., tuple[Any, Any]], weights: Any, *rows: Any, like: object = None
 ) -> tuple[Any, Any]:
     """Runs `function(weights, *rows)` on each device's tokens.
 

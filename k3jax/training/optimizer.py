@@ -70,6 +70,16 @@ class OptimizerState(NamedTuple):
     updates: Array  # How many were applied.
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MuonState:
+    """`nnx.Optimizer` shows `init` the variables but `update` only their arrays, so what a
+    variable says of itself is kept here: its name, its number of heads and its weight decay."""
+
+    moments: OptimizerState
+    weights: tuple[tuple[str, int, float], ...] = dataclasses.field(metadata={"static": True})
+
+
 def learning_rate(config: "OptimizerConfig", step: int, steps: int) -> float:
     """The rate of update `step`, counted from 1: a linear warm-up, then a cosine to the last."""
     warmup = max(1, round(config.warmup_fraction * steps))
@@ -91,6 +101,10 @@ def _decay(rule: UpdateRule, name: str, weight: Weight) -> float:
     return rule.weight_decay if is_table or _is_matrix(name, weight) else 0.0
 
 
+def _heads(weight: Weight) -> int:
+    return weight.heads if isinstance(weight, Matrix) else 1
+
+
 def init_optimizer(params: Any, adamw: Sequence[str] = ()) -> OptimizerState:
     """Takes a model or any other pytree. If it has LoRA's adapters, they alone are trained."""
     weights = named_variables(params)
@@ -110,10 +124,9 @@ def init_optimizer(params: Any, adamw: Sequence[str] = ()) -> OptimizerState:
 
 
 def _muon_direction(
-    rule: UpdateRule, weight: Weight, momentum: Array, gradient: Array, dtype: str
+    rule: UpdateRule, heads: int, momentum: Array, gradient: Array, dtype: str
 ) -> Array:
     """Takes the momentum that has this gradient in it already, and looks ahead as Nesterov does."""
-    heads = weight.heads if isinstance(weight, Matrix) else 1
     return muon_update(rule.momentum * momentum + gradient, heads, dtype)
 
 
@@ -140,6 +153,7 @@ def muon(
     Muon takes k3jax's hidden matrices, the kernel of each `nnx.Linear`, and bare arrays of two axes
     or more. A matrix is the last two axes, and any before them count a stack of matrices. AdamW
     takes the other parameters. Variables that are no `nnx.Param` get an update of zero.
+    Orthogonalisation multiplies in the model's dtype if given a model itself, and else in float32.
 
     Args:
         learning_rate: A number, or an optax schedule.
@@ -155,27 +169,31 @@ def muon(
         weight_decay=weight_decay, momentum=momentum, adam_b1=adam_b1, adam_b2=adam_b2
     )
 
-    def init(params: Any) -> OptimizerState:
+    def init(params: optax.Params) -> MuonState:
+        facts = ((k, _heads(x), _decay(rule, k, x)) for k, x in named_variables(params).items())
         with mesh_of(params):
-            return init_optimizer(params, adamw)
+            return MuonState(init_optimizer(params, adamw), tuple(facts))
 
-    def update(gradients: Any, state: OptimizerState, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        gradients: optax.Updates, state: MuonState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, MuonState]:
         require(params is not None, "muon needs the weights: update(gradients, state, params).")
-        weights, grads = named_variables(params), named_leaves(gradients)
+        weights, grads, old = named_leaves(params), named_leaves(gradients), state.moments
         dtype = params.config.dtype if isinstance(params, Model) else "float32"
         with mesh_of(params):
-            rate = learning_rate(state.updates) if callable(learning_rate) else learning_rate
-            directions, state = _adam_directions(rule, grads, state)
-            momenta = {name: momentum * old + grads[name] for name, old in state.momentum.items()}
-            for name, new in momenta.items():
-                directions[name] = _muon_direction(rule, weights[name], new, grads[name], dtype)
-            updates = {
-                name: -rate * (directions[name] + _decay(rule, name, x) * x[...])
-                if name in directions
-                else jnp.zeros_like(x[...])
-                for name, x in weights.items()
-            }
-        return with_leaves(params, updates), state._replace(momentum=momenta)
+            rate = learning_rate(old.updates) if callable(learning_rate) else learning_rate
+            directions, new = _adam_directions(rule, grads, old)
+            momenta = {name: momentum * x + grads[name] for name, x in old.momentum.items()}
+            updates = {name: jnp.zeros_like(x) for name, x in weights.items()}
+            for name, heads, decay in state.weights:
+                if name in momenta:
+                    own = (momenta[name], grads[name])
+                    directions[name] = _muon_direction(rule, heads, *own, dtype)
+                if name in directions:
+                    updates[name] = -rate * (directions[name] + decay * weights[name])
+        return with_leaves(params, updates), MuonState(
+            new._replace(momentum=momenta), state.weights
+        )
 
     return optax.GradientTransformation(init, update)
 
@@ -203,7 +221,9 @@ def apply_gradients(
             old = jax.device_put(old, jax.memory.Space.Device)
         weight, old, gradient = row_major((weight, old, gradient))
         new = jnp.where(applies, rule.momentum * old + gradient, old)
-        direction = _muon_direction(rule, variables[name], new, gradient, model.config.dtype)
+        direction = _muon_direction(
+            rule, _heads(variables[name]), new, gradient, model.config.dtype
+        )
         if rule.offload:
             new = jax.device_put(new, jax.memory.Space.Host)
         return stepped(name, weight, row_major(direction)), new

@@ -17,6 +17,8 @@ from k3jax.files import as_path
 from k3jax.settings import field_types, from_dict, parse_value, unknown_key
 from k3jax.training.config import Default, TrainConfig, marked_as_defaults, stored_config
 
+type ConfigLike = ConfigDict | Mapping[str, Any] | str | os.PathLike[str]
+
 for _dumper in (yaml.Dumper, yaml.SafeDumper):  # So that a config is written as plain numbers.
     _dumper.add_representer(Default, _dumper.yaml_representers[float])
 
@@ -81,7 +83,11 @@ def with_overrides(preset: str, overrides: list[tuple[str, str]]) -> ConfigDict:
     return config
 
 
-def freeze(config: Any) -> TrainConfig:
+def freeze(config: ConfigLike) -> TrainConfig:
     """Checks a ConfigDict, a nested dict or what `get_config` takes."""
     config = get_config(config) if isinstance(config, str | os.PathLike) else config
+    require(
+        isinstance(config, ConfigDict | Mapping),
+        f"config must be a preset's name, a dict or what get_config returns, not {config!r}.",
+    )
     return from_dict(TrainConfig, config.to_dict() if isinstance(config, ConfigDict) else config)

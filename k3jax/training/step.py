@@ -6,20 +6,22 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.model.model import Model
 from k3jax.model.sublayer import KINDS, Sublayer, UpdateOptions, empty_statistics, merge_statistics
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.types import Arrays, Batch, Output, Statistics
-from k3jax.model.weights import trained_leaves
+from k3jax.model.weights import differentiated_leaves
 from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import mesh_of, per_replica, shard, spec_of, summed_over_replicas
 from k3jax.training.optimizer import OptimizerState, UpdateRule, apply_gradients
 
 type LossFn = Callable[[Model, Batch], tuple[Array, Output]]
+OTHER_METRICS = ("step", "tokens", "eval_loss", "tokens_per_second", "mfu")  # The loop's.
 
 
 class TrainState(NamedTuple):
@@ -32,10 +34,16 @@ def weighted_mean(values: Array, batch: Batch) -> Array:
     weights = batch.weights
     if weights is None:
         weights = jnp.ones(values.shape) if batch.segment_ids is None else batch.segment_ids != 0
+    require(
+        np.shape(weights) == values.shape,
+        f"The batch's weights are {np.shape(weights)} but the values are {values.shape}; both must "
+        "be [batch, length].",
+    )
     with mesh_of(values):
         weights = shard(jnp.asarray(weights), *spec_of(values))
         total = weights.sum()
-        return jnp.sum(values * weights) / jnp.where(total > 0, total, 1)
+        counted = jnp.where(weights != 0, values, 0)  # A masked target's loss may be NaN.
+        return jnp.sum(counted * weights) / jnp.where(total > 0, total, 1)
 
 
 def next_token_loss(
@@ -95,10 +103,10 @@ def loss_and_gradients(
 ) -> Gradients:
     """Accumulates over [A, B, T] micro-batches. Each counts by its share of the weights."""
     config, total = model.config, batches["weights"].sum()
-    trained = trained_leaves(model, config)
+    trained = differentiated_leaves(model, config)
 
     def share_of_loss(trained: Arrays, arrays: Arrays) -> tuple[Array, tuple[Statistics, Arrays]]:
-        loss, output = _checked(loss_fn(with_leaves(model, trained), packed_batch(arrays)))
+        loss, output = _call_checked(loss_fn, with_leaves(model, trained), packed_batch(arrays))
         share = arrays["weights"].sum() / jnp.where(total > 0, total, 1) if count > 1 else 1.0
         metrics = jax.tree.map(jnp.asarray, output.losses | output.metrics)
         shares = {name: x if x.ndim else share * x for name, x in metrics.items()}
@@ -130,7 +138,16 @@ def loss_and_gradients(
     )
 
 
-def _checked(result: object) -> tuple[Array, Output]:
+def _call_checked(loss_fn: LossFn, model: Model, batch: Batch) -> tuple[Array, Output]:
+    try:
+        result = loss_fn(model, batch)
+    except Exception as error:
+        if type(error).__name__ != "ShardingTypeError":  # JAX does not export it.
+            raise
+        raise UserError(
+            "loss_fn has an operation whose result JAX cannot tell how to split over the devices "
+            f"({error}). Wrap that part in jax.sharding.auto_axes, as docs/extending.md shows."
+        ) from error
     loss, output = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
     require(
         isinstance(loss, Array) and loss.ndim == 0 and isinstance(output, Output),
@@ -209,6 +226,6 @@ def train_step(
     metrics["skipped"] = ~is_finite
     for kind, arrays in statistics.items():
         metrics |= KINDS[kind].metrics(arrays)
-    taken = sorted(own_metrics.keys() & {*metrics, "step", "tokens", "eval_loss"})
+    taken = sorted(own_metrics.keys() & {*metrics, *OTHER_METRICS})
     require(not taken, f"The trainer records {', '.join(taken)} itself; give yours another name.")
     return TrainState(model, optimizer), metrics | own_metrics

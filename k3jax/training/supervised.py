@@ -67,9 +67,8 @@ class DataLearner:
         self._job, self._batches = job, (from_own_rows(batch, layout) for batch in rows)
         self._step_tokens = config.data.batch_size * config.data.sequence_length
         self._timed_tokens, self._seconds = 0, 0.0
-        with (
-            failing_together()
-        ):  # A barrier: a first collective does not wait long for a slow host.
+        # A barrier: a first collective does not wait long for a slow host.
+        with failing_together():
             self._batch = next(self._batches)
             log.info("Compiling the training step.")
             lowered = lower_step(config, job.model, loss_fn)

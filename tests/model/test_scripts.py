@@ -42,6 +42,7 @@ def test_log_likelihoods_are_moonshots_for_rows_of_any_lengths(monkeypatch):
     )
     want = [logprobs[r, range(a - 1, b - 1), ids[r, a:b]].sum() for r, a, b in cuts]
     np.testing.assert_allclose(got, want, atol=2e-3)
+    assert k3jax.log_likelihood(model, [[1], [1, 2]], [[], []]).tolist() == [0, 0]
     with pytest.raises(UserError, match="2 prompts but 1 continuations"):
         k3jax.log_likelihood(model, [[1], [2]], [[3]])
 
@@ -101,6 +102,37 @@ def test_models_that_differ_in_their_settings_can_be_averaged_but_jit_tells_them
         jax.tree.map(jnp.add, model, toy_model(routed_scale=2.0))
     with pytest.raises(UserError, match=r"replace takes .* not width"):
         model.replace(width=8)
+
+
+def test_under_jit_an_id_outside_the_vocabulary_gives_nan_unless_it_is_masked():
+    model, loss = toy_model(layers="M"), jax.jit(lambda *both: k3jax.next_token_loss(*both)[0])
+    masked = (np.arange(12) < 10) * np.ones_like(TOKENS)
+
+    def loss_with(token=0, target=0, segment_ids=masked, weights=masked):
+        tokens, targets = (np.where(masked, TOKENS, x) for x in (token, target))
+        arrays = {"targets": targets, "segment_ids": segment_ids, "weights": weights}
+        return loss(model, k3jax.Batch(tokens=tokens, **arrays))
+
+    everything = np.ones_like(masked)
+    for bad in (-100, -1, 64):
+        assert loss_with(bad, bad) == loss_with()
+        assert np.isnan(loss_with(target=bad, weights=everything))
+        assert np.isnan(loss_with(token=bad, segment_ids=everything, weights=everything))
+    with pytest.raises(UserError, match=r"weights are \(2, 1\)"):
+        loss_with(weights=masked[:, :1])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_model_on_a_mesh_can_be_closed_over_outside_it(devices):
+    with jax.set_mesh(k3jax.make_mesh(jax.devices()[:devices], fsdp=devices)):
+        model = toy_model(layers="M")
+    want = toy_model(layers="M")(TOKENS)
+    assert relative_error(jax.jit(lambda tokens: model(tokens))(TOKENS), want) < 1e-5
+    saliency = jax.grad(lambda x: model.forward(embeddings=x).hidden[..., 0].sum())
+    assert np.asarray(jax.jit(saliency)(model.embed(TOKENS))).all()
+    if devices == 1:
+        assert np.asarray(saliency(model.embed(TOKENS))).all()
+        assert relative_error(jax.jit(plain_forward)(model, TOKENS), want) < 1e-5
 
 
 def test_printing_is_short_and_tabulating_leaves_the_model_working():

@@ -64,7 +64,8 @@ def test_three_updates_match_optax_on_every_weight(apply):
         optax.add_decayed_weights(0.1, {name: not name.endswith(ADAMW[:-2]) for name in params}),
         optax.scale(-rate),
     )
-    before, state, oracle_state = params, init_optimizer(model), oracle.init(params)
+    init = init_optimizer if apply is apply_gradients else k3jax.muon(rate).init
+    before, state, oracle_state = params, init(model), oracle.init(params)
     ours, theirs = jax.jit(apply, static_argnums=0), jax.jit(oracle.update)
     for seed in range(3):
         grads = with_leaves(
@@ -99,6 +100,15 @@ def test_muon_takes_a_users_matrices_stacked_or_not():
     np.testing.assert_allclose(alone["linear.bias"], -1, rtol=1e-4)  # Adam's first step.
     by_adam = updates(block(1), adamw=["linear.*"])["linear.kernel"]
     np.testing.assert_allclose(np.abs(by_adam), 1, rtol=1e-3)
+
+
+def test_muon_in_flaxs_optimizer_still_knows_heads_and_what_not_to_decay():
+    model, muon = toy_model(layers="M"), k3jax.muon(1.0)
+    gradients = jax.tree.map(lambda x: np.sin(100 * np.asarray(x)), model)
+    want = optax.apply_updates(model, jax.jit(muon.update)(gradients, muon.init(model), model)[0])
+    optimizer = nnx.Optimizer(model, muon, wrt=nnx.Param)
+    nnx.jit(nnx.Optimizer.update)(optimizer, model, gradients)
+    assert_trees_close(model, want, 1e-5)
 
 
 def test_one_heads_huge_gradient_changes_no_heads_update():
