@@ -51,6 +51,22 @@ def room_for_programs():
         gc.collect()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def one_device_unless_a_run_asks_for_a_mesh():
+    """Eight replicas on two cores would do the optimiser's work eight times."""
+    from k3jax.parallel.mesh import MeshConfig, make_mesh
+
+    def chosen(**sizes):
+        return make_mesh(
+            jax.devices()[:1] if MeshConfig(**sizes) == MeshConfig() else None, **sizes
+        )
+
+    with pytest.MonkeyPatch.context() as patch:
+        for module in ("k3jax.training.setup", "k3jax.rl.run"):
+            patch.setattr(f"{module}.make_mesh", chosen)
+        yield
+
+
 @pytest.fixture
 def outside_data():
     """Files that belong to others, and so are not in the repository."""

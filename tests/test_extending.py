@@ -47,12 +47,6 @@ def page():
         del sublayer.KINDS[kind]
 
 
-@pytest.fixture(autouse=True)
-def one_device(monkeypatch):
-    make_mesh = k3jax.make_mesh
-    monkeypatch.setattr("k3jax.training.setup.make_mesh", lambda **_: make_mesh(jax.devices()[:1]))
-
-
 def job(folder, **model):
     (folder / "play.txt").write_text(PLAY[:20_000])
     config = k3jax.get_config()

@@ -29,6 +29,7 @@ def _sum_of_hashes(bits: Array) -> Array:
     return _mix(bits).sum()
 
 
+@jax.jit
 def _both(x: Array) -> Array:
     x = jax.device_put(x, jax.memory.Space.Device)  # The momentum may be offloaded.
     bits = jax.lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").astype(jnp.uint32)
@@ -38,15 +39,9 @@ def _both(x: Array) -> Array:
     return jnp.stack([_sum_of_hashes(bits), _sum_of_hashes(rounded)])
 
 
-@jax.jit
-def _of_all(arrays: list[Array]) -> Array:
-    return jnp.stack([_both(x) for x in arrays])
-
-
 def checksums(arrays: Arrays) -> Checksums:
-    """Every process must call it."""
-    sums = _of_all(list(arrays.values())).addressable_data(0)
-    return dict(zip(arrays, sums.tolist(), strict=True))
+    """Every process must call it. Arrays of one shape share a program, so little is compiled."""
+    return {name: _both(x).addressable_data(0).tolist() for name, x in arrays.items()}
 
 
 def find_damage(arrays: Arrays, stored: Checksums) -> list[str]:

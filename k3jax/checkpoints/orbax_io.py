@@ -120,7 +120,9 @@ class Saver:
         self._directory = directory
         context = ocp.Context()
         size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(like))
-        context.async_options.timeout_secs = deadline_seconds(size, jax.process_count())
+        context.asynchronous.timeout_secs = deadline_seconds(size, jax.process_count())
+        # Replicas share the writing of an array by slicing it, and each slice is a program.
+        context.array.saving.min_slice_bytes_for_replica_parallel = 2**20
         with self._explained():
             self._checkpointer = ocp.training.Checkpointer(
                 directory,

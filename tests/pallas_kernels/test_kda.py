@@ -66,14 +66,24 @@ def make_inputs(decay="random", length=LENGTH, batch=2, heads=2, sizes=(128, 128
     return {name: x.astype(jnp.bfloat16).astype(np.float32) for name, x in arrays.items()}
 
 
-# The interpreted kernels are long programs that run for a moment.
-@jax.jit(static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0})
-def _with_gradients(function, options, inputs, segment_ids, cotangents):
+def _results(function, options, inputs, segment_ids, cotangents):
     results, pullback = jax.vjp(
         lambda x: function(**x, segment_ids=segment_ids, **dict(options)), inputs
     )
     [grads] = pullback(tuple(c.astype(r.dtype) for c, r in zip(cotangents, results, strict=True)))
     return {"out": results[0], "state": results[1], **grads}
+
+
+# An interpreted kernel is a long program that runs for a moment. The recurrence is the reverse.
+_unoptimised, _optimised = (
+    jax.jit(_results, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": n})
+    for n in (0, 2)
+)
+
+
+def _with_gradients(function, options, *arrays):
+    is_reference = ("implementation", "reference") in options
+    return (_optimised if is_reference else _unoptimised)(function, options, *arrays)
 
 
 def run(

@@ -79,6 +79,7 @@ def test_a_sharded_model_takes_any_number_of_rows_inside_its_mesh_or_out():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_logits_and_decoding_with_the_heads_split():
     ids = np.random.default_rng(0).integers(64, size=(2, 9))
     whole = toy_model()

@@ -35,20 +35,8 @@ def main(folder, stride):
         import k3jax
         from k3jax import locks
         from k3jax.errors import UserError
-        from k3jax.training import supervised
 
         locks.PATIENCE_SECONDS, locks.RENEW_SECONDS = 0, 3600
-        lower, compiled = supervised.lower_step, {}
-
-        class Once:  # Every attempt takes the same step.
-            def __init__(self, *arguments):
-                self.arguments = arguments
-
-            def compile(self):
-                compiled["step"] = compiled.get("step") or lower(*self.arguments).compile()
-                return compiled["step"]
-
-        supervised.lower_step = Once
         Path(folder, "text.txt").write_text("To be, or not to be, that is the question. " * 20)
         model = {"width": 8, "layers": "M", "mla_heads": 1, "experts": 0, "dense_hidden": 8}
         config = {"steps": 3, "log_every": 1, "model": model | {"residual_block": None}}

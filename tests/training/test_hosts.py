@@ -45,7 +45,6 @@ def launch(workspace):
                 "--num_processes=2",
                 f"--process_id={rank}",
             ]
-            # On CPUs only process 0 finds its program in the cache, and the pair can then hang.
             variables = {"JAX_NUM_CPU_DEVICES": "2"}
             variables |= environment
             if slurm:
@@ -72,6 +71,7 @@ def launch(workspace):
         process.communicate()
 
 
+@pytest.mark.ci
 def test_a_job_outlives_a_signal_and_a_death_and_ends_on_one_process_as_if_unbroken(
     workspace, launch
 ):

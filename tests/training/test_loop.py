@@ -138,6 +138,7 @@ def test_a_moved_run_resumes_on_another_mesh_without_its_raw_data(
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_run_goes_on_with_longer_rows_on_another_mesh(workspace, copy):
     longer = {"data.sequence_length": 125, "data.batch_size": 4, "mesh.context": 4}
     with pytest.raises(UserError, match="raise steps"):

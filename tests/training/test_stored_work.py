@@ -12,7 +12,7 @@ import pytest
 
 import k3jax
 from k3jax.checkpoints import orbax_io
-from k3jax.checkpoints.checksums import _of_all, checksums
+from k3jax.checkpoints.checksums import _both, checksums
 from k3jax.errors import UserError
 from k3jax.model.trees import on_devices
 from tests.helpers import ROOT
@@ -49,7 +49,7 @@ def test_a_checksum_is_the_same_on_every_mesh_and_sees_any_one_change():
 def test_a_checksum_sends_only_its_sums_between_devices():
     with jax.set_mesh(k3jax.make_mesh(fsdp=8)):
         x = jax.ShapeDtypeStruct((4096, 4096), "float32", sharding=jax.P("fsdp"))
-        compiled = _of_all.lower([x]).compile()
+        compiled = _both.lower(x).compile()
     assert "all-gather" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes <= 3 * 4096 * 4096 * 4 // 8
 
@@ -148,8 +148,9 @@ def test_a_buckets_failures_and_writers():
 @pytest.mark.slow
 @pytest.mark.parametrize("stride", [pytest.param(89, marks=pytest.mark.ci), 1])
 def test_whichever_call_to_a_bucket_fails_a_run_goes_on_or_stops_whole(tmp_path, stride):
+    seconds = 60_000 // stride
     command = [sys.executable, "-m", "tests.training.bucket_faults", tmp_path, str(stride)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=seconds)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr[-3000:]
     outcomes = json.loads(done.stdout.splitlines()[-1])
     assert outcomes["harm"] == [] and outcomes["stopped"] and outcomes["went on"]
