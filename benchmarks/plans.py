@@ -36,7 +36,8 @@ def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str
         "Mesh": describe_mesh(plan["mesh"]),
     }
     if "cache_tokens" in plan:
-        job = f"Serving, with {plan['cache_tokens']:,} of cache" if plan["fits"] else "Does not fit"
+        served = f"Serving, with a cache of {plan['cache_tokens']:,} tokens"
+        job = served if plan["fits"] else "Does not fit"
         return row | {"Rows x tokens": job, "GiB a device": memory}
     host = f", and {plan['host_memory'] / GIB:.0f} on the host" if plan["host_memory"] else ""
     seconds, limit = max(((x, name) for name, x in plan["least_seconds"].items()), default=(0, ""))
