@@ -39,7 +39,7 @@ def log_likelihood(
     )
     rows = [np.concatenate(pair) for pair in zip(starts, ends, strict=True)]
     # Shapes are powers of two, so that few programs are compiled.
-    lengths = np.array([round_up(max(len(row) - 1, 1), 16) for row in rows], int)
+    lengths = np.array([round_up(len(row) - 1, 16) for row in rows], int)
     totals = np.zeros(len(rows))
     with mesh_of(model):
         for length in np.unique(lengths).tolist():

@@ -113,14 +113,14 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Array) -> Array:
         """[B, ..., D] -> float32 [B, ..., V]."""
-        _check_width(hidden, self.config, "hidden")
+        _check_hidden(hidden, self.config)
         with mesh_of(self):
             return head.logits(self.head, hidden)
 
     def cross_entropy(self, hidden: Array, targets: Ids) -> Array:
         """Each token's loss [B, T], without ever holding the logits of the whole batch."""
         ids = check_ids(as_ids(targets, "targets"), self.config)
-        _check_width(hidden, self.config, "hidden")
+        _check_hidden(hidden, self.config)
         require(
             ids.shape == hidden.shape[:2],
             f"targets must be {hidden.shape[:2]} like the hidden states, not {ids.shape}.",
@@ -289,9 +289,9 @@ def _run_span(stack: Stack, residual: Residual | Array, span: Span) -> Residual:
     return run_layers(span, stack, residual, BatchInfo()).residual
 
 
-def _check_width(x: Array, config: ModelConfig, name: str) -> None:
-    shape = list(np.shape(x))
-    require(shape[-1:] == [config.width], f"{name} must be [..., {config.width}], not {shape}.")
+def _check_hidden(hidden: Array, config: ModelConfig) -> None:
+    shape = list(np.shape(hidden))
+    require(shape[-1:] == [config.width], f"hidden must be [..., {config.width}], not {shape}.")
 
 
 def _layer_numbers(layers: Iterable[int], config: ModelConfig) -> tuple[int, ...]:
