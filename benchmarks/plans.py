@@ -40,12 +40,14 @@ def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str
         job = served if plan["fits"] else "Does not fit"
         return row | {"Rows x tokens": job, "GiB a device": memory}
     host = f", and {plan['host_memory'] / GIB:.0f} on the host" if plan["host_memory"] else ""
-    seconds, limit = max(((x, name) for name, x in plan["least_seconds"].items()), default=(0, ""))
+    times = {
+        name.capitalize(): f"{seconds:.3g} s, {plan['mfu'][name]:.0%}"
+        for name, seconds in plan["step_seconds"].items()
+    }
     return row | {
         "Rows x tokens": f"{plan['batch_size']:,} x {plan['sequence_length']:,}",
         "GiB a device": memory + host,
-        "FLOPs": f"{sum(plan['flops'].values()):.2e}",
-        "Step": f"{seconds:.3g} s ({limit})" if plan["fits"] else "Does not fit",
+        **(times if plan["fits"] is not False else dict.fromkeys(times, "Does not fit")),
     }
 
 

@@ -11,12 +11,14 @@ from k3jax.model.weights import Embedding, cast
 from k3jax.parallel.sharding import per_shard, shard, spec_of
 from pallas_kernels.arrays import ceil_div, matmul, pad_to_multiple
 from pallas_kernels.devices import target_platform
+from pallas_kernels.scopes import part
 
 LOSS_CHUNK = 1024  # The most tokens whose logits a device holds at once in training.
 CPU_LOSS_CHUNK = 256  # Few enough to stay in the cache.
 
 
 @jax.jit(static_argnums=(2, 3))
+@part("embedding")
 def embed(table: Embedding, tokens: Array, pad_id: int | None, dtype: str) -> Array:
     """[B, T] -> [B, T, D]. The padding token's row learns nothing, as in Moonshot's code."""
 
@@ -30,6 +32,7 @@ def embed(table: Embedding, tokens: Array, pad_id: int | None, dtype: str) -> Ar
 
 
 @jax.jit
+@part("head")
 def logits(head: Embedding, hidden: Array) -> Array:
     """[B, ..., D] -> float32 [B, ..., V]."""
 
@@ -40,6 +43,7 @@ def logits(head: Embedding, hidden: Array) -> Array:
 
 
 @jax.jit
+@part("head")
 def cross_entropy(head: Embedding, hidden: Array, targets: Array) -> Array:
     """Each token's loss [B, T]. The logits are made, and made again, a chunk at a time."""
 

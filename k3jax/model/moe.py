@@ -16,6 +16,7 @@ from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import key_stream, matrix, norm_scale, project, rms_norm
 from k3jax.parallel.sharding import axis_names, shards, spec_of
 from pallas_kernels.experts.api import choose_grouped_matmul
+from pallas_kernels.scopes import part
 
 
 @register("moe", letter="E", role="feed_forward")
@@ -43,7 +44,8 @@ class MoE(Sublayer):
         config = self.config
         tokens = x.reshape(-1, config.width)
         counted = info.real(x).ravel() if info.statistics else None
-        experts, weights, statistics = self.router(tokens, counted)
+        with part("router"):
+            experts, weights, statistics = self.router(tokens, counted)
         latent = project(tokens, self.to_latent) if config.expert_width else tokens
         if info.is_cached:
             experts = jnp.where(info.real(x).reshape(-1, 1), experts, -1)
@@ -53,7 +55,8 @@ class MoE(Sublayer):
             routed = (latent, experts, weights)
             joined = [info.join_tokens(z.reshape(*x.shape[:2], -1)) for z in routed]
             latent, experts, weights = (z.reshape(-1, z.shape[-1]) for z in joined)
-            y = self.experts(latent, experts, weights, info=info)
+            with part("experts"):
+                y = self.experts(latent, experts, weights, info=info)
             y = info.sum_parts(y.reshape(joined[0].shape))
         if config.expert_width:
             if config.expert_norm:

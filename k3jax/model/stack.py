@@ -30,9 +30,9 @@ from k3jax.model.sublayer import KINDS, Sublayer, check_attributes, check_output
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.types import Arrays, BatchInfo, Cache, Residual, Statistics, SublayerOutput
 from k3jax.model.weights import cast, differentiated_leaves, key_stream
-from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import max_over_shards, per_shard, row_major, sum_over_shards
 from pallas_kernels.arrays import ceil_div
+from pallas_kernels.scopes import RECOMPUTED, part, repeated
 
 # What happens at a layer besides its sublayers: a block begins, or its output is kept.
 BLOCK, KEEP = "Block", "Keep"
@@ -210,7 +210,8 @@ def _run_branch(
     ) -> tuple[tuple[Array, Arrays], tuple[Arrays, Arrays]]:
         body = adapted_body(branch, config)
         # By keyword, since nnx.tabulate cannot show a dataclass among positional arguments.
-        x = branch.read(residual=residual, visible=visible)
+        with part("residuals"):
+            x = branch.read(residual=residual, visible=visible)
         out = body(x, info=info, cache=cache)
         check_output(type(body), config, out, x, info, cache)
         running = residual.running + out.y.astype(x.dtype)
@@ -249,6 +250,7 @@ def _for_each_event[T](
     def unrolled(start: int, stop: int, body: Callable[[int, T], T], carry: T) -> T:
         return functools.reduce(lambda carry, i: body(i, carry), range(start, stop), carry)
 
+    count = span.stop - span.start if config.is_scanned else 1
     loop: Callable[..., T] = jax.lax.fori_loop if config.is_scanned else unrolled
 
     def run_layer(step: Index, carry: T) -> T:
@@ -258,12 +260,13 @@ def _for_each_event[T](
             before = jnp.asarray(counts) if config.is_scanned else counts
             trips = int(counts[span.stop] - counts[span.start]) if config.is_scanned else 1
             # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
-            with repeated(event.lower(), trips):
+            with part(event.lower()), repeated(event.lower(), trips, of=count):
                 body = functools.partial(visit, event, layer)
                 carry = loop(before[layer], before[layer + 1], body, carry)
         return carry
 
-    return loop(span.start, span.stop, run_layer, carry)
+    with repeated("layers", count):
+        return loop(span.start, span.stop, run_layer, carry)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -312,7 +315,9 @@ def _backward_pass(span: Span, saved: Saved, d_end: Progress) -> tuple[Stack, Re
         if config.remat == "offload":
             running = jax.device_put(running, jax.memory.Space.Device)
         branch, running = row_major((branch, running))
-        _, pullback = jax.vjp(run, differentiated_leaves(branch, config), Residual(running, bank))
+        with jax.named_scope(RECOMPUTED):
+            arguments = (differentiated_leaves(branch, config), Residual(running, bank))
+            _, pullback = jax.vjp(run, *arguments)
         d_branch, d_input = pullback((d_running, d_own_losses))
         d_weights = d_weights | {event: _put(d_weights[event], index, row_major(d_branch))}
         return d_weights, d_input.running, jax.tree.map(jnp.add, d_bank, d_input.bank)

@@ -3,11 +3,13 @@
 import dataclasses
 import os
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from k3jax.errors import require
 
 GIB = 2**30
+GPUS_A_HOST = 8
 
 
 class Cuda(NamedTuple):
@@ -28,6 +30,9 @@ class Chip:
     hbm_bytes_per_s: float
     ici_bytes_per_s: float  # All its links to other chips of the slice or host, together.
     dcn_bytes_per_s: float  # Its share of the network between slices or hosts.
+    host_bytes_per_s: float = 16e9  # Over PCIe. For TPUs this is an estimate.
+    matmul_side: int = 128  # What a matmul's depth and width are padded to.
+    float32_passes: float = 6  # How many times longer an exact float32 matmul takes.
     most_chips: int  # In a slice. For GPUs, where a search gives up.
     sides: int = 1  # Of a slice's shape.
     devices: int = 1  # Of one chip.
@@ -38,6 +43,10 @@ class Chip:
     @property
     def platform(self) -> str:
         return "gpu" if self.cuda else "tpu"
+
+    def wraps(self, sides: Sequence[int], side: int) -> bool:
+        """Whether a TPU slice of this shape has links from one end of a side to the other."""
+        return all(size % 4 == 0 for size in sides) if self.sides == 3 else sides[side] == 16
 
     @property
     def hbm_bytes(self) -> int:
@@ -64,6 +73,9 @@ _H100 = Chip(
     hbm_bytes_per_s=3350e9,
     ici_bytes_per_s=450e9,
     dcn_bytes_per_s=50e9,
+    host_bytes_per_s=64e9,
+    matmul_side=16,
+    float32_passes=989 / 67,
     most_chips=4096,
     cuda=Cuda((9, 0), 132, 232_448),
 )
@@ -100,6 +112,7 @@ CHIPS = {
         hbm_bytes_per_s=1640e9,
         ici_bytes_per_s=400e9,
         dcn_bytes_per_s=12.5e9,
+        matmul_side=256,
         most_chips=256,
         sides=2,
     ),
@@ -110,6 +123,7 @@ CHIPS = {
         hbm_bytes_per_s=3690e9,
         ici_bytes_per_s=300e9,
         dcn_bytes_per_s=6.25e9,
+        matmul_side=256,
         most_chips=9216,
         sides=3,
         devices=2,
@@ -124,6 +138,9 @@ CHIPS = {
         hbm_bytes_per_s=2039e9,
         ici_bytes_per_s=300e9,
         dcn_bytes_per_s=25e9,
+        host_bytes_per_s=32e9,
+        matmul_side=16,
+        float32_passes=312 / 19.5,
         most_chips=4096,
         cuda=Cuda((8, 0), 108, 166_912),
     ),
@@ -134,6 +151,9 @@ CHIPS = {
         hbm_bytes_per_s=300e9,
         ici_bytes_per_s=32e9,  # PCIe.
         dcn_bytes_per_s=1.5e9,
+        host_bytes_per_s=32e9,
+        matmul_side=16,
+        float32_passes=121 / 30.3,
         most_chips=64,
         cuda=Cuda((8, 9), 58, 101_376),
     ),

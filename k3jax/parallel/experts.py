@@ -10,9 +10,9 @@ from jax import Array
 from k3jax.parallel import expert_plan
 from k3jax.parallel.expert_plan import Plan, Route
 from k3jax.parallel.ragged import ragged_all_to_all
-from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import max_over_shards, split_over
 from pallas_kernels.arrays import matmul
+from pallas_kernels.scopes import part, repeated
 
 AXIS = "expert"
 
@@ -34,7 +34,7 @@ def with_balanced_experts(
     plan = expert_plan.make_plan(jax.lax.all_gather(sizes, AXIS))
     out, back = expert_plan.token_routes(plan, rank)
     arrays, structure = jax.tree.flatten(weights)
-    with repeated("borrow", 1):
+    with part("borrow"):
         weights = jax.tree.unflatten(structure, _borrow(arrays, plan))
     results = compute(_move(rows, out, back), weights, plan.loads[rank])
     return _move(results, back, out)
@@ -56,10 +56,16 @@ _move.defvjp(
 def _borrow(weights: list[Array], plan: Plan) -> list[Array]:
     """[L, ...] -> [2 L, ...]. A slot that computes nothing is left at zero."""
     route = expert_plan.weight_route(plan, jax.lax.axis_index(AXIS))
-    return [
-        ragged_all_to_all(home, jnp.concatenate([home, jnp.zeros_like(home)]), route, AXIS)
-        for home in weights
-    ]
+    with _one_expert_of(weights):
+        return [
+            ragged_all_to_all(home, jnp.concatenate([home, jnp.zeros_like(home)]), route, AXIS)
+            for home in weights
+        ]
+
+
+def _one_expert_of(weights: list[Array]) -> Any:
+    """What a plan counts on. With nearly even loads, one expert makes up a rank's shortfall."""
+    return repeated("borrowed", 1, of=len(weights[0]))
 
 
 def _return_gradients(plan: Plan, d_slots: list[Array]) -> tuple[list[Array], None]:
@@ -71,7 +77,8 @@ def _return_gradients(plan: Plan, d_slots: list[Array]) -> tuple[list[Array], No
             by_owner = matmul(owners, returned.reshape(len(returned), -1), returned.dtype)
             return (d_home + by_owner.reshape(d_home.shape)).astype(d_home.dtype)
 
-        return list(map(add, d_homes, d_slots))
+        with _one_expert_of(d_homes):
+            return list(map(add, d_homes, d_slots))
 
     # Each group of ranks has its own plan, but all devices must run the same collectives.
     rounds = max_over_shards(expert_plan.return_rounds(plan))

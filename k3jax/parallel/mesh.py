@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.experimental import mesh_utils
 
 from k3jax.errors import require
@@ -40,22 +41,26 @@ def make_mesh(devices: Sequence[Any] | None = None, **sizes: int) -> jax.shardin
     Only `data` runs across TPU slices.
     """
     devices = list(devices or jax.devices())
-    slices = count_slices(devices)
     shape = mesh_shape(devices, sizes)
-    within = (shape["data"] // slices, *list(shape.values())[1:])
-    # Five axes seldom match the sides of a torus.
-    if slices > 1:
-        across = (slices, 1, 1, 1, 1)
-        grid = mesh_utils.create_hybrid_device_mesh(
-            within, across, devices, allow_split_physical_axes=True
-        )
-    else:
-        grid = mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    grid = lay_out(devices, shape)
     mesh = jax.sharding.Mesh(grid, tuple(shape), (jax.sharding.AxisType.Explicit,) * len(shape))
     # A plan's devices are not among JAX's own, and can run nothing.
     if shape["expert"] > 1 and devices[0].platform == "gpu" and devices[0] in jax.devices():
         vet_exchange(mesh, "expert")
     return mesh
+
+
+def lay_out(devices: Sequence[Any], shape: dict[str, int]) -> np.ndarray:
+    """An array of the devices, with an axis for each of the mesh's."""
+    slices = count_slices(devices)
+    within = (shape["data"] // slices, *list(shape.values())[1:])
+    # Five axes seldom match the sides of a torus.
+    if slices == 1:
+        return mesh_utils.create_device_mesh(within, devices, allow_split_physical_axes=True)
+    across = (slices, 1, 1, 1, 1)
+    return mesh_utils.create_hybrid_device_mesh(
+        within, across, devices, allow_split_physical_axes=True
+    )
 
 
 def mesh_shape(devices: Sequence[Any], sizes: dict[str, int]) -> dict[str, int]:

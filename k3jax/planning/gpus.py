@@ -7,9 +7,7 @@ from typing import Any
 
 from k3jax.errors import require
 from k3jax.extras import pip_command
-from k3jax.parallel.chips import GIB, Chip
-
-GPUS_A_HOST = 8
+from k3jax.parallel.chips import GIB, GPUS_A_HOST, Chip
 
 
 def has_cuda_compiler() -> bool:
@@ -20,7 +18,7 @@ def has_cuda_compiler() -> bool:
     return has_plugin and any(list(Path(folder).glob("*/bin/ptxas")) for folder in folders)
 
 
-def _target_config(chip: Chip) -> str:
+def target_config(chip: Chip) -> str:
     """XLA's description of a GPU. The clock and the L2 only steer fusion, and are an H100's."""
     assert chip.cuda
     (major, minor), multiprocessors, shared_bytes = chip.cuda
@@ -56,5 +54,5 @@ def absent_gpus(chip: Chip, count: int) -> list[Any]:
     jax.devices()  # Loads the plugin.
     each = min(count, GPUS_A_HOST)
     layout = f"1x{count // each}x{each}"
-    config = _target_config(chip)
+    config = target_config(chip)
     return topologies.get_topology_desc("", "cuda", target_config=config, topology=layout).devices

@@ -6,10 +6,9 @@ import jax
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device
-from k3jax.model.weights import trained_leaves
-from k3jax.parallel.chips import GIB, Chip, gpu_memory_fraction
+from k3jax.model.weights import differentiated_leaves
+from k3jax.parallel.chips import GIB, GPUS_A_HOST, Chip, gpu_memory_fraction
 from k3jax.parallel.sharding import shards
-from k3jax.planning.gpus import GPUS_A_HOST
 from k3jax.training.compiling import abstract_state, micro_batch_layout
 from k3jax.training.config import TrainConfig
 
@@ -20,7 +19,7 @@ MOST_GPU_FRACTION = 0.9  # NCCL and the driver need the rest.
 def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
     """The bytes by kind that follow from the shapes. Only the compiler knows the rest."""
     state = abstract_state(model, config.optimizer)
-    gradients = bytes_per_device(trained_leaves(state.model, model))
+    gradients = bytes_per_device(differentiated_leaves(state.model, model))
     tokens = micro_batch_layout(config, model)
     activation = bytes_per_device(tokens.update(dtype=jax.numpy.dtype(model.dtype))) * model.width
     return {

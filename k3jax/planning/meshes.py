@@ -7,7 +7,9 @@ from typing import Any
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType
 
-from k3jax.parallel.mesh import make_mesh, mesh_shape
+from k3jax.costs.network import Network
+from k3jax.parallel.chips import Chip
+from k3jax.parallel.mesh import lay_out, make_mesh, mesh_shape
 from k3jax.planning.topology import PaperDevice
 
 
@@ -26,3 +28,9 @@ def planned_mesh(
     types = (AxisType.Explicit,) * len(shape)
     mesh = AbstractMesh(tuple(shape.values()), tuple(shape), types, abstract_device=chip)
     return jax.sharding.use_abstract_mesh(mesh)
+
+
+def planned_network(devices: Sequence[Any], chip: Chip) -> Network:
+    """The links between the devices, as the current mesh lays them out."""
+    shape = dict(jax.sharding.get_abstract_mesh().shape)
+    return Network(chip, lay_out(devices, shape), tuple(shape))

@@ -7,20 +7,24 @@ from typing import Any
 
 import jax
 
+from k3jax.costs.liveness import peak_bytes
+from k3jax.costs.program import read_program
+from k3jax.costs.tasks import group_into_tasks
+from k3jax.costs.timing import Part
 from k3jax.data.prepare import make_tokenizer
 from k3jax.data.store import open_store, read_manifest
 from k3jax.errors import UserError, require
 from k3jax.files import is_remote
-from k3jax.model.accounting import count_parameters, describe_kernels
+from k3jax.model.accounting import count_parameters, describe_kernels, training_flops_per_token
 from k3jax.model.config import ModelConfig
 from k3jax.model.sublayer import check_mesh
 from k3jax.parallel.chips import Chip
 from k3jax.parallel.mesh import count_slices
-from k3jax.planning import roofline
 from k3jax.planning.collectives import Collective, read_collectives
 from k3jax.planning.memory import WORKING, advise, known_memory
-from k3jax.planning.meshes import is_on_paper, planned_mesh
-from k3jax.training.compiling import check_batch, lower_step
+from k3jax.planning.meshes import is_on_paper, planned_mesh, planned_network
+from k3jax.planning.step_time import time_step
+from k3jax.training.compiling import check_batch, trace_step
 from k3jax.training.config import TrainConfig
 from k3jax.training.new_run import initial_model_config
 
@@ -42,10 +46,14 @@ class Plan:
     memory: dict[str, int]  # Bytes on each device, by kind.
     memory_limit: int
     host_memory: int  # Bytes that each device keeps on its host.
+    traced_memory: int  # An estimate of the total that needs no compiler.
     flops: dict[str, float]
     compiled: bool  # If not, there are no collectives.
     collectives: list[Collective]
     least_seconds: dict[str, float]
+    parts: list[Part]
+    step_seconds: dict[str, float]
+    mfu: dict[str, float]
     fits: bool | None  # None: only a compile would tell.
     advice: list[str]
 
@@ -81,18 +89,20 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
         mesh = jax.sharding.get_abstract_mesh()
         check_mesh(model)
         check_batch(config)
-        memory, flops = known_memory(config, model), roofline.step_flops(config, model)
+        traced, data = trace_step(config, model), config.data
+        program = group_into_tasks(read_program(traced), planned_network(devices, chip))
+        tokens = data.batch_size * data.sequence_length
+        model_flops = tokens * training_flops_per_token(model, data.sequence_length)
+        memory = known_memory(config, model)
         compiled, total = None, sum(memory.values())
         fits: bool | None = None if total <= chip.hbm_bytes else False
         if fits is None and not is_on_paper(devices):
-            compiled, total = compile_step(lower_step(config, model))
+            compiled, total = compile_step(traced.lower())
             memory[WORKING] = max(total - sum(memory.values()), 0)
             fits = compiled is not None and total <= chip.hbm_bytes
-        compute = sum(flops.values()) / (mesh.size * chip.peak_flops)
-        collectives, seconds, host = [], {"compute": compute} if fits is None else {}, 0
+        collectives, host = [], 0
         if compiled:
             collectives = read_collectives(compiled.as_text(), mesh.shape, slices)
-            seconds = roofline.least_seconds(config, model, chip, compute, memory, collectives)
             sizes = compiled.memory_analysis()
             host = sizes.host_argument_size_in_bytes + sizes.host_temp_size_in_bytes
         return Plan(
@@ -109,10 +119,10 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             memory=memory,
             memory_limit=chip.hbm_bytes,
             host_memory=host,
-            flops=flops,
+            traced_memory=peak_bytes(program),
             compiled=compiled is not None,
             collectives=collectives,
-            least_seconds=seconds,
+            **time_step(program, chip, mesh.size, model_flops)._asdict(),
             fits=fits,
             advice=advise(config, model, memory, chip, slices) if fits is False else [],
         )

@@ -3,11 +3,14 @@
 import collections
 import math
 
+from k3jax.costs.timing import Part
 from k3jax.parallel.chips import GIB
 from k3jax.parallel.mesh import describe_mesh
 from k3jax.planning.collectives import Collective
 from k3jax.planning.plan import Plan
 from k3jax.planning.serving import ServingPlan
+
+SMALL_PART = 0.004  # Of a step's time.
 
 
 def _size(count: float) -> str:
@@ -60,6 +63,32 @@ def _collective_rows(collectives: list[Collective]) -> list[tuple[str, ...]]:
     ]
 
 
+def _part_rows(parts: list[Part]) -> list[tuple[str, ...]]:
+    """The device's own work, and then its transfers. The smallest of each are put together."""
+    total = sum(part.seconds for part in parts)
+    rows: list[tuple[str, ...]] = [
+        ("In", "What", "Seconds", "Recomputing", "FLOPs", "As padded", "Bytes")
+    ]
+
+    def row(name: str, kind: str, group: list[Part]) -> tuple[str, ...]:
+        seconds, recomputed, flops, padded, size = (
+            sum(getattr(part, field) for part in group)
+            for field in ("seconds", "recomputed_seconds", "flops", "padded_flops", "bytes")
+        )
+        counts = (f"{flops:.2e}", f"{padded / flops:.2f}x") if flops else ("", "")
+        return name, kind, f"{seconds:#.3g}", f"{recomputed / seconds:.0%}", *counts, _size(size)
+
+    for is_transfer, what in [(False, "work"), (True, "transfers")]:
+        own = [part for part in parts if part.is_transfer == is_transfer and part.seconds]
+        small = [part for part in own if part.seconds < SMALL_PART * total]
+        for part in own[: len(own) - len(small)]:
+            along = f" along {'+'.join(part.axes)}" if part.axes else ""
+            rows.append(row(part.name, part.kind + along, [part]))
+        rows += [row("", f"other {what}", small)] if small else []
+        rows += [row("total", what, own)] if own else []
+    return rows
+
+
 def describe(plan: Plan) -> str:
     tokens, total = plan.batch_size * plan.sequence_length, sum(plan.memory.values())
     lines = [
@@ -72,21 +101,26 @@ def describe(plan: Plan) -> str:
         f"Kernels: {plan.kernels}",
     ]
     memory = plan.memory | {"total": total}
+    if plan.fits is None:
+        memory["with working space, roughly"] = plan.traced_memory
     if plan.host_memory:
         memory["and on its host"] = plan.host_memory
     lines += _table("Memory per device", [(k, f"{x / GIB:,.2f} GiB") for k, x in memory.items()])
     if plan.collectives:
-        title = "Collectives, per device and step (ragged ones at the size of their buffers)"
+        title = (
+            "Compiled collectives, per device and step (ragged ones at the size of their buffers)"
+        )
         lines += _table(title, _collective_rows(plan.collectives), labels=3)
     flops = plan.flops | {"total": sum(plan.flops.values())}
     lines += _table("FLOPs per step", [(kind, f"{x:.2e}") for kind, x in flops.items()])
-    if seconds := plan.least_seconds:
-        rows: list[tuple[str, ...]] = [(kind, f"{x:.3g} s") for kind, x in seconds.items() if x]
-        lines += _table("Roofline, at peak rates, for rows that are one document each", rows)
-        bound = max(seconds.values())
-        lines.append(
-            f"A step takes at least {bound:.3g} s: at most {tokens / bound:,.0f} tokens/s."
-        )
+    if plan.fits is not False:
+        title = "Parts of a step, per device, at peak rates, for rows that are one document each"
+        lines += _table(title, _part_rows(plan.parts), labels=2)
+        totals: list[tuple[str, ...]] = [
+            (name, f"{x:.3g} s", f"{tokens / x:,.0f} tokens/s", f"{plan.mfu[name]:.0%} MFU")
+            for name, x in plan.step_seconds.items()
+        ]
+        lines += _table("A step, at best", totals)
     return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
 
 

@@ -1,15 +1,17 @@
 """TPU slices and groups of GPUs that can be compiled for but not run on."""
 
+import dataclasses
 import importlib.util
+import itertools
 import math
 import os
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 from k3jax.errors import UserError, require
 from k3jax.extras import install_command
-from k3jax.parallel.chips import CHIPS, Chip
-from k3jax.planning.gpus import GPUS_A_HOST, absent_gpus
+from k3jax.parallel.chips import CHIPS, GPUS_A_HOST, Chip
+from k3jax.planning.gpus import absent_gpus
 
 # libtpu reads these when it loads.
 OFFLINE = {
@@ -46,13 +48,35 @@ def slices_of(name: str) -> list[str]:
     return found
 
 
-class PaperDevice(NamedTuple):
-    """Stands for a device in a plan that is made from the shapes alone."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PaperDevice:
+    """Stands for a device in a plan that is made with no compiler."""
 
+    id: int
     device_kind: str
-    slice_index: int
     platform: str
     num_cores: int
+    slice_index: int
+    coords: tuple[int, ...]  # Of its chip, in its slice.
+    core_on_chip: int
+
+
+def _paper_devices(chip: Chip, sides: list[int], slices: int) -> list[PaperDevice]:
+    """In JAX's order, in which x changes fastest."""
+    x, y, z = (*sides, 1, 1)[:3]
+    places = itertools.product(*map(range, (slices, z, y, x, chip.devices)))
+    return [
+        PaperDevice(
+            id=number,
+            device_kind=chip.kind,
+            platform=chip.platform,
+            num_cores=chip.cores,
+            slice_index=place[0],
+            coords=place[3:0:-1],
+            core_on_chip=place[4],
+        )
+        for number, place in enumerate(places)
+    ]
 
 
 def _check_gpus(chip: Chip, count: int, slices: int) -> None:
@@ -67,7 +91,8 @@ def _check_gpus(chip: Chip, count: int, slices: int) -> None:
 def absent_devices(topology: str, slices: int = 1, on_paper: bool = False) -> list[Any]:
     """Must come before JAX has looked for devices."""
     chip = chip_of(topology)
-    chips = math.prod(map(int, topology.partition(":")[2].split("x")))
+    sides = list(map(int, topology.partition(":")[2].split("x")))
+    chips = math.prod(sides)
     require(slices >= 1, f"--slices must be at least 1, not {slices}.")
     if chip.cuda:
         _check_gpus(chip, chips, slices)
@@ -89,11 +114,7 @@ def absent_devices(topology: str, slices: int = 1, on_paper: bool = False) -> li
             f"{topology} has {chips:,} chips, and the largest slice {chip.most_chips:,}; use a "
             "smaller one, with --slices.",
         )
-        each = chips * chip.devices
-        return [
-            PaperDevice(chip.kind, number // each, chip.platform, chip.cores)
-            for number in range(slices * each)
-        ]
+        return _paper_devices(chip, sides, slices)
     if chip.cuda:
         return absent_gpus(chip, chips)
     try:

@@ -18,7 +18,6 @@ from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.types import Arrays
 from k3jax.model.weights import Embedding, LowRank, Matrix
-from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import (
     Axes,
     innermost_first,
@@ -30,6 +29,7 @@ from k3jax.parallel.sharding import (
     spec_of,
 )
 from pallas_kernels.arrays import largest_divisor, matmul, pad_to_multiple
+from pallas_kernels.scopes import part, repeated
 
 if TYPE_CHECKING:  # A script that uses `muon` alone need not import the data libraries.
     from k3jax.training.config import OptimizerConfig
@@ -254,7 +254,7 @@ def _by_layers(
         pairs = zip(stacks, step(*parts), strict=True)
         return tuple(jax.lax.dynamic_update_slice_in_dim(*pair, start, 0) for pair in pairs)
 
-    with repeated("muon", len(weight) // size):
+    with part("muon"), repeated("muon", len(weight) // size):
         if size == len(weight):
             return step(weight, momentum, gradient)
         return jax.lax.fori_loop(0, len(weight) // size, update, (weight, momentum))
@@ -272,11 +272,6 @@ def orthogonalize(x: Array, dtype: jnp.dtype) -> Array:
 
     x = x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12)
     return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, step, x)
-
-
-def orthogonalize_flops(rows: int, columns: int) -> int:
-    short, long = sorted((rows, columns))
-    return NEWTON_SCHULZ_STEPS * 2 * short**2 * (2 * long + short)
 
 
 @jax.jit(static_argnames=("heads", "dtype"))

@@ -16,9 +16,9 @@ from k3jax.model.sublayer import KINDS, Sublayer, UpdateOptions, empty_statistic
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.types import Arrays, Batch, Output, Statistics
 from k3jax.model.weights import differentiated_leaves
-from k3jax.parallel.scopes import repeated
 from k3jax.parallel.sharding import mesh_of, per_replica, shard, spec_of, summed_over_replicas
 from k3jax.training.optimizer import OptimizerState, UpdateRule, apply_gradients
+from pallas_kernels.scopes import repeated
 
 type LossFn = Callable[[Model, Batch], tuple[Array, Output]]
 OTHER_METRICS = ("step", "tokens", "eval_loss", "tokens_per_second", "mfu")  # The loop's.

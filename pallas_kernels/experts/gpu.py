@@ -16,7 +16,8 @@ from jax.experimental import pallas as pl
 from pallas_kernels.arrays import ceil_div, matmul
 from pallas_kernels.devices import import_triton
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows, matrix_shape
-from pallas_kernels.experts.tiles import Tiles, cut_into_tiles
+from pallas_kernels.experts.tiles import Tiles, cut_into_tiles, usual_tiles
+from pallas_kernels.scopes import repeated
 
 LEAST_BLOCK = 16  # Triton's matmul takes nothing smaller.
 # Pallas indexes an array of up to 4 GiB with signed 32-bit offsets, which reach only 2^31 elements.
@@ -159,7 +160,7 @@ def multiply(
     tiles = cut_into_tiles(sizes, rows, blocks.rows)
     if isinstance(weights, Packed):
         weights = Packed(*map(_as_addressable, weights))
-    return pl.pallas_call(
+    call = pl.pallas_call(
         functools.partial(_multiply_kernel, blocks=blocks, transpose=transpose),
         jax.ShapeDtypeStruct((rows, columns), x.dtype),
         # Neighbouring programs share their rows, and then their matrix, in the L2 cache.
@@ -167,7 +168,9 @@ def multiply(
         compiler_params=blocks.compiler_params(),
         interpret=interpret,
         name="grouped_matmul",
-    )(tiles._replace(group=first + tiles.group), x, weights)
+    )
+    with repeated("tiles", usual_tiles(rows, len(sizes), blocks.rows), of=len(tiles.group)):
+        return call(tiles._replace(group=first + tiles.group), x, weights)
 
 
 def _gradient_kernel(edges: Ref, x: Ref, d_out: Ref, out: Ref, *, blocks: Blocks) -> None:
@@ -192,11 +195,13 @@ def weight_gradient(x: Array, d_out: Array, sizes: Array, interpret: bool = Fals
     inputs, outputs = x.shape[1], d_out.shape[1]
     most, depth = (64, 16) if x.dtype == jnp.float32 else (128, 32)
     blocks = Blocks(_block(inputs, most), depth, _block(outputs, most))
-    return pl.pallas_call(
+    call = pl.pallas_call(
         functools.partial(_gradient_kernel, blocks=blocks),
         jax.ShapeDtypeStruct((len(sizes), inputs, outputs), x.dtype),
         grid=(ceil_div(outputs, blocks.columns), ceil_div(inputs, blocks.rows), len(sizes)),
         compiler_params=blocks.compiler_params(),
         interpret=interpret,
         name="grouped_weight_gradient",
-    )(jnp.cumulative_sum(sizes, include_initial=True), x, d_out)
+    )
+    with repeated("tiles", usual_tiles(len(x), len(sizes), depth), of=len(sizes)):
+        return call(jnp.cumulative_sum(sizes, include_initial=True), x, d_out)

@@ -25,3 +25,8 @@ def cut_into_tiles(sizes: Array, rows: int, height: int) -> Tiles:
     tiles_before = (jnp.cumsum(counts) - counts)[group]
     start = end - sizes[group] + height * (jnp.arange(most, dtype=jnp.int32) - tiles_before)
     return Tiles(group, start, end)
+
+
+def usual_tiles(rows: int, groups: int, height: int) -> int:
+    """How many tiles have rows, on average: each group leaves half of its last one empty."""
+    return min(rows, ceil_div(rows, height) + groups // 2)

@@ -14,6 +14,8 @@ from pallas_kernels.arrays import (
     with_precision,
 )
 from pallas_kernels.devices import tpu_cores
+from pallas_kernels.experts.tiles import usual_tiles
+from pallas_kernels.scopes import repeated
 
 MOST_ROWS = 512
 MOST_COLUMN_BYTES = 2048
@@ -42,7 +44,9 @@ def megablox_matmul(x: Array, weights: Array, sizes: Array, interpret: bool) -> 
     tiling = _tiling(x.dtype.itemsize, tpu_cores())
 
     def multiply(x: Array, weights: Array, sizes: Array) -> Array:
-        return megablox.gmm(x, weights, sizes, x.dtype, tiling, interpret=interpret)
+        # A tile of rows is visited once for each group that has rows in it.
+        with repeated("tiles", usual_tiles(len(x), len(sizes), _row_tile(len(x)))):
+            return megablox.gmm(x, weights, sizes, x.dtype, tiling, interpret=interpret)
 
     padded = pad_to_multiple(x, _row_tile(len(x)), axis=0)
     return with_precision(multiply, x.dtype)(padded, weights, sizes)[: len(x)]

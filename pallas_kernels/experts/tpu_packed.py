@@ -11,7 +11,9 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.arrays import LANES, ceil_div, matmul, pad_to_multiple
 from pallas_kernels.devices import tpu_cores
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
+from pallas_kernels.experts.tiles import usual_tiles
 from pallas_kernels.experts.tpu import column_tile
+from pallas_kernels.scopes import repeated
 
 STEP = 256  # The inputs that are decoded at once.
 INPUT_BYTES = 2**22  # Of a tile of rows, which holds all their inputs.
@@ -83,7 +85,7 @@ def packed_matmul(
         ],
         out_specs=pl.BlockSpec((height, width), lambda j, i, _, tiles, *__: (tiles[i], j)),
     )
-    return pl.pallas_call(
+    call = pl.pallas_call(
         _kernel,
         jax.ShapeDtypeStruct((len(x), outputs), x.dtype),
         grid_spec=grid,
@@ -92,4 +94,6 @@ def packed_matmul(
         ),
         interpret=interpret,
         name="packed_matmul",
-    )(first + groups, tiles, groups, edges, x, *weights)[:rows]
+    )
+    with repeated("tiles", usual_tiles(rows, count, height)):
+        return call(first + groups, tiles, groups, edges, x, *weights)[:rows]

@@ -7,7 +7,8 @@ from jax import Array
 from pallas_kernels.arrays import ceil_div, matmul
 from pallas_kernels.devices import target_platform
 from pallas_kernels.experts.mxfp4 import Packed, unpack
-from pallas_kernels.experts.tiles import cut_into_tiles
+from pallas_kernels.experts.tiles import cut_into_tiles, usual_tiles
+from pallas_kernels.scopes import repeated
 
 
 def _tile_height(rows: int, groups: int) -> int:
@@ -44,7 +45,9 @@ def multiply(
         return jax.lax.dynamic_update_slice_in_dim(out, product, tiles.start[i], 0)
 
     out = jnp.zeros((len(x), jax.eval_shape(matrix_of, 0).shape[1]), jnp.float32)
-    return jax.lax.fori_loop(0, ceil_div(sizes, height).sum(), add_tile, out)[:rows].astype(x.dtype)
+    with repeated("tiles", usual_tiles(rows, len(sizes), height)):
+        out = jax.lax.fori_loop(0, ceil_div(sizes, height).sum(), add_tile, out)
+    return out[:rows].astype(x.dtype)
 
 
 def weight_gradient(x: Array, d_out: Array, sizes: Array) -> Array:
@@ -64,6 +67,7 @@ def weight_gradient(x: Array, d_out: Array, sizes: Array) -> Array:
             return total + matmul(left.T, right, x.dtype)
 
         zeros = jnp.zeros((x.shape[1], d_out.shape[1]), jnp.float32)
-        return jax.lax.fori_loop(0, ceil_div(size, height), add_tile, zeros).astype(x.dtype)
+        with repeated("tiles", usual_tiles(len(x), len(sizes), height), of=len(sizes)):
+            return jax.lax.fori_loop(0, ceil_div(size, height), add_tile, zeros).astype(x.dtype)
 
     return jax.lax.map(of_group, (sizes, jnp.cumsum(sizes)))

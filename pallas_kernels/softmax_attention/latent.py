@@ -1,6 +1,7 @@
 """Causal attention to a long row of latents, whose keys and values exist one block at a time."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax import Array
 
 from pallas_kernels.arrays import matmul
 from pallas_kernels.devices import resolve
+from pallas_kernels.scopes import repeated
 from pallas_kernels.softmax_attention import reference, tpu, xla
 from pallas_kernels.softmax_attention.api import KERNELS, visible_range
 
@@ -92,9 +94,13 @@ def _attend_densely(
     return jax.vmap(query_block)(q, places)
 
 
-def _first_block(documents: Array, place: Array) -> Array:
-    """The earliest that shares a document with block `place`."""
-    return jnp.sum(documents[:, :, -1] < documents[place, :, 0], axis=0).min()
+def _over_earlier_blocks[T](
+    documents: Array, place: Array, update: Callable[[Array, T], T], carry: T
+) -> T:
+    """Folds `update` over those that share a document with block `place`."""
+    first = jnp.sum(documents[:, :, -1] < documents[place, :, 0], axis=0).min()
+    with repeated("earlier", len(documents) - 1, of=2):
+        return jax.lax.fori_loop(first, place, update, carry)
 
 
 def _forward(
@@ -116,7 +122,7 @@ def _forward(
 
         # Every query sees itself, so beginning with its own block keeps the totals above zero.
         own = attend(place, causal=True)
-        out, peak, log_total = jax.lax.fori_loop(_first_block(documents, place), place, merge, own)
+        out, peak, log_total = _over_earlier_blocks(documents, place, merge, own)
         return out.astype(q.dtype), peak, log_total
 
     out, peak, log_total = jax.lax.map(query_block, (q, places))
@@ -142,9 +148,7 @@ def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) 
             return grads[0] + d_q, d_latents, jax.tree.map(jnp.add, grads[2], d_weights)
 
         own = add(place, (zeros(q), *grads), causal=True)
-        d_q, d_latents, d_weights = jax.lax.fori_loop(
-            _first_block(documents, place), place, add, own
-        )
+        d_q, d_latents, d_weights = _over_earlier_blocks(documents, place, add, own)
         return (d_latents, d_weights), d_q.astype(q.dtype)
 
     blocks = (q, places, out, log_total, cotangents[0])

@@ -9,6 +9,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel
 
 from pallas_kernels.arrays import LANES, ceil_div, pad_to_multiple, precision, with_precision
+from pallas_kernels.scopes import repeated
 
 # The kernel reports only a log-sum-exp. With the logits scaled by this, that is their maximum, to
 # within ln(T) / SHARPNESS: 2e-4 at a million tokens.
@@ -59,11 +60,16 @@ def _kernel(q: Array, causal: bool, interpret: bool, save_residuals: bool = Fals
     )
 
 
+def _blocks_in_use(q: Array, causal: bool) -> Any:
+    blocks = q.shape[2] // _block_size(q.shape[2])
+    return repeated("blocks", blocks + 1 if causal else 2 * blocks, of=2 * blocks)
+
+
 def _with_totals(
     q: Array, k: Array, v: Array, ids: Any, causal: bool, interpret: bool
 ) -> tuple[Array, Array]:
     """The output, and the log of each softmax's denominator. It has no gradient."""
-    with jax.default_matmul_precision(precision(q.dtype)):
+    with jax.default_matmul_precision(precision(q.dtype)), _blocks_in_use(q, causal):
         kernel = _kernel(q, causal, interpret, save_residuals=True)
         out, (log_total,) = jax.vmap(kernel)(*jax.lax.stop_gradient((q, k, v)), ids)
     return out, log_total
@@ -80,7 +86,8 @@ def splash_attention(
     """See `causal_attention`."""
 
     def attend(q: Array, k: Array, v: Array, ids: Any) -> Array:
-        return jax.vmap(_kernel(q, True, interpret))(q, k, v, ids)
+        with _blocks_in_use(q, causal=True):
+            return jax.vmap(_kernel(q, True, interpret))(q, k, v, ids)
 
     layout = _Layout(q)
     q, k, v = map(layout.fold, (q, k, v))
@@ -125,6 +132,6 @@ def block_backward(
             **options, interpret=interpret, res=residuals, do=d_out
         )[3:6]
 
-    with jax.default_matmul_precision(precision(q.dtype)):
+    with jax.default_matmul_precision(precision(q.dtype)), _blocks_in_use(q, causal):
         d_q, d_k, d_v = jax.vmap(row)(q, k, v, layout.ids(q_ids, k_ids), out, log_total, d_out)
     return layout.unfold(d_q), layout.unfold(d_k), layout.unfold(d_v)

@@ -9,6 +9,7 @@ from jax import Array
 
 from pallas_kernels.arrays import matmul, pad_to_multiple
 from pallas_kernels.devices import target_platform
+from pallas_kernels.scopes import repeated
 
 MASKED = -1e30  # Finite, so that a block with no visible key gives no NaN.
 
@@ -106,7 +107,8 @@ def _over_key_blocks(
 
     # At least one block, so that the totals are above zero even where no key is visible.
     earliest, latest = jnp.minimum(first, last).min(), last.max()
-    return jax.lax.fori_loop(earliest // size, latest // size + 1, step, carry)
+    with repeated("key_blocks", len(k) + 1, of=2):
+        return jax.lax.fori_loop(earliest // size, latest // size + 1, step, carry)
 
 
 @jax.custom_vjp

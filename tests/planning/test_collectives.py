@@ -8,8 +8,8 @@ from jax import P
 from jax.experimental import topologies
 
 import k3jax
-from k3jax.parallel.scopes import repeated
 from k3jax.planning.collectives import read_collectives
+from pallas_kernels.scopes import part, repeated
 
 ALL = ("fsdp", "expert", "context")
 BLOCK = 64 * 1024 * 4
@@ -21,11 +21,11 @@ def program(x):
         return jnp.sin(wide[:64] * wide[64:])
 
     def outer(_, x):
-        with repeated("moe", 5):
+        with part("moe"), repeated("moe", 5):
             x = jax.lax.fori_loop(0, 5, inner, x)
         return jnp.cos(jax.lax.all_to_all(x, "fsdp", 0, 0, tiled=True))
 
-    with repeated("batch", 3):
+    with part("batch"), repeated("batch", 3):
         x = jax.lax.fori_loop(0, 3, outer, x)
     x = jnp.sin(jax.lax.ppermute(x, "context", [(0, 1)]))
     return jax.lax.psum(x, ("fsdp", "context"))

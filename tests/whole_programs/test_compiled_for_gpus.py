@@ -1,5 +1,6 @@
 """The real presets, compiled for GPUs that are not here. `make test-gpu-compiles` runs these."""
 
+import collections
 import re
 
 import pytest
@@ -7,8 +8,10 @@ import pytest
 from benchmarks import gpu_compile
 from k3jax.inference.sizing import SPARE
 from k3jax.parallel.chips import CHIPS, GIB
+from k3jax.planning import hlo
+from k3jax.planning.collectives import read_collectives
 from k3jax.planning.gpus import has_cuda_compiler
-from k3jax.planning.plan import compile_step
+from k3jax.planning.plan import compile_step, make_plan
 from k3jax.planning.topology import absent_devices
 from k3jax.training.presets import freeze, with_overrides
 from tests.whole_programs import programs
@@ -51,6 +54,18 @@ def test_kimi_linear_trains_on_sixteen_h100s_at_one_row_of_8k_each():
     assert kernels_in(compiled) >= EXPERT_KERNELS
     assert temporaries(compiled) < 30 * GIB
     assert needed <= CHIPS["h100"].hbm_bytes
+
+    # What the planner reads from the trace is what the compiler made of it.
+    config, text = freeze(with_overrides("kimi_linear", settings.items())), compiled.as_text()
+    plan = make_plan(config, absent_devices("h100:16", on_paper=True), CHIPS["h100"])
+    flops = sum(part.flops for part in plan.parts if part.kind == "matmuls")
+    assert flops == pytest.approx(hlo.matmul_flops(text), rel=0.01)
+    traced, found = collections.Counter(), collections.Counter()
+    for part in plan.parts:
+        traced[part.kind, part.axes] += part.bytes * (part.is_transfer and part.name != "borrow")
+    for each in read_collectives(text, plan.mesh):
+        found[each.kind, each.axes] += each.bytes * each.times * (each.part != "borrow")
+    assert dict(+traced) == pytest.approx(dict(+found), rel=0.01)
 
 
 @pytest.mark.parametrize(
