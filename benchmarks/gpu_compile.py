@@ -48,6 +48,18 @@ def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
     }
 
 
+def _attention_program(dtype: str) -> tuple[Any, ...]:
+    import jax
+
+    from pallas_kernels.softmax_attention.api import causal_attention
+
+    def both_passes(*arrays: Any) -> Any:
+        out, pullback = jax.vjp(lambda q, k, v: causal_attention(q, k, v, None, "gpu")[0], *arrays)
+        return pullback(out)
+
+    return both_passes, *(((1, 32, 8192, size), dtype) for size in (192, 192, 128))
+
+
 def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -> None:
     import jax
 
@@ -67,7 +79,10 @@ def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         print(f"{MARK}KDA", file=sys.stderr, flush=True)
         jax.jit(with_gradients(forward)).lower(*shapes, shapes[3]).compile()
-        for label, (function, *arguments) in _expert_programs(dtype).items():
+        programs = _expert_programs(dtype)
+        if dtype == "bfloat16":
+            programs["MLA"] = _attention_program(dtype)
+        for label, (function, *arguments) in programs.items():
             print(f"{MARK}{label}", file=sys.stderr, flush=True)
             shapes = [jax.ShapeDtypeStruct(*each, sharding=whole) for each in arguments]
             jax.jit(function).lower(*shapes).compile()
@@ -95,11 +110,13 @@ def resources(
     if done.returncode:
         causes = re.findall(r"^[\w.]*Error.*", done.stderr, re.MULTILINE)
         raise RuntimeError(f"{name}: {causes[-1] if causes else done.stderr[-2000:]}")
-    pattern = r"properties for ((?:kda|grouped)_\w+).*?(\d+) bytes spill stores.*?Used (\d+) regis"
+    ours = r"(?:kda|grouped|attention)_\w+"
+    pattern = rf"properties for ({ours}).*?(\d+) bytes spill stores.*?Used (\d+) regis"
     rows = []
     for log in done.stderr.split(MARK)[1:]:
         kernels = re.findall(pattern, log, re.DOTALL)
-        shared = re.findall(r"Shared memory usage: (\d+) B", log)
+        # XLA's own reductions go through Triton too, and use next to none.
+        shared = [x for x in re.findall(r"Shared memory usage: (\d+) B", log) if int(x) > 4096]
         for (kernel, spills, registers), size in zip(kernels, shared, strict=True):
             rows.append(
                 {

@@ -40,6 +40,12 @@ def matmul(a: Array, b: Array, dtype: jnp.dtype) -> Array:
     )
 
 
+def matmul_transposed(a: Array, b: Array) -> Array:
+    """a [M, K] times the transpose of b [N, K], in float32. A TPU needs no transpose for it."""
+    contracted = (((1,), (1,)), ((), ()))
+    return jax.lax.dot_general(a, b, contracted, precision(a.dtype), jnp.float32)
+
+
 def precision(dtype: jnp.dtype) -> str:
     """The precision that every matmul names, so that JAX's default never applies.
 

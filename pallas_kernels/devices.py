@@ -57,6 +57,11 @@ def gpu_capability() -> int:
         return 0
 
 
+def is_large_gpu() -> bool:
+    """Whether a block may have 227 kB of shared memory. The interpreter has no limit."""
+    return target_platform() != "gpu" or 90 <= gpu_capability() < 110
+
+
 def lacks_triton() -> str | None:
     """Says that the GPU kernels cannot even be interpreted, if they cannot."""
     try:

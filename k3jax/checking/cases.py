@@ -52,7 +52,8 @@ class Kernel(NamedTuple):
 
 def kernels() -> list[Kernel]:
     jobs, plain = kernel_jobs, tpu_or_xla()
-    kda, mla = choose_kda(128, 128, jnp.bfloat16, -5.0)[0], choose_attention()[0]
+    kda = choose_kda(128, 128, jnp.bfloat16, -5.0)[0]
+    mla = choose_attention(192, 128, jnp.bfloat16)[0]
     experts: dict[str, Callable[[Size], KernelJob]] = {
         "experts": jobs.experts,
         "MXFP4 experts": partial(jobs.experts, is_packed=True),
@@ -65,8 +66,8 @@ def kernels() -> list[Kernel]:
         Kernel("KDA in decode", plain, jobs.kda_decoding, jobs.kda_decoding),
         Kernel("convolution", plain, jobs.convolution, jobs.convolution),
         Kernel("norm", plain, jobs.norm, jobs.norm),
-        Kernel("MLA", mla, jobs.mla, jobs.mla),
-        Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None),
+        Kernel("MLA", mla, jobs.mla, jobs.mla, has_gpu_kernel=True),
+        Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None, has_gpu_kernel=True),
         *(
             Kernel(name, choose_grouped_matmul()[0], job, job, has_gpu_kernel=True)
             for name, job in experts.items()

@@ -62,7 +62,7 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
         choices |= KINDS[kind].chosen_kernels(config, serving)
     if forced := kernel_options(config.kernels)["implementation"]:
         choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
-        if forced == "gpu" and "MLA" in choices:  # It has no GPU kernel.
+        if forced == "gpu" and serving and "MLA" in choices:  # Paged attention has no GPU kernel.
             choices["MLA"] = ("xla", None)
     parts = [f"{op} {name}" + (f" ({why})" if why else "") for op, (name, why) in choices.items()]
     if not serving and (fault := known_fault(jax.sharding.get_abstract_mesh())):

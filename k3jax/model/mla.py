@@ -156,4 +156,5 @@ class MLA(Sublayer):
     def chosen_kernels(
         cls, config: ModelConfig, is_cached: bool
     ) -> dict[str, tuple[str, str | None]]:
-        return {"MLA": (tpu_or_xla(), None) if is_cached else choose_attention()}
+        job = (config.key_size + config.shared_key_size, config.value_size, config.dtype)
+        return {"MLA": (tpu_or_xla(), None) if is_cached else choose_attention(*job)}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import precision
-from pallas_kernels.softmax_attention.xla import MASKED
+from pallas_kernels.softmax_attention.ranges import MASKED
 
 
 class Partial(NamedTuple):

@@ -1,28 +1,54 @@
 """Picks the attention kernel for the mesh's device."""
 
+import functools
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import Kernel, choose, resolve
-from pallas_kernels.softmax_attention import reference, tpu, xla
-
-KERNELS = {
-    "tpu": Kernel(oldest_tpu=4),  # JAX's splash attention.
-    "gpu": Kernel(left_to_xla="cuDNN's kernel takes no segment ids"),
-}
+from pallas_kernels.devices import Interpret, Kernel, Kernels, choose, lacks_triton, resolve
+from pallas_kernels.recomputation import kept_from
+from pallas_kernels.softmax_attention import gpu, reference, tpu, xla
+from pallas_kernels.softmax_attention.ranges import Ranges, within_documents
 
 
-def choose_attention() -> tuple[str, str | None]:
+def attention_kernels(key_size: int, value_size: int, dtype: Any) -> Kernels:
+    too_wide = drawback = None
+    if key_size + value_size > gpu.MOST_CHANNELS:
+        too_wide = f"the GPU kernel holds {gpu.MOST_CHANNELS} channels of a key and a value at most"
+    if jnp.dtype(dtype) != jnp.bfloat16:
+        drawback = "in float32 the GPU kernel has no tensor cores to use"
+    return {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel(lacks_triton(), drawback, too_wide)}
+
+
+def choose_attention(key_size: int, value_size: int, dtype: Any) -> tuple[str, str | None]:
     """Returns the implementation that `causal_attention` picks, and why if it falls back."""
-    return choose(KERNELS)
+    return choose(attention_kernels(key_size, value_size, dtype))
 
 
-def visible_range(segment_ids: Array) -> tuple[Array, Array]:
-    """The first and last position that each token sees, each [B, T]."""
-    position = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
-    starts = segment_ids != jnp.roll(segment_ids, 1, axis=1)
-    return jax.lax.cummax(jnp.where(starts, position, 0), axis=1), position
+class Flash(NamedTuple):
+    """The two passes of one implementation. xla.py describes their arguments."""
+
+    implementation: str
+    interpret: Interpret
+
+    def forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        return self._run("forward", *arguments)
+
+    def backward(self, *arguments: Any) -> tuple[Array, Array, Array]:
+        return self._run("backward", *arguments)
+
+    def _run(self, name: str, *arguments: Any) -> tuple[Array, Array, Array]:
+        if self.implementation == "xla":
+            return getattr(xla, name)(*arguments)
+        module = tpu if self.implementation == "tpu" else gpu
+        return getattr(module, name)(*arguments, interpret=self.interpret)
+
+
+def mean_gradient(out: Array, d_out: Array) -> Array:
+    """The gradients of a query's weights, averaged by those weights: [..., V] -> [...]."""
+    return jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
 
 
 def causal_attention(
@@ -31,7 +57,7 @@ def causal_attention(
     v: Array,
     segment_ids: Array | None = None,
     implementation: str | None = None,
-    interpret: bool = False,
+    interpret: Interpret = False,
 ) -> tuple[Array, Array]:
     """Each token attends to its own document, up to itself.
 
@@ -40,17 +66,37 @@ def causal_attention(
         k: [B, H, T, K].
         v: [B, H, T, V].
         segment_ids: [B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "reference", "xla" or "tpu". None picks by the mesh's device.
-        interpret: Whether to run the TPU kernel in the interpreter.
+        implementation: "reference", "xla", "tpu" or "gpu". None picks by the mesh's device.
+        interpret: Whether to run a kernel in the interpreter.
 
     Returns:
         The output [B, H, T, V], and each query's largest logit [B, H, T], which has no gradient.
     """
-    batch, _, length, _ = q.shape
+    batch, _, length, size = q.shape
     if segment_ids is None:
         segment_ids = jnp.ones((batch, length), jnp.int32)
-    implementation = resolve("causal_attention", KERNELS, implementation, interpret)
-    if implementation == "tpu":
-        return tpu.splash_attention(q, k, v, segment_ids, interpret)
-    attend = reference.dense_attention if implementation == "reference" else xla.ranged_attention
-    return attend(q, k, v, *visible_range(segment_ids))
+    kernels, ranges = attention_kernels(size, v.shape[-1], q.dtype), within_documents(segment_ids)
+    implementation = resolve("causal_attention", kernels, implementation, interpret)
+    if implementation == "reference":
+        return reference.dense_attention(q, k, v, ranges.first, ranges.last)
+    out, peak = _attend(Flash(implementation, interpret), q, k, v, ranges)
+    return out, jax.lax.stop_gradient(peak)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(flash: Flash, q: Array, k: Array, v: Array, ranges: Ranges) -> tuple[Array, Array]:
+    return flash.forward(q, k, v, ranges)[:2]
+
+
+def _forward(flash: Flash, *arguments: Any) -> tuple[tuple[Array, Array], Any]:
+    out, peak, log_total = flash.forward(*arguments)
+    out, log_total = kept_from("attention", (out, log_total))
+    return (out, peak), (arguments, out, log_total)
+
+
+def _backward(flash: Flash, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+    (arguments, out, log_total), d_out = residuals, cotangents[0]
+    return *flash.backward(*arguments, log_total, mean_gradient(out, d_out), d_out), None
+
+
+_attend.defvjp(_forward, _backward)

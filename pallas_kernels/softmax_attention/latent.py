@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,11 @@ from jax import Array
 
 from pallas_kernels.arrays import matmul
 from pallas_kernels.devices import resolve
+from pallas_kernels.recomputation import kept_from
 from pallas_kernels.scopes import repeated
-from pallas_kernels.softmax_attention import reference, tpu, xla
-from pallas_kernels.softmax_attention.api import KERNELS, visible_range
+from pallas_kernels.softmax_attention import reference
+from pallas_kernels.softmax_attention.api import Flash, attention_kernels, mean_gradient
+from pallas_kernels.softmax_attention.ranges import Ranges, between_blocks, within_documents
 
 
 def latent_attention(
@@ -34,36 +36,22 @@ def latent_attention(
         key_up: [L, H * K].
         value_up: [L, H * V].
         segment_ids: [M, B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "reference", "xla" or "tpu". None picks by the mesh's device.
-        interpret: Whether to run the TPU kernel in the interpreter.
+        implementation: "reference", "xla", "tpu" or "gpu". None picks by the mesh's device.
+        interpret: Whether to run a kernel in the interpreter.
 
     Returns:
         The output [N, B, H, T, V], and each query's largest logit [N, B, H, T], with no gradient.
     """
     rows = segment_ids.swapaxes(0, 1).reshape(segment_ids.shape[1], -1)
-    implementation = resolve("latent_attention", KERNELS, implementation, interpret)
+    kernels = attention_kernels(q.shape[-1], value_up.shape[1] // q.shape[2], q.dtype)
+    implementation = resolve("latent_attention", kernels, implementation, interpret)
     if implementation == "reference":
         return _attend_densely(q, places, latents, (key_up, value_up), rows)
     rising = 1 + jnp.cumsum(rows != jnp.roll(rows, 1, axis=1), axis=1, dtype=jnp.int32)
     documents = rising.reshape(len(rows), len(latents), -1).swapaxes(0, 1)
-    kernel = _Kernel(implementation, interpret)
+    kernel = Flash(implementation, interpret)
     out, peak = _attend(kernel, q, latents, (key_up, value_up), places, documents)
     return out, jax.lax.stop_gradient(peak)
-
-
-class _Kernel(NamedTuple):
-    implementation: str
-    interpret: bool
-
-    def forward(self, *arguments: Any) -> tuple[Array, Array, Array]:
-        if self.implementation == "tpu":
-            return tpu.block_forward(self.interpret, *arguments)
-        return xla.block_forward(*arguments)
-
-    def backward(self, *arguments: Any) -> tuple[Array, Array, Array]:
-        if self.implementation == "tpu":
-            return tpu.block_backward(self.interpret, *arguments)
-        return xla.block_backward(*arguments)
 
 
 def _expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -85,13 +73,20 @@ def _attend_densely(
     """The reference: it expands the keys and values of the whole row. The ids are [B, M * T]."""
     _, _, heads, length, _ = q.shape
     k, v = _expand(heads, jnp.concatenate(jnp.unstack(latents), axis=1), weights)
-    first, last = visible_range(segment_ids)
+    ranges = within_documents(segment_ids)
 
     def query_block(q: Array, place: Array) -> tuple[Array, Array]:
         position = place * length + jnp.arange(length)
-        return reference.dense_attention(q, k, v, first[:, position], last[:, position])
+        return reference.dense_attention(
+            q, k, v, ranges.first[:, position], ranges.last[:, position]
+        )
 
     return jax.vmap(query_block)(q, places)
+
+
+def _ranges(documents: Array, place: Array, block: Array, causal: bool) -> Ranges:
+    own = documents[place]
+    return within_documents(own) if causal else between_blocks(own, documents[block])
 
 
 def _over_earlier_blocks[T](
@@ -104,14 +99,14 @@ def _over_earlier_blocks[T](
 
 
 def _forward(
-    kernel: _Kernel, q: Array, latents: Array, weights: Any, places: Array, documents: Array
+    kernel: Flash, q: Array, latents: Array, weights: Any, places: Array, documents: Array
 ) -> tuple[tuple[Array, Array], Any]:
     def query_block(arguments: tuple[Array, Array]) -> tuple[Array, Array, Array]:
         q, place = arguments
 
         def attend(block: Array, causal: bool) -> tuple[Array, Array, Array]:
             k, v = _expand(q.shape[1], latents[block], weights)
-            out, *rest = kernel.forward(q, k, v, documents[place], documents[block], causal)
+            out, *rest = kernel.forward(q, k, v, _ranges(documents, place, block, causal))
             return out.astype(jnp.float32), *rest  # type: ignore[return-value]
 
         def merge(block: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -126,10 +121,11 @@ def _forward(
         return out.astype(q.dtype), peak, log_total
 
     out, peak, log_total = jax.lax.map(query_block, (q, places))
+    out, log_total = kept_from("attention", (out, log_total))
     return (out, peak), (q, latents, weights, places, documents, out, log_total)
 
 
-def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
+def _backward(kernel: Flash, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
     q, latents, weights, places, documents, out, log_total = residuals
 
     def zeros(tree: Any) -> Any:
@@ -141,8 +137,8 @@ def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) 
         def add(block: Array, grads: tuple[Array, Array, Any], causal: bool = False) -> Any:
             expand = functools.partial(_expand, q.shape[1])
             (k, v), pullback = jax.vjp(expand, latents[block], weights)
-            ids = documents[place], documents[block]
-            d_q, d_k, d_v = kernel.backward(q, k, v, *ids, causal, *results)
+            ranges = _ranges(documents, place, block, causal)
+            d_q, d_k, d_v = kernel.backward(q, k, v, ranges, *results)
             d_block, d_weights = pullback((d_k, d_v))
             d_latents = grads[1].at[block].add(d_block.astype(jnp.float32))
             return grads[0] + d_q, d_latents, jax.tree.map(jnp.add, grads[2], d_weights)
@@ -151,7 +147,7 @@ def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) 
         d_q, d_latents, d_weights = _over_earlier_blocks(documents, place, add, own)
         return (d_latents, d_weights), d_q.astype(q.dtype)
 
-    blocks = (q, places, out, log_total, cotangents[0])
+    blocks = (q, places, log_total, mean_gradient(out, cotangents[0]), cotangents[0])
     grads, d_q = jax.lax.scan(query_block, zeros((latents, weights)), blocks)
     grads = jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (latents, weights))
     return d_q, *grads, None, None
@@ -159,7 +155,7 @@ def _backward(kernel: _Kernel, residuals: Any, cotangents: tuple[Array, Array]) 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    kernel: _Kernel, q: Array, latents: Array, weights: Any, places: Array, documents: Array
+    kernel: Flash, q: Array, latents: Array, weights: Any, places: Array, documents: Array
 ) -> tuple[Array, Array]:
     return _forward(kernel, q, latents, weights, places, documents)[0]
 

@@ -8,7 +8,7 @@ from pallas_kernels.arrays import matmul
 
 
 def dense_attention(q: Array, k: Array, v: Array, first: Array, last: Array) -> tuple[Array, Array]:
-    """Takes and returns what `xla.ranged_attention` does."""
+    """Query t sees keys first[t] to last[t]. Returns what `causal_attention` does."""
     position = jnp.arange(k.shape[2])
     seen = (first[:, None, :, None] <= position) & (position <= last[:, None, :, None])
     logits = jnp.where(seen, matmul(q, k.mT, q.dtype), -jnp.inf)

@@ -26,7 +26,7 @@ def kernels(function, config, length):
 def test_the_gradient():
     found = kernels(jax.grad(lambda model, tokens: jnp.sum(model(tokens))), CONFIG, 256)
     assert found >= {"kda_forward", "kda_backward", "conv_backward", "norm_backward"}
-    assert any(name.startswith("splash_mha_dkv") for name in found)
+    assert "attention_backward" in found
 
 
 @pytest.mark.parametrize(("length", "kda"), [(128, "kda_forward"), (1, "kda_step")])

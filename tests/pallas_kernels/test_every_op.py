@@ -108,11 +108,11 @@ def test_a_kernel_that_is_named_on_the_wrong_chip_is_refused(name):
         ("TPU v3", "tpu", "xla", "xla"),
         ("TPU v4", "tpu", "tpu", "tpu"),
         ("Tesla T4", "cuda", "xla", "xla"),
-        ("NVIDIA L4", "cuda", "xla", "gpu"),
+        ("NVIDIA L4", "cuda", "gpu", "gpu"),
     ],
 )
 def test_each_chip_gets_its_kernels_or_a_reason(kind, platform, attention, experts):
     with on_chip(kind, platform):
-        choices = [choose_attention(), choose_grouped_matmul()]
+        choices = [choose_attention(192, 128, "bfloat16"), choose_grouped_matmul()]
     assert [name for name, _ in choices] == [attention, experts]
     assert all((name == "xla") == bool(reason) for name, reason in choices)

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic.interpret import interpret_pallas_call
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
@@ -48,15 +47,7 @@ def as_on_a_v5p(function, *arguments):
 
 
 @pytest.fixture(autouse=True)
-def vmapped_axes_are_parallel(monkeypatch):
-    """As Mosaic makes them. The simulator knows nothing of the axis that `vmap` puts first."""
-    declared = interpret_pallas_call._get_parallel_dim_semantics
-
-    def with_vmapped(parameters, axes):
-        own = declared(parameters, axes)
-        return (True,) * (axes - len(own)) + own
-
-    monkeypatch.setattr(interpret_pallas_call, "_get_parallel_dim_semantics", with_vmapped)
+def fresh_simulator():
     yield
     pltpu.reset_tpu_interpret_mode_state()
 

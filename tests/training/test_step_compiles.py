@@ -28,7 +28,14 @@ def compile_step(preset, devices):
 def test_small_holds_our_kernels_and_fits(chip, count):
     compiled = compile_step("small", tpu_devices(chip)[:count])
     kernels = " ".join(re.findall(r'%(\S+) = .*"tpu_custom_call"', compiled.as_text()))
-    for name in ("kda_forward", "kda_backward", "splash_mha_fwd", "splash_mha_dkv", "gmm", "tgmm"):
+    for name in (
+        "kda_forward",
+        "kda_backward",
+        "attention_forward",
+        "attention_backward",
+        "gmm",
+        "tgmm",
+    ):
         assert re.search(f"(?<![a-z]){name}", kernels), name
     memory = compiled.memory_analysis()
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes

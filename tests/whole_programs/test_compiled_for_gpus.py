@@ -25,11 +25,12 @@ pytestmark = [
 MIB = 2**20
 KDA_KERNELS = {"kda_prepare", "kda_scan", "kda_reverse_scan", "kda_gradients"}
 EXPERT_KERNELS = {"grouped_matmul", "grouped_weight_gradient"}
+MLA_KERNELS = {"attention_forward", "attention_query_gradient", "attention_key_gradient"}
 
 
 def kernels_in(compiled):
     calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
-    return {name for call in calls for name in re.findall(r"(?:kda|grouped)_\w+", call)}
+    return {name for call in calls for name in re.findall(r"(?:kda|grouped|attention)_\w+", call)}
 
 
 def temporaries(compiled):
@@ -44,7 +45,7 @@ def compiled_step(topology, preset, *overrides):
 
 def test_smalls_whole_step_has_the_kernels_in_it():
     compiled, _ = compiled_step("h100:1", "small")
-    assert kernels_in(compiled) >= KDA_KERNELS | EXPERT_KERNELS
+    assert kernels_in(compiled) >= KDA_KERNELS | EXPERT_KERNELS | MLA_KERNELS
     assert temporaries(compiled) < 7 * GIB
 
 
@@ -91,11 +92,14 @@ def test_prefill_and_decode_copy_neither_the_experts_nor_the_pool(preset, is_pac
 )
 def test_each_kernel_fits_the_shared_memory_and_spills_little(name, dtype):
     rows = gpu_compile.resources(name, dtype)
-    assert {row["Kernel"] for row in rows} == KDA_KERNELS | EXPERT_KERNELS
+    others = EXPERT_KERNELS | (MLA_KERNELS if dtype == "bfloat16" else set())
+    assert {row["Kernel"] for row in rows} == KDA_KERNELS | others
     for row in rows:
         assert row["Shared bytes"] <= gpu_compile.GPUS[name].cuda.shared_bytes, row
         if row["Kernel"] in EXPERT_KERNELS:
             assert row["Spilled bytes"] == 0, row
             assert row["Shared bytes"] <= CHIPS["l4"].cuda.shared_bytes, row
+        elif row["Kernel"] in MLA_KERNELS:
+            assert row["Spilled bytes"] == 0, row
         elif dtype == "bfloat16":  # In float32, `kda` picks XLA.
             assert row["Spilled bytes"] < 1024, row

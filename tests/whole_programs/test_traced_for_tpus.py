@@ -41,7 +41,7 @@ every_case = pytest.mark.parametrize("case", CASES)
 
 @functools.cache
 def traced(case):
-    """The case's ops, its chip's description and the model's dtype. It also lowers to Mosaic."""
+    """The case's ops and its chip's description. It also lowers to Mosaic."""
     topology, preset, settings = CASES[case]
     devices = absent_devices(topology, on_paper=True)
     engine = {key: value for key, value in settings.items() if "__" not in key}
@@ -59,7 +59,7 @@ def traced(case):
         for whole in wholes:
             whole.lower(lowering_platforms=("tpu",))
         ops = [op for whole in wholes for op in programs.operations(whole)]
-        return ops, pltpu.get_tpu_info(), config.model.dtype
+        return ops, pltpu.get_tpu_info()
 
 
 def kernels(case):
@@ -92,25 +92,20 @@ def memory(op):
 
 
 def parallel_extents(op):
-    """Pallas makes the axes that `vmap` adds parallel."""
     grid = op.equation.params["grid_mapping"]
-    own = iter(op.equation.params["compiler_params"].dimension_semantics)
-    kinds = ["parallel" if i in grid.vmapped_dims else next(own) for i in range(len(grid.grid))]
+    kinds = op.equation.params["compiler_params"].dimension_semantics
     return [size for size, kind in zip(grid.grid, kinds, strict=True) if kind == "parallel"]
 
 
 @every_case
 def test_float32_is_never_rounded_and_bfloat16_never_asks_for_more(case):
-    ops, _, model_dtype = traced(case)
-    matmuls = named(ops, "dot_general")
+    matmuls = named(traced(case)[0], "dot_general")
     assert sum(op.kernel is not None for op in matmuls) >= 10
     wrong = set()
     for op in matmuls:
         dtypes = {str(x.aval.dtype) for x in op.equation.invars}
         precision = op.equation.params["precision"]
-        # Splash takes a bfloat16 model's softmax weights in float32, to be rounded as in XLA's.
-        is_splash = model_dtype == "bfloat16" and "splash" in (op.kernel or "")
-        if dtypes == {"float32"} and not is_splash:
+        if dtypes == {"float32"}:
             allowed = {HIGHEST, DEFAULT} if op.is_widened else {HIGHEST}
         else:
             allowed = {DEFAULT}

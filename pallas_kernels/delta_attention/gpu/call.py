@@ -23,10 +23,9 @@ from pallas_kernels.delta_attention.inputs import (
 )
 from pallas_kernels.devices import (
     Interpret,
-    gpu_capability,
     import_triton,
+    is_large_gpu,
     lacks_triton,
-    target_platform,
 )
 
 HEAD_SIZES = (32, 64, 128)
@@ -44,17 +43,12 @@ class Blocks(NamedTuple):
     gradients: Launch
 
 
-def _is_large_gpu() -> bool:
-    """Whether a block may have 227 kB of shared memory. The interpreter has no limit."""
-    return target_platform() != "gpu" or 90 <= gpu_capability() < 110
-
-
 def choose_blocks(dtype: Any) -> Blocks:
     """Chosen by the compiler's report of shared memory and spills, not by timing."""
     if dtype == jnp.float32:
         return Blocks(Launch(16, 8, 1), Launch(32, 8, 1), Launch(16, 8, 1))
     # Hopper's matmuls take 64 rows. Before it, 32 spill less, and an L4 has no room for more.
-    values = 64 if _is_large_gpu() else 32
+    values = 64 if is_large_gpu() else 32
     return Blocks(Launch(16, 4, 1), Launch(values, 4, 2), Launch(16, 4, 1))
 
 
@@ -75,7 +69,7 @@ def unsupported(
         return f"the GPU kernel needs heads of 32, 64 or 128, not {sizes}"
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"the GPU kernel needs bfloat16 or float32, not {dtype}"
-    if dtype == jnp.float32 and not _is_large_gpu():
+    if dtype == jnp.float32 and not is_large_gpu():
         return "the GPU kernel needs bfloat16, or for float32 the shared memory of an H100"
     return lacks_triton()
 
