@@ -2,10 +2,12 @@
 
     python -m benchmarks.plans [ROW ...]
 
-Each compile takes 3 to 20 minutes on two cores. It exits with 1 if a job does not fit.
+Each compile takes minutes on two cores. Without libtpu, a TPU's memory is only estimated. It exits
+with 1 if a job does not fit.
 """
 
 import argparse
+import importlib.util
 import json
 import subprocess
 import sys
@@ -14,6 +16,7 @@ from typing import Any
 from k3jax.checking.report import markdown_table
 from k3jax.parallel.chips import GIB
 from k3jax.parallel.mesh import describe_mesh
+from k3jax.planning.topology import chip_of
 
 ROWS = {  # A preset, a topology, and any other options.
     "k3": "k3 v5p:8x8x16",
@@ -30,6 +33,8 @@ ROWS = {  # A preset, a topology, and any other options.
 
 def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str]:
     memory = f"{sum(plan['memory'].values()) / GIB:.1f} of {plan['memory_limit'] / GIB:.1f}"
+    if plan["fits"] is None:
+        memory = f"About {plan['traced_memory'] / GIB:.0f} of {plan['memory_limit'] / GIB:.1f}"
     row = {
         "Preset": f"`{preset}`",
         "Topology": f"`{topology}`",
@@ -47,6 +52,7 @@ def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str
     return row | {
         "Rows x tokens": f"{plan['batch_size']:,} x {plan['sequence_length']:,}",
         "GiB a device": memory + host,
+        "`model.remat`": f"`{plan['remat']}`",
         **(times if plan["fits"] is not False else dict.fromkeys(times, "Does not fit")),
     }
 
@@ -60,6 +66,8 @@ def main() -> int:
     for name in parser.parse_args().rows or ROWS:
         preset, topology, *others = ROWS[name].split()
         options = ["plan", f"--config={preset}", f"--topology={topology}", "--json", *others]
+        if chip_of(topology).platform == "tpu" and not importlib.util.find_spec("libtpu"):
+            options.append("--nocompile")
         command = [sys.executable, "-m", "k3jax", *options]
         done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
         rows += [table_row(preset, topology, json.loads(done.stdout))] if done.stdout else []

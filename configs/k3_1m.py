@@ -10,5 +10,5 @@ def get_config() -> ConfigDict:
     config.data.update(batch_size=16, sequence_length=2**20)
     config.accumulation_steps = 1
     config.mesh.update(expert=16, context=64)
-    config.model.remat = "offload"
+    config.model.remat = "offload,auto"
     return config

@@ -8,4 +8,5 @@ import k3jax
 def get_config() -> ConfigDict:
     config = k3jax.get_config("k3")
     config.accumulation_steps = 2
+    config.mesh.expert = 128  # With a chip's two devices in one group, it gathers weights once.
     return config

@@ -52,7 +52,7 @@ def _one_device() -> Any:
 def time_training(size: Size) -> Timer:
     """The preset's whole step, with its accumulation and its optimiser, on one random batch."""
     # Only this case needs the data libraries, which these bring in.
-    from k3jax.training.compiling import batch_layout, lower_step
+    from k3jax.training.compiling import batch_layout, compile_step, step_tracer
     from k3jax.training.optimizer import init_optimizer
     from k3jax.training.step import TrainState
 
@@ -63,7 +63,10 @@ def time_training(size: Size) -> Timer:
         return TrainState(weights, init_optimizer(weights))
 
     with _one_device():
-        step, layout = lower_step(config, model).compile(), batch_layout(config, model)
+        step, layout = (
+            compile_step(config, model, step_tracer(config, model)),
+            batch_layout(config, model),
+        )
         create = jax.jit(first_state).lower().compile()
 
     def timer() -> Row:

@@ -143,7 +143,7 @@ def load(
     checkpoint = Checkpoint(source, step)
     dtype = dtype or checkpoint.config.dtype
     execution: dict[str, Any] = {"dtype": dtype, "kernels": kernels}
-    config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="sublayer", **execution)
+    config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="auto", **execution)
     packed = config.quantize_experts or checkpoint.is_packed() if packed is None else packed
     # Quantised training used its experts as they are once packed, so even plain ones go that way.
     model = checkpoint.read(config.plain(packed or config.quantize_experts), dtype)

@@ -146,7 +146,7 @@ def make_parser() -> argparse.ArgumentParser:
     plan = command(
         "plan",
         "Compile a training job, or a server, for TPUs or GPUs that are not here, and say whether "
-        "it fits.",
+        "it fits and how long a step takes.",
         "Set any config key with --config.KEY=VALUE, as in --config.mesh.expert=64.",
     )
     planned = plan.add_mutually_exclusive_group(required=True)
@@ -165,7 +165,12 @@ def make_parser() -> argparse.ArgumentParser:
     plan.add_argument(
         "--nocompile",
         action="store_true",
-        help="use the shapes alone: it takes seconds and no compiler, but finds no working space",
+        help="use the trace alone: it takes seconds and no compiler, but only estimates the memory",
+    )
+    plan.add_argument(
+        "--fastest",
+        action="store_true",
+        help="search the meshes, micro-batches and recomputation for the fastest that fits",
     )
     plan.add_argument("--json", action="store_true", help="print the plan as JSON")
     _add_engine(plan)

@@ -13,6 +13,12 @@ from k3jax.files import is_remote
 from k3jax.parallel.chips import CHIPS
 from k3jax.planning.topology import absent_devices, chip_of, slices_of
 
+MOST_COMPILES = 3  # Of a search's best settings.
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
 
 def _training(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[..., str]]:
     """A function from a slice's devices and chip to its plan, and one that describes a plan."""
@@ -28,7 +34,24 @@ def _training(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable
     )
     config = freeze(with_overrides(options.config, options.overrides))
     planned_model(config)  # What is wrong on every slice is said once.
-    return functools.partial(make_plan, config), describe
+    plan: Callable[..., Any] = (
+        functools.partial(_fastest, options) if options.fastest else make_plan
+    )
+    return functools.partial(plan, config), describe
+
+
+def _fastest(options: argparse.Namespace, config: Any, devices: list[Any], chip: Any) -> Any:
+    """Searches on paper. Unless told not to, it then compiles the best few until one fits."""
+    from k3jax.planning.plan import make_plan
+    from k3jax.planning.search import fastest_settings
+
+    on_paper = absent_devices(options.topology, options.slices, on_paper=True)
+    for setting in fastest_settings(config, on_paper, chip, _say)[:MOST_COMPILES]:
+        plan = make_plan(setting.applied_to(config), devices, chip)
+        if plan.fits is not False:
+            return dataclasses.replace(plan, advice=[f"The fastest found is {setting}"])
+        _say(f"It does not fit after all: {setting}")
+    return plan
 
 
 def _serving(options: argparse.Namespace) -> tuple[Callable[..., Any], Callable[..., str]]:
@@ -70,6 +93,11 @@ def run(options: argparse.Namespace) -> None:
         "that.",
     )
     is_search = options.topology in CHIPS
+    require(
+        not options.fastest or not (is_search or options.serve or options.model),
+        "--fastest searches the training settings of one slice; give --config, and a --topology "
+        "with its size, as in v5p:4x4x4.",
+    )
     topologies = slices_of(options.topology) if is_search else [options.topology]
     devices_of = functools.partial(
         absent_devices, slices=options.slices, on_paper=options.nocompile
@@ -78,22 +106,21 @@ def run(options: argparse.Namespace) -> None:
     # Only now may JAX be imported: it loads libtpu, and that must first be told it is offline.
     from k3jax.planning.report import verdict
 
-    def say(text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
-
     make_plan, describe = (_serving if options.serve or options.model else _training)(options)
     plan = None
-    say(f"Planning for {options.topology}." + " A compile takes minutes." * (not options.nocompile))
+    _say(
+        f"Planning for {options.topology}." + " A compile takes minutes." * (not options.nocompile)
+    )
     for topology in topologies:
         try:
             plan = make_plan(devices_of(topology), chip_of(topology))
         except UserError as error:
             if not is_search:
                 raise
-            say(f"{topology}: {error}")
+            _say(f"{topology}: {error}")
             continue
         if is_search:
-            say(f"{topology}: {verdict(plan)}")
+            _say(f"{topology}: {verdict(plan)}")
         if plan.fits is not False:
             break
     if plan is None:

@@ -9,11 +9,12 @@ import dataclasses
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from k3jax.costs.matmuls import Flops, kernel_flops, matmul_flops
-from k3jax.costs.network import Network
-from k3jax.costs.program import Block, Op, Value
+import jax
 
-PASSES, MATMULS, HOST = "HBM passes", "matmuls", "host"
+from k3jax.costs.program import Block, Op, Value
+from pallas_kernels.devices import target_platform
+
+PASSES, MATMULS, HOST_COPIES = "HBM passes", "matmuls", "host copies"
 _COLLECTIVES = {
     "all_gather": "all-gather",
     "reduce_scatter": "reduce-scatter",
@@ -27,7 +28,7 @@ _FREE = ("reshape", "squeeze", "name", "copy", "stop_gradient", "layout_constrai
 _MAY_BE_FREE = ("pad", "slice", "dynamic_slice", "broadcast_in_dim", "concatenate", "device_put")
 _SLICES = ("slice", "dynamic_slice", "split", "unstack")
 _VIEWS = (*_SLICES, "transpose", "convert_element_type", "broadcast_in_dim")
-_UNFUSED = ("reduce_", "arg", "cum", "sort", "top_k", "gather")
+_UNFUSED = ("reduce_", "arg", "cum", "sort", "top_k")
 TPU_ROW_BYTES = 512  # A ragged exchange on a TPU moves whole rows of this size.
 
 
@@ -45,11 +46,12 @@ class Task:
     inputs: list[Buffer]
     outputs: list[Buffer]
     bytes: float = 0  # Read and written in HBM, or for a transfer, of its largest array.
-    flops: Flops = dataclasses.field(default_factory=Flops)
-    axes: tuple[str, ...] = ()
-    links: frozenset[str] = frozenset()  # Those that a transfer needs. With none, it computes.
-    seconds: float = 0
+    axes: tuple[str, ...] = ()  # That a collective runs along.
     bodies: list[tuple[Fraction, "Tasks"]] = dataclasses.field(default_factory=list)
+
+    @property
+    def is_transfer(self) -> bool:
+        return bool(self.axes) or self.kind == HOST_COPIES
 
 
 class Tasks(NamedTuple):
@@ -66,8 +68,9 @@ class _Fused(NamedTuple):
     is_view: bool  # Whether it only selects, reorders or converts.
 
 
-def group_into_tasks(block: Block, network: Network) -> Tasks:
-    grouping = _Grouping(block, network)
+def group_into_tasks(block: Block) -> Tasks:
+    """For the current mesh."""
+    grouping = _Grouping(block)
     inputs = [grouping.buffer(value) for value in block.inputs]
     for op in block.ops:
         grouping.add(op)
@@ -75,8 +78,8 @@ def group_into_tasks(block: Block, network: Network) -> Tasks:
 
 
 class _Grouping:
-    def __init__(self, block: Block, network: Network):
-        self.network, self.chip = network, network.chip
+    def __init__(self, block: Block):
+        self.is_tpu = target_platform() == "tpu"
         self.tasks: list[Task] = []
         self._same: dict[Value, Value] = {}
         self._known: dict[Value, Buffer | _Fused] = {}
@@ -93,6 +96,8 @@ class _Grouping:
             self._add_host_copy(op)
         elif op.name == "optimization_barrier":
             self._in_place(self._emit(op, "", self._buffers(op.inputs)), enumerate(op.inputs))
+        elif op.name == "empty":
+            self._emit(op, "", [])
         elif op.name in _COLLECTIVES:
             self._add_collective(op)
         elif source := self._unchanged_source(op):
@@ -100,21 +105,16 @@ class _Grouping:
         elif op.name == "dot_general":
             self._add_matmul(op)
         elif op.name == "pallas_call":
-            task = self._emit(
-                op, op.equation.params["name"] or "megablox", self._buffers(op.inputs)
-            )
+            name = op.equation.params["name"] or "megablox"  # The only one that has none.
+            task = self._emit(op, name, self._buffers(op.inputs))
             task.bytes = sum(buffer.bytes for buffer in {*task.inputs, *task.outputs})
-            task.flops = kernel_flops(op, self.chip)
-            self._time(task)
         elif op.name == "dynamic_update_slice" or op.name.startswith("scatter"):
             self._add_update(op)
+        elif op.name == "gather":
+            rows = {self.buffer(op.inputs[0]): op.outputs[0].bytes}
+            self._pass(op, rows | self._reads(op.inputs[1:]), op.outputs)
         elif op.name.startswith(_UNFUSED) and op.name != "reduce_precision":
-            reads = self._reads(op.inputs)
-            if op.name == "gather":
-                reads = {self.buffer(op.inputs[0]): op.outputs[0].bytes} | self._reads(
-                    op.inputs[1:]
-                )
-            self._pass(op, reads, op.outputs)
+            self._pass(op, self._reads(op.inputs), op.outputs)
         else:
             self._fuse(op)
 
@@ -183,10 +183,6 @@ class _Grouping:
         self.tasks.append(Task(op, kind, inputs, outputs))
         return self.tasks[-1]
 
-    def _time(self, task: Task) -> None:
-        chip = self.chip
-        task.seconds = max(task.flops.issued / chip.peak_flops, task.bytes / chip.hbm_bytes_per_s)
-
     def _pass(self, op: Op, reads: dict[Buffer, float], values: list[Value]) -> list[Buffer]:
         """Passes in a row share their reads, unless one needs another's result."""
         shared: set[Buffer] = set()
@@ -197,7 +193,6 @@ class _Grouping:
         task = self._emit(op, PASSES, list(reads), values)
         task.bytes = sum(size for x, size in reads.items() if x not in shared and not x.is_on_host)
         task.bytes += sum(buffer.bytes for buffer in task.outputs if not buffer.is_on_host)
-        self._time(task)
         return task.outputs
 
     def _in_place(self, task: Task, pairs: Any) -> None:
@@ -207,21 +202,18 @@ class _Grouping:
     def _add_matmul(self, op: Op) -> None:
         """It can read a view of its operands. On a TPU, it can compute them as it goes."""
         for value in op.inputs:
-            if (fused := self._fused(value)) and not fused.is_view and self.chip.platform != "tpu":
+            if (fused := self._fused(value)) and not fused.is_view and not self.is_tpu:
                 self.buffer(value)
         reads = self._reads(op.inputs)
         task = self._emit(op, MATMULS, list(reads))
         task.bytes = sum(reads.values()) + task.outputs[0].bytes
-        task.flops = matmul_flops(op, self.chip)
-        self._time(task)
 
     def _add_host_copy(self, op: Op) -> None:
         if sum(self._reads(op.inputs).values()) < op.outputs[0].bytes / 1000:
             self._emit(op, "", [])  # Of a constant, which only makes room.
             return
-        task = self._emit(op, "host copies", self._buffers(op.inputs))
-        task.bytes, task.links = sum(x.bytes for x in task.outputs), frozenset([HOST])
-        task.seconds = task.bytes / self.chip.host_bytes_per_s
+        task = self._emit(op, HOST_COPIES, self._buffers(op.inputs))
+        task.bytes = sum(x.bytes for x in task.outputs)
 
     def _add_update(self, op: Op) -> None:
         whole, reads = self.buffer(op.inputs[0]), self._reads(op.inputs[1:])
@@ -232,13 +224,12 @@ class _Grouping:
         )
         task.bytes = 0 if whole.is_on_host else sum(reads.values()) + written
         task.outputs[0].reuses = whole
-        self._time(task)
 
     def _add_collective(self, op: Op) -> None:
         params, kind = op.equation.params, _COLLECTIVES[op.name]
         names = params["axes" if kind == "all-reduce" else "axis_name"]
         names = (names,) if isinstance(names, str) else names
-        axes = tuple(name for name in names if len(self.network.group([name])) > 1)
+        axes = tuple(name for name in names if jax.sharding.get_abstract_mesh().shape[name] > 1)
         if not axes:
             for value, source in zip(op.outputs, op.inputs, strict=False):
                 self._alias(value, source)
@@ -248,16 +239,13 @@ class _Grouping:
         if op.name == "ragged_all_to_all":
             smaller = min((Value(x.aval) for x in op.equation.invars[:2]), key=lambda x: x.bytes)
             row = smaller.bytes // smaller.shape[0]
-            row += -row % TPU_ROW_BYTES * (self.chip.platform == "tpu")
+            row += -row % TPU_ROW_BYTES * self.is_tpu
             task.bytes = float(row * smaller.shape[0] * (1 if op.count is None else op.count))
             self._in_place(task, [(0, op.inputs[1])])
         task.axes = axes
-        task.seconds, task.links = self.network.transfer(
-            kind, axes, task.bytes, params.get("perm", ())
-        )
 
     def _add_control_flow(self, op: Op) -> None:
         task = self._emit(op, "", self._buffers(op.inputs))
-        task.bodies = [(times, group_into_tasks(body, self.network)) for times, body in op.bodies]
+        task.bodies = [(times, group_into_tasks(body)) for times, body in op.bodies]
         for place, source in enumerate(op.carried):
             task.outputs[place].reuses = task.inputs[source]

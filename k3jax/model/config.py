@@ -9,6 +9,7 @@ from k3jax.model.types import KERNELS
 from k3jax.settings import check_types
 from pallas_kernels.delta_attention.gpu import HEAD_SIZES
 from pallas_kernels.experts.mxfp4 import GROUP
+from pallas_kernels.recomputation import LEVELS
 
 # How the model is run, as against what it is: the same weights work under any of these.
 EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
@@ -16,6 +17,9 @@ EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
 RUN_KEYS = (*EXECUTION_KEYS, "stop_ids", "pad_id")
 # How the weights are held and tuned, which a run chooses whatever model it starts from.
 TUNING_KEYS = ("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets")
+# What a sublayer keeps for the backward pass, from its input alone to the most. See `model.remat`.
+KEEPING = ("sublayer", *LEVELS)
+UNFITTED = "latent"  # What "auto" keeps where nothing knows how much memory is free.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +75,7 @@ class ModelConfig:
 
     dtype: str = "float32"
     scan_layers: bool = True
-    remat: str = "sublayer"
+    remat: str = "auto"
     kernels: str = "auto"
 
     def __post_init__(self) -> None:
@@ -95,7 +99,6 @@ class ModelConfig:
         choices = {
             "activation": ("situ", "silu"),
             "dtype": ("float32", "bfloat16"),
-            "remat": ("sublayer", "offload", "none"),
             "kernels": tuple(KERNELS),
         }
         for name, allowed in choices.items():
@@ -103,6 +106,12 @@ class ModelConfig:
             require(
                 value in allowed, f"model.{name} must be {' or '.join(allowed)}, not {value!r}."
             )
+        require(
+            self.remat in ("none", "offload")
+            or self.remat.removeprefix("offload,") in ("auto", *KEEPING),
+            f"model.remat must be auto, {', '.join(KEEPING)}, none or offload, not {self.remat!r}. "
+            "To offload and to keep more as well, join the two, as in offload,auto.",
+        )
         require(self.lora_targets, "model.lora_targets is empty; '*' names every matrix.")
         if self.uses_mxfp4:
             sizes: tuple[int, ...] = (self.expert_width or self.width, self.expert_hidden)
@@ -177,6 +186,21 @@ class ModelConfig:
         defaults: dict[str, Any] = {key: getattr(ModelConfig, key) for key in TUNING_KEYS}
         defaults["packed_experts"] = packed_experts
         return dataclasses.replace(self, **defaults)
+
+    @property
+    def offloads(self) -> bool:
+        return self.remat.startswith("offload")
+
+    @property
+    def kept_levels(self) -> tuple[str, ...]:
+        """A trainer has settled "auto" by now: see training/fitting.py."""
+        name = self.remat.removeprefix("offload,")
+        name = {"auto": UNFITTED, "offload": "sublayer", "none": "sublayer"}.get(name, name)
+        return LEVELS[: KEEPING.index(name)]
+
+    def keeping(self, name: str) -> "ModelConfig":
+        """With one of `KEEPING`, and offloading or not as before."""
+        return dataclasses.replace(self, remat="offload," * self.offloads + name)
 
     @property
     def is_scanned(self) -> bool:

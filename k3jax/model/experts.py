@@ -13,37 +13,14 @@ from jax import Array
 from k3jax.model.config import ModelConfig
 from k3jax.model.mlp import activate
 from k3jax.model.quantization import as_mxfp4, as_mxfp8
+from k3jax.model.sorting import sort_by_expert
 from k3jax.model.types import BatchInfo
 from k3jax.model.weights import Bits, Matrix, key_stream, sharded_param, storage
-from k3jax.parallel.experts import with_balanced_experts
+from k3jax.parallel.experts import usual_groups, with_balanced_experts
 from k3jax.parallel.sharding import all_gather, own_shard, reduce_scatter, spec
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed
-
-
-@jax.custom_vjp
-def _take_rows(x: Array, rows: Array, copies: Array) -> Array:
-    """x[rows]. `copies` [N, c] says where each row went, so the gradient needs no scatter."""
-    return x.at[rows].get(mode="promise_in_bounds")
-
-
-def _sum_copies(copies: Array, cotangent: Array) -> tuple[Array, None, None]:
-    return cotangent.at[copies].get(mode="promise_in_bounds").sum(1), None, None
-
-
-_take_rows.defvjp(lambda x, rows, copies: (_take_rows(x, rows, copies), copies), _sum_copies)
-
-
-def _by_expert(
-    run: Callable[[Array, Array], Array], x: Array, experts: Array, count: int, info: BatchInfo
-) -> Array:
-    """Calls `run(rows, sizes)` on copies of x [N, L], sorted by `experts` [N, k]: -> [N, k, L]."""
-    order = jnp.argsort(experts.ravel())
-    place = jnp.argsort(order)
-    sizes = jnp.sum(experts[..., None] == jnp.arange(count), (0, 1), jnp.int32)
-    take = _take_rows.fun if info.kernels == "reference" else _take_rows  # JAX's own derivative.
-    rows = run(take(x, order // experts.shape[1], place.reshape(experts.shape)), sizes)
-    return take(rows, place, order[:, None]).reshape(*experts.shape, -1)
+from pallas_kernels.recomputation import kept_from
 
 
 class PackedMatrices(nnx.Module):
@@ -82,16 +59,19 @@ class Experts(nnx.Module):
     def __call__(self, x: Array, experts: Array, weights: Array, info: BatchInfo) -> Array:
         """Sums the outputs of each token's `experts` [N, k] on x [N, L], with `weights` [N, k]."""
 
-        multiply = functools.partial(grouped_matmul, **info.kernel_options)
-
-        def compute(rows: Array, matrices: list[Any], sizes: Array) -> Array:
-            return self._compute(multiply, rows, matrices, sizes)
-
-        def run(rows: Array, sizes: Array) -> Array:
-            return with_balanced_experts(compute, rows, self._matrices(), sizes)
-
-        rows = _by_expert(run, x, experts, self.config.experts, info)
-        return jnp.sum(rows * weights[..., None], axis=1).astype(x.dtype)
+        multiply = functools.partial(
+            grouped_matmul, groups_in_use=usual_groups(self.config.experts), **info.kernel_options
+        )
+        # "reference" has no hand-written derivative.
+        sorting = sort_by_expert(experts, self.config.experts, info.kernels == "reference")
+        rows = with_balanced_experts(
+            functools.partial(self._compute, multiply),
+            sorting.spread(x),
+            sorting.in_order(weights),
+            self._matrices(),
+            sorting.sizes,
+        )
+        return sorting.summed(rows)
 
     def decode(self, x: Array, experts: Array, weights: Array, info: BatchInfo) -> Array:
         """The same for decoding, where a token is too cheap to be worth borrowing an expert for.
@@ -104,13 +84,12 @@ class Experts(nnx.Module):
         x, experts, weights = (all_gather(z, "expert", axis=0) for z in (x, experts, weights))
         is_own = experts // count == rank
 
-        def run(rows: Array, sizes: Array) -> Array:
-            multiply = functools.partial(
-                layer_matmul, layer=jnp.asarray(info.layer), **info.kernel_options
-            )
-            return self._compute(multiply, rows, self._matrices(), sizes)
-
-        rows = _by_expert(run, x, jnp.where(is_own, experts % count, count), count, info)
+        sorting = sort_by_expert(jnp.where(is_own, experts % count, count), count)
+        multiply = functools.partial(
+            layer_matmul, layer=jnp.asarray(info.layer), **info.kernel_options
+        )
+        rows = self._compute(multiply, sorting.spread(x), None, self._matrices(), sorting.sizes)
+        rows = sorting.by_token(rows)
         total = jnp.sum(rows * weights[..., None], axis=1, where=is_own[..., None])
         return reduce_scatter(total, "expert", axis=0).astype(x.dtype)
 
@@ -123,11 +102,27 @@ class Experts(nnx.Module):
         return [as_used(matrix) for matrix in (self.gate, self.up, self.down)]
 
     def _compute(
-        self, matmul: Callable[..., Array], rows: Array, matrices: list[Any], sizes: Array
+        self,
+        matmul: Callable[..., Array],
+        rows: Array,
+        weights: Array | None,
+        matrices: list[Any],
+        sizes: Array,
     ) -> Array:
+        """The `weights` [C] go in before the last matmul, so that no gradient needs its result."""
+        is_quantized = self.config.quantize_experts
+
         def multiply(rows: Array, matrix: Array | Packed) -> Array:
-            rows = as_mxfp8(rows) if self.config.quantize_experts else rows
-            return matmul(rows, matrix, sizes)
+            return kept_from(
+                "matmuls", matmul(as_mxfp8(rows) if is_quantized else rows, matrix, sizes)
+            )
+
+        def weighted(rows: Array) -> Array:
+            return rows if weights is None else (rows * weights[:, None]).astype(rows.dtype)
 
         gate, up, down = matrices
-        return multiply(activate(self.config, multiply(rows, gate), multiply(rows, up)), down)
+        hidden = activate(self.config, multiply(rows, gate), multiply(rows, up))
+        # Rounding to MXFP8 must see the values that it will see in decoding.
+        return (
+            weighted(multiply(hidden, down)) if is_quantized else multiply(weighted(hidden), down)
+        )

@@ -14,10 +14,12 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.model import head, rows
 from k3jax.model.config import RUN_KEYS, ModelConfig
+from k3jax.model.executor import first_residual, run_layers
 from k3jax.model.origin import Origin, Settings
-from k3jax.model.residuals import AttnResidual
+from k3jax.model.residuals import AttnResidual, all_sources, attend
 from k3jax.model.rows import Ids, as_ids, check_ids
-from k3jax.model.stack import Span, Stack, adapted_body, first_residual, run_layers
+from k3jax.model.schedule import Span
+from k3jax.model.stack import Stack, adapted_body
 from k3jax.model.sublayer import Sublayer, check_mesh
 from k3jax.model.types import Batch, BatchInfo, Cache, CacheIndex, Output, Residual
 from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
@@ -126,7 +128,7 @@ class Model(nnx.Module):
             f"targets must be {hidden.shape[:2]} like the hidden states, not {ids.shape}.",
         )
         with mesh_of(self):
-            return head.cross_entropy(self.head, hidden, ids)
+            return head.cross_entropy(self.head, hidden, ids, self.config.kept_levels)
 
     def run_layers(
         self, residual: Residual | Array, start: int = 0, stop: int | None = None
@@ -149,15 +151,12 @@ class Model(nnx.Module):
 
     def read_out(self, residual: Residual) -> Array:
         """The head's input [B, T, D], from what the last layer returned."""
-        visible = None if residual.bank is None else jnp.ones(len(residual.bank) + 1, bool)
 
-        def local(
-            read: AttnResidual, residual: Residual, visible: Array | None
-        ) -> tuple[Array, None]:
-            return read(residual=residual, visible=visible), None
+        def local(read: AttnResidual, residual: Residual) -> tuple[Array, None]:
+            return read(attend(read, all_sources(residual))[0]), None
 
         with mesh_of(self):
-            return per_shard(local, self.read, residual, visible, like=residual.running)[0]
+            return per_shard(local, self.read, residual, like=residual.running)[0]
 
     def sublayers(self, layer: int) -> Iterator[tuple[AttnResidual, Sublayer]]:
         """Copies of one layer's two sublayers, each with the attention residual that feeds it."""
@@ -241,8 +240,8 @@ def _forward(
     span = Span(config, 0, len(config.layers), kept)
     end = run_layers(span, model.stack, first_residual(config, x), info, cache)
     return Output(
-        hidden=model.read_out(end.residual),
-        bank=end.residual.bank,
+        hidden=model.read_out(Residual(end.running, end.bank)),
+        bank=end.bank,
         layers={} if end.kept is None else dict(zip(kept, jnp.unstack(end.kept), strict=True)),
         losses=end.losses,
         statistics=end.statistics,
@@ -286,7 +285,8 @@ def _run_span(stack: Stack, residual: Residual | Array, span: Span) -> Residual:
     if not isinstance(residual, Residual):
         x = shard(residual.astype(span.config.dtype), BATCH, SEQUENCE)
         residual = first_residual(span.config, x)
-    return run_layers(span, stack, residual, BatchInfo()).residual
+    end = run_layers(span, stack, residual, BatchInfo())
+    return Residual(end.running, end.bank)
 
 
 def _check_hidden(hidden: Array, config: ModelConfig) -> None:

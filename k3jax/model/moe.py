@@ -16,6 +16,7 @@ from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import key_stream, matrix, norm_scale, project, rms_norm
 from k3jax.parallel.sharding import axis_names, shards, spec_of
 from pallas_kernels.experts.api import choose_grouped_matmul
+from pallas_kernels.recomputation import kept_from
 from pallas_kernels.scopes import part
 
 
@@ -57,7 +58,7 @@ class MoE(Sublayer):
             latent, experts, weights = (z.reshape(-1, z.shape[-1]) for z in joined)
             with part("experts"):
                 y = self.experts(latent, experts, weights, info=info)
-            y = info.sum_parts(y.reshape(joined[0].shape))
+            y = kept_from("latent", info.sum_parts(y.reshape(joined[0].shape)))
         if config.expert_width:
             if config.expert_norm:
                 y = rms_norm(y, self.latent_norm, config.norm_epsilon)

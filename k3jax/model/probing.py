@@ -3,17 +3,18 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from k3jax.errors import require
+from k3jax.model.executor import first_residual, forward_pass
 from k3jax.model.model import Model
-from k3jax.model.residuals import AttnResidual
+from k3jax.model.passes import summed
+from k3jax.model.residuals import AttnResidual, all_sources, attend
 from k3jax.model.rows import Ids, as_ids, check_ids
-from k3jax.model.stack import Span, first_residual, scan_layers, visible_sources
+from k3jax.model.schedule import Span
 from k3jax.model.sublayer import padded_length
-from k3jax.model.types import BatchInfo
+from k3jax.model.types import BatchInfo, Residual
 from k3jax.parallel.hosts import to_host
 from k3jax.parallel.sharding import (
     BATCH,
@@ -22,7 +23,6 @@ from k3jax.parallel.sharding import (
     per_shard,
     shard,
     shards,
-    sum_over_shards,
 )
 
 
@@ -65,30 +65,17 @@ def probe(model: Model, tokens: Ids) -> Probe:
 
 @jax.jit
 def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], Array | tuple[()]]:
-    config = dataclasses.replace(model.config, remat="sublayer")
+    config = model.config
     tokens, real = (shard(x, BATCH, SEQUENCE) for x in (tokens, real))
     span, first = Span(config, 0, len(config.layers)), first_residual(config, model.embed(tokens))
     info = BatchInfo(real, statistics=True, kernels=config.kernels)
-    end = scan_layers(span, model.stack, first, info, keep_inputs=True)
+    end = forward_pass(span, model.stack, first, info, {}, probes=True)
     loads = end.statistics["moe"]["load"] if "moe" in end.statistics else ()
-    last, bank = end.residual.running, end.residual.bank
-    if bank is None:
+    if end.bank is None:
         return {}, loads
 
-    def summed(read: AttnResidual, running: Array, visible: Array) -> Array:
-        # The bank only grows, so its last value serves every sublayer.
-        return per_shard(_sum_weights, read, real, running, bank, visible)[1]
+    def of_head(read: AttnResidual, real: Array, last: Residual) -> tuple[Array, Array]:
+        return real, summed(attend(read, all_sources(last))[1], BatchInfo(real))
 
-    sums = {"head": summed(model.read, last, jnp.ones(len(bank) + 1, bool))}
-    for kind, layers in config.layers_of.items():
-        visible = jnp.stack([jnp.asarray(visible_sources(config, kind, x)) for x in layers])
-        stacks = (model.stack[kind].read, end.inputs[kind], visible)
-        sums[kind] = jax.lax.map(lambda each: summed(*each), stacks)
-    return sums, loads
-
-
-def _sum_weights(
-    read: AttnResidual, real: Array, running: Array, bank: Array, visible: Array
-) -> tuple[Array, Array]:
-    weights = read.weights([x.astype(jnp.float32) for x in (bank, running[None])], visible)
-    return real, sum_over_shards(jnp.sum(weights[..., 0], (1, 2), where=real != 0))
+    head = per_shard(of_head, model.read, real, Residual(end.running, end.bank))[1]
+    return end.attention_sums | {"head": head}, loads

@@ -9,9 +9,10 @@ from jax import Array
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.types import Arrays
-from k3jax.model.weights import RouterBias, RouterMatrix, project, sharded_param
-from pallas_kernels.arrays import precision
+from k3jax.model.weights import RouterBias, RouterMatrix, sharded_param, wide_product
+from pallas_kernels.arrays import matmul, precision, round_to
 from pallas_kernels.devices import target_platform
+from pallas_kernels.recomputation import kept_from
 
 HISTOGRAM_BINS = 1000
 
@@ -60,6 +61,19 @@ def count_by_matmul(bins: Array, real: Array) -> Array:
     return counts.reshape(len(counts), -1)[:, :HISTOGRAM_BINS].astype(jnp.int32)
 
 
+def _exact_product(x: Array, weight: Array) -> Array:
+    """With the float32 weight unrounded. For x in bfloat16, that takes three passes and not six.
+
+    The gradients take one each, as any other matrix's do.
+    """
+    if x.dtype != jnp.bfloat16:
+        return wide_product(x.astype(jnp.float32), weight.astype(jnp.float32))
+    high = round_to(weight, x.dtype)
+    middle = round_to(weight - high, x.dtype)
+    rest = matmul(x, jnp.concatenate([middle, weight - high - middle], axis=1), x.dtype)
+    return wide_product(x, high) + jax.lax.stop_gradient(jnp.add(*jnp.split(rest, 2, axis=1)))
+
+
 class Router(nnx.Module):
     """All in float32: bfloat16 would lose the bits that decide a close choice."""
 
@@ -71,7 +85,8 @@ class Router(nnx.Module):
 
     def scores(self, x: Array) -> Array:
         """[..., D] -> [..., E], each from 0 to 1, before the bias."""
-        return jax.nn.sigmoid(project(x.astype(jnp.float32), self.weight))
+        logits = _exact_product(x.reshape(-1, x.shape[-1]), self.weight[...])
+        return jax.nn.sigmoid(kept_from("projections", logits)).reshape(*x.shape[:-1], -1)
 
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:
         """Maps x [N, D] to experts [N, k], weights [N, k], and statistics of `counted` [N]."""
@@ -79,7 +94,7 @@ class Router(nnx.Module):
         scores = self.scores(x)
         plain, bias = jax.lax.stop_gradient((scores, self.bias[...]))
         best, experts = jax.lax.top_k(plain + bias, min(k + 1, config.experts))
-        experts = experts[:, :k]
+        experts = kept_from("attention", experts[:, :k])
         chosen = experts[..., None] == jnp.arange(config.experts)
         weights = jnp.sum(jnp.where(chosen, scores[:, None], 0), axis=-1)
         if config.renormalize and k > 1:

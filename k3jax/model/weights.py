@@ -1,5 +1,6 @@
 """Weights: their kinds, how they are born on the mesh, and the two ops that every layer uses."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,8 @@ from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_leaves, named_variables
 from k3jax.parallel.sharding import Axes, dividing, is_variable, shards, spec
-from pallas_kernels.arrays import precision
+from pallas_kernels.arrays import matmul, precision
+from pallas_kernels.recomputation import kept_from
 
 
 class Matrix(nnx.Param):
@@ -137,7 +139,21 @@ def project(x: Array, weight: Any) -> Array:
             f"project takes a weight that layers.matrix made, not a {type(weight).__name__}.",
         )
         y = weight.multiply(rows)
-    return y.reshape(*x.shape[:-1], -1)
+    return kept_from("projections", y).reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_jvp
+def wide_product(x: Array, weight: Array) -> Array:
+    """x [N, in] times a weight of its dtype, in float32. Its gradients multiply in that dtype too,
+    whereas autodiff's would take a float32 operand, at half the rate on a GPU."""
+    return matmul(x, weight, x.dtype)
+
+
+@wide_product.defjvp
+def _wide_product_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    (x, weight), (d_x, d_weight), y = primals, tangents, wide_product(*primals)
+    multiply = functools.partial(jnp.matmul, precision=precision(x.dtype))
+    return y, (multiply(d_x, weight) + multiply(x, d_weight)).astype(y.dtype)
 
 
 def inverse_rms(x: Array, epsilon: float) -> Array:

@@ -36,7 +36,7 @@ def _starts(sizes: Array, axis: int) -> Array:
 def _quotas(excess: Array) -> tuple[Array, Array]:
     """Each rank's donor, and the pairs that it takes from it."""
 
-    def fill_emptiest(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def fill_emptiest(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         excess, donors, quotas = state
         fullest, emptiest = (ranks == pick(excess) for pick in (jnp.argmax, jnp.argmin))
         # All of it, even if the donor is left short: it is then filled in its turn. So no rank
@@ -44,25 +44,26 @@ def _quotas(excess: Array) -> tuple[Array, Array]:
         room = -excess.min()
         return (
             excess + room * emptiest - room * fullest,
-            jnp.where(emptiest, jnp.argmax(excess), donors),
+            jnp.where(emptiest & (room > 0), jnp.argmax(excess), donors),
             quotas + room * emptiest,
         )
 
     ranks = jnp.arange(len(excess))
     start = (excess, ranks, jnp.zeros_like(excess))
-    return jax.lax.while_loop(lambda state: state[0].any(), fill_emptiest, start)[1:]
+    return jax.lax.fori_loop(1, len(ranks), fill_emptiest, start)[1:]  # Each turn settles a rank.
 
 
 def _lend(pairs: Array, quotas: Array) -> Array:
     """Meets a donor's `quotas` [R] from its experts' `pairs` [L], largest with largest: [R, L]."""
 
-    def move(lent: Array) -> Array:
+    def move(_: Array, lent: Array) -> Array:
         owed, left = quotas - lent.sum(1), pairs - lent.sum(0)
         taker, expert = (jnp.arange(len(x)) == jnp.argmax(x) for x in (owed, left))
         return lent + jnp.minimum(owed.max(), left.max()) * jnp.outer(taker, expert)
 
     start = jnp.zeros((len(quotas), len(pairs)), pairs.dtype)
-    return jax.lax.while_loop(lambda lent: lent.sum() < quotas.sum(), move, start)
+    # Each move meets a quota or empties an expert, and the donor has no quota of its own.
+    return jax.lax.fori_loop(0, len(quotas) + len(pairs) - 2, move, start)
 
 
 def _lends_to(donors: Array) -> Array:
@@ -93,8 +94,15 @@ def _both_ways(sizes: Array, sent: Array, received: Array, rank: Array) -> tuple
     )
 
 
-def token_routes(plan: Plan, rank: Array) -> tuple[Route, Route]:
-    """From a rank's pairs, sorted by expert, to their targets' rows, sorted by slot; and back.
+def loads_in(plan: Plan, rank: Array, rows: range) -> Array:
+    """[2 L]: how many of these rows of a rank belong to each of its slots."""
+    edges = jnp.cumulative_sum(plan.loads[rank], include_initial=True)
+    return jnp.diff(jnp.clip(edges, rows.start, rows.stop))
+
+
+def token_routes(plan: Plan, rank: Array, rows: range) -> tuple[Route, Route]:
+    """From a rank's pairs, sorted by expert, to these `rows` of their targets, which are sorted by
+    slot; and back.
 
     An expert's pairs are numbered by source rank, and dealt out in the order of the target ranks.
     """
@@ -107,7 +115,9 @@ def token_routes(plan: Plan, rank: Array) -> tuple[Route, Route]:
     sizes = jnp.maximum(jnp.minimum(first_held + held, first_dealt + loads) - first, 0)
     sent = _starts(counts, 1)[:, experts] + jnp.minimum(first - first_held, held)
     received = _starts(loads, 1) + jnp.minimum(first - first_dealt, loads)
-    return _both_ways(sizes, sent, received, rank)
+    start, stop = (jnp.clip(x, rows.start, rows.stop) for x in (received, received + sizes))
+    skipped = jnp.clip(start - received, 0, sizes)
+    return _both_ways(stop - start, sent + skipped, start - rows.start, rank)
 
 
 def _copies(plan: Plan) -> Array:
@@ -124,12 +134,17 @@ def weight_route(plan: Plan, rank: Array) -> Route:
 
 
 def return_rounds(plan: Plan) -> Array:
-    """A donor takes back L gradients at a time, since it may have lent out L + R - 1 copies."""
+    """A donor takes back L gradients at a time, since it may have lent out L + R - 2 copies."""
     copies = _copies(plan)
     return ceil_div(copies.sum((1, 2)).max(), copies.shape[-1])
 
 
-def gradient_route(plan: Plan, rank: Array, turn: Array) -> tuple[Route, Array]:
+def most_return_rounds(plan: Plan) -> int:
+    ranks, experts = plan.counts.shape
+    return ceil_div(experts // ranks + ranks - 2, experts // ranks)
+
+
+def gradient_route(plan: Plan, rank: Array, turn: Array | int) -> tuple[Route, Array]:
     """One round's route from the slots [2 L, ...] to the donors' L places, and for this rank's
     places [L, L], which of its experts (rows) each (column) belongs to."""
     copies = _copies(plan)

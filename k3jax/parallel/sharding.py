@@ -120,20 +120,32 @@ def per_shard(
     variables, structure = jax.tree.flatten(weights, is_leaf=is_variable)
     specs = [spec_of(jax.tree.leaves(variable)[0]) for variable in variables]
 
-    def gather(variable: nnx.Variable, spec: P) -> nnx.Variable:
-        stays = getattr(variable, "stays_split", None)
-        for axis, name in innermost_first(spec):
-            if stays is not None and name not in ("data", *stays):
-                variable = jax.tree.map(
-                    functools.partial(all_gather, axes=name, axis=axis), variable
-                )
-        return variable
-
     def local(variables: list[nnx.Variable], *rows: Any) -> tuple[Any, Any]:
-        return function(jax.tree.unflatten(structure, map(gather, variables, specs)), *rows)
+        return function(jax.tree.unflatten(structure, map(gather_weight, variables, specs)), *rows)
 
     out_specs = (jax.tree.map(spec_of, rows[0] if like is None else like), P())
     return shard_map(local, out_specs)(variables, *rows)
+
+
+def _gathered_along(variable: nnx.Variable, stored: P) -> list[tuple[int, str]]:
+    stays = getattr(variable, "stays_split", None)
+    pairs = innermost_first(stored) if stays is not None else []
+    return [(axis, name) for axis, name in pairs if name not in ("data", *(stays or ()))]
+
+
+def gather_weight(variable: nnx.Variable, stored: P) -> nnx.Variable:
+    """Inside `shard_map`, a weight as it is used, from this device's part of it."""
+    for axis, name in _gathered_along(variable, stored):
+        variable = jax.tree.map(functools.partial(all_gather, axes=name, axis=axis), variable)
+    return variable
+
+
+def scatter_gradient(gradient: Array, variable: nnx.Variable, stored: P) -> Array:
+    """The way back: this device's part of the sum of all the devices' gradients."""
+    for axis, name in reversed(_gathered_along(variable, stored)):
+        gradient = reduce_scatter(gradient, name, axis)
+    split = {name for entry in stored for name in axis_names(entry)}
+    return sum_over_shards(gradient, tuple(x for x in BATCH + SEQUENCE if x not in split))
 
 
 def split_over(axes: Axes) -> tuple[str, ...]:

@@ -4,8 +4,9 @@ import math
 
 import jax
 
+from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
-from k3jax.model.trees import bytes_per_device
+from k3jax.model.trees import bytes_per_device, on_devices
 from k3jax.model.weights import differentiated_leaves
 from k3jax.parallel.chips import GIB, GPUS_A_HOST, Chip, gpu_memory_fraction
 from k3jax.parallel.sharding import shards
@@ -20,13 +21,16 @@ def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
     """The bytes by kind that follow from the shapes. Only the compiler knows the rest."""
     state = abstract_state(model, config.optimizer)
     gradients = bytes_per_device(differentiated_leaves(state.model, model))
+    as_used = on_devices(abstract_model(model, model.dtype))  # A micro-batch's are in that dtype.
+    own = bytes_per_device(differentiated_leaves(as_used, model))
     tokens = micro_batch_layout(config, model)
     activation = bytes_per_device(tokens.update(dtype=jax.numpy.dtype(model.dtype))) * model.width
     return {
         "weights": bytes_per_device(state.model),
         "optimizer state": bytes_per_device(state.optimizer),
-        "gradients": gradients * min(config.accumulation_steps, 2),  # Their sum is a second copy.
-        "saved activations": 2 * len(model.layers) * activation * (model.remat != "offload"),
+        "gradients": own
+        + gradients * (config.accumulation_steps > 1),  # Their sum is a second copy.
+        "saved activations": 2 * len(model.layers) * activation * (not model.offloads),
     }
 
 
@@ -64,8 +68,8 @@ def advise(
         )
     if sum(memory.values()) - state < limit / 10:
         return advice
-    if model.remat == "none":
-        advice.append("Set model.remat=sublayer, so that activations are recomputed, not kept.")
+    if model.remat == "none" or (model.kept_levels and not model.remat.endswith("auto")):
+        advice.append("Set model.remat=auto, so that only the activations that fit are kept.")
     if rows > 1:
         second = memory["gradients"] * (config.accumulation_steps == 1)  # For their sum.
         needed = (sum(memory.values()) - state) / max(limit - state - second, 1)
@@ -74,10 +78,10 @@ def advise(
             f"Set accumulation_steps={config.accumulation_steps * factor} or more: a device now "
             f"takes {rows} rows at once."
         )
-    if model.remat != "offload" and memory["saved activations"] > limit / 10:
+    if not model.offloads and memory["saved activations"] > limit / 10:
         advice.append(
-            f"Set model.remat=offload, which moves {memory['saved activations'] / GIB:,.1f} GiB to "
-            "the host."
+            f"Set model.remat=offload,auto, which moves "
+            f"{memory['saved activations'] / GIB:,.1f} GiB to the host."
         )
     if rows == 1:
         advice.append(

@@ -97,7 +97,7 @@ def describe(plan: Plan) -> str:
         f"Model: {plan.parameters:,} parameters, with a vocabulary of {plan.vocab_size:,}; a token "
         f"uses {plan.active_parameters:,} besides the embedding and the head",
         f"Step: {plan.batch_size:,} rows of {plan.sequence_length:,} tokens, in "
-        f"{plan.accumulation_steps} micro-batch(es)",
+        f"{plan.accumulation_steps} micro-batch(es), with model.remat={plan.remat}",
         f"Kernels: {plan.kernels}",
     ]
     memory = plan.memory | {"total": total}

@@ -20,7 +20,7 @@ from k3jax.parallel.chips import Chip
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.memory import WORKING
 from k3jax.planning.meshes import is_on_paper, planned_mesh
-from k3jax.planning.plan import needed_bytes
+from k3jax.training.fitting import needed_bytes
 
 ANY_HOST = 2**60  # A plan does not know the host's memory, which only limits the host's pool.
 GUESSED_WORKING_SHARE = 0.1  # Of a device's memory, in a plan that compiles nothing.

@@ -3,9 +3,9 @@
 import collections
 from typing import NamedTuple
 
-from k3jax.costs.network import BETWEEN_GROUPS
-from k3jax.costs.tasks import HOST, Tasks
-from k3jax.costs.timing import Part, every_task, overlapped_seconds, sum_parts
+from k3jax.costs.network import BETWEEN_GROUPS, Network
+from k3jax.costs.tasks import Tasks
+from k3jax.costs.timing import HOST, Costs, Part, every_task, overlapped_seconds, price, sum_parts
 from k3jax.parallel.chips import Chip
 
 SERIAL, OVERLAPPED = "without overlap", "with overlap"
@@ -19,9 +19,10 @@ class StepTime(NamedTuple):
     mfu: dict[str, float]
 
 
-def time_step(program: Tasks, chip: Chip, devices: int, model_flops: float) -> StepTime:
+def time_step(program: Tasks, network: Network, devices: int, model_flops: float) -> StepTime:
     """`model_flops` are those that MFU counts: of the forward and the backward pass, once each."""
-    parts = sum_parts(program)
+    chip, costs = network.chip, price(program, network)
+    parts = sum_parts(program, costs)
     muon = sum(part.flops for part in parts if part.name == "muon")
     recomputed = sum(part.recomputed_flops for part in parts)
     flops = {
@@ -29,22 +30,25 @@ def time_step(program: Tasks, chip: Chip, devices: int, model_flops: float) -> S
         "recomputation": recomputed,
         "Muon": muon,
     }
-    seconds = {SERIAL: sum(part.seconds for part in parts), OVERLAPPED: overlapped_seconds(program)}
+    seconds = {
+        SERIAL: sum(part.seconds for part in parts),
+        OVERLAPPED: overlapped_seconds(program, costs),
+    }
     ideal = model_flops / devices / chip.peak_flops
     return StepTime(
         parts=parts,
         flops={name: devices * each for name, each in flops.items()},
-        least_seconds=_busy_seconds(program, parts, chip),
+        least_seconds=_busy_seconds(program, costs, parts, chip),
         step_seconds=seconds,
         mfu={name: ideal / each for name, each in seconds.items()},
     )
 
 
-def _busy_seconds(program: Tasks, parts: list[Part], chip: Chip) -> dict[str, float]:
+def _busy_seconds(program: Tasks, costs: Costs, parts: list[Part], chip: Chip) -> dict[str, float]:
     links: dict[str, float] = collections.defaultdict(float)
     for times, task in every_task(program):
-        for link in task.links:
-            links[link] += times * task.seconds
+        for link in costs[task].links:
+            links[link] += times * costs[task].seconds
     between, host = (links.pop(name, 0.0) for name in (BETWEEN_GROUPS, HOST))
     return {
         "compute": sum(part.padded_flops for part in parts) / chip.peak_flops,

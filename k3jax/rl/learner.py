@@ -1,6 +1,7 @@
 """A step of reinforcement learning. Sampling and training take turns on the same devices."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 import time
@@ -13,6 +14,7 @@ from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.inference.config import tokens_for_all
 from k3jax.inference.engine import Engine
+from k3jax.model.config import UNFITTED
 from k3jax.model.model import Model
 from k3jax.model.trees import on_devices
 from k3jax.model.types import Arrays
@@ -25,7 +27,7 @@ from k3jax.rl.rollouts import Position
 from k3jax.rl.sampler import Sampler
 from k3jax.rl.samples import RL_DTYPES, Packed, Sample, pack_samples
 from k3jax.rl.teachers import Teachers
-from k3jax.training.compiling import batch_layout, lower_step
+from k3jax.training.compiling import batch_layout, compile_step, step_tracer
 from k3jax.training.job import Job
 from k3jax.training.metrics import Record, continue_records
 from k3jax.training.optimizer import learning_rate
@@ -55,7 +57,12 @@ class RolloutLearner:
             log.info("Compiling the training step and the engine.")
             self._teachers, self._layout = Teachers(job), batch_layout(job.config, job.model)
             self._loss = PolicyLoss(rl.clip_low, rl.clip_high, rl.drift_penalty, rl.teacher_clip)
-            self._update = lower_step(job.config, job.model, self._loss, RL_DTYPES).compile()
+            trace = step_tracer(job.config, job.model, self._loss, RL_DTYPES)
+            # The engine's cache shares the device, so "auto" keeps only what is small.
+            settled = dataclasses.replace(
+                job.model, remat=job.model.remat.replace("auto", UNFITTED)
+            )
+            self._update = compile_step(job.config, settled, trace)
             self._position = _stored_position(run, job.start, rl.groups)
         sampler = Sampler(_make_engine(job, model), job.tokenizer, job.start)
         self._sampler = held.enter_context(sampler)

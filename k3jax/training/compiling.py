@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 
@@ -17,11 +18,16 @@ from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
 from k3jax.model.sublayer import padded_length
 from k3jax.model.trees import abstract_array, on_devices
+from k3jax.parallel.async_flags import Flags, async_flags
+from k3jax.parallel.chips import GIB
 from k3jax.parallel.hosts import can_share_programs
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from k3jax.training.config import OptimizerConfig, TrainConfig
+from k3jax.training.fitting import Trace, choices, compile_first_fit, device_bytes
 from k3jax.training.optimizer import UpdateRule, init_optimizer
 from k3jax.training.step import LossFn, TrainState, next_token_loss, train_step
+
+log = logging.getLogger(__name__)
 
 
 def check_batch(config: TrainConfig) -> None:
@@ -68,27 +74,50 @@ def batch_layout(config: TrainConfig, model: ModelConfig) -> jax.ShapeDtypeStruc
     return abstract_array(shape, np.int32, None, BATCH, SEQUENCE)
 
 
-def trace_step(
+def step_tracer(
     config: TrainConfig,
     model: ModelConfig,
     loss_fn: LossFn = next_token_loss,
     dtypes: Mapping[str, str] = BATCH_DTYPES,
-) -> jax.stages.Traced:
-    """Once lowered and compiled, it takes the positional arguments of `train_step`."""
+) -> Trace:
+    """Once lowered and compiled, a trace takes the positional arguments of `train_step`."""
     layout = batch_layout(config, model)
     batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
     state = abstract_state(model, config.optimizer)
-    rule = UpdateRule.of(config.optimizer)
-    return train_step.trace(state, batches, 0.0, True, rule=rule, loss_fn=loss_fn)
+    options = {"rule": UpdateRule.of(config.optimizer), "loss_fn": loss_fn}
+    return lambda remat: train_step.trace(state, batches, 0.0, True, remat=remat, **options)
 
 
-def lower_step(
-    config: TrainConfig,
-    model: ModelConfig,
-    loss_fn: LossFn = next_token_loss,
-    dtypes: Mapping[str, str] = BATCH_DTYPES,
-) -> jax.stages.Lowered:
-    return trace_step(config, model, loss_fn, dtypes).lower()
+def trace_step(config: TrainConfig, model: ModelConfig) -> jax.stages.Traced:
+    """The step that a trainer would compile first."""
+    return next(choices(model, step_tracer(config, model))).traced
+
+
+def lower_step(config: TrainConfig, model: ModelConfig) -> jax.stages.Lowered:
+    return trace_step(config, model).lower()
+
+
+def compiler_options(config: TrainConfig) -> Flags:
+    flags = async_flags() if config.async_collectives else {}
+    require(
+        flags is not None,
+        "async_collectives has flags for GPUs and for TPUs from v5e on, not for this device; turn "
+        "it off.",
+    )
+    return flags or {}
+
+
+def compile_step(config: TrainConfig, model: ModelConfig, trace: Trace) -> jax.stages.Compiled:
+    fitted = compile_first_fit(model, trace, compiler_options(config))
+    require(
+        fitted.compiled,
+        f"The training step needs {fitted.bytes / GIB:,.1f} GiB of each device, which has "
+        f"{device_bytes() / GIB:,.1f}; `k3jax plan` says what to change.",
+    )
+    assert fitted.compiled
+    if fitted.remat != model.remat:
+        log.info(f"Recomputation: as with model.remat={fitted.remat}, the most that fits.")
+    return fitted.compiled
 
 
 @contextlib.contextmanager

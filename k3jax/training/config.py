@@ -142,6 +142,7 @@ class TrainConfig:
     seed: Annotated[int, Field(ge=0, lt=2**31, description="from 0 to 2^31 - 1")] = 0
     log_every: PositiveInt = 10
     accumulation_steps: PositiveInt = 1
+    async_collectives: bool = False
     init_from: str | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()

@@ -19,24 +19,19 @@ from k3jax.model.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.types import Arrays
 from k3jax.model.weights import Embedding, LowRank, Matrix
 from k3jax.parallel.sharding import (
-    Axes,
-    innermost_first,
     is_variable,
     mesh_of,
     row_major,
-    shard_map,
     shards,
     spec_of,
 )
-from pallas_kernels.arrays import largest_divisor, matmul, pad_to_multiple
+from k3jax.training.orthogonalizing import muon_update
+from pallas_kernels.arrays import largest_divisor
 from pallas_kernels.scopes import part, repeated
 
 if TYPE_CHECKING:  # A script that uses `muon` alone need not import the data libraries.
     from k3jax.training.config import OptimizerConfig
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
-UPDATE_RMS = 0.2  # About that of AdamW's updates, so the two share a learning rate and decay.
 MUON_BYTES = 2**28  # The most of a stack that a device updates at once, unless one layer is more.
 
 type Weight = nnx.Variable | Array
@@ -258,44 +253,3 @@ def _by_layers(
         if size == len(weight):
             return step(weight, momentum, gradient)
         return jax.lax.fori_loop(0, len(weight) // size, update, (weight, momentum))
-
-
-def orthogonalize(x: Array, dtype: jnp.dtype) -> Array:
-    """Brings the singular values of each matrix in x [N, n, m] near 1, with matmuls in `dtype`."""
-    if x.shape[-2] > x.shape[-1]:
-        return orthogonalize(x.mT, dtype).mT
-    a, b, c = NEWTON_SCHULZ
-
-    def step(_: int, x: Array) -> Array:
-        gram = matmul(x, x.mT, dtype)
-        return a * x + matmul(b * gram + c * matmul(gram, gram, dtype), x, dtype)
-
-    x = x / (jnp.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-12)
-    return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, step, x)
-
-
-@jax.jit(static_argnames=("heads", "dtype"))
-def muon_update(momentum: Array, heads: int, dtype: str) -> Array:
-    """Takes [..., in, heads * out], and treats every [in, out] block as a matrix of its own."""
-    rows, columns = spec_of(momentum)[-2:]
-    if heads > 1:  # The columns are split between heads, never inside one.
-        heads, columns = heads // shards(columns), None
-    local = functools.partial(_update_shard, heads=heads, dtype=dtype, splits=(rows, columns))
-    return shard_map(local, spec_of(momentum))(momentum)
-
-
-def _update_shard(momentum: Array, heads: int, dtype: str, splits: tuple[Axes, Axes]) -> Array:
-    """The devices trade their slices of all the matrices for a few whole ones each, and back."""
-    by_head = momentum.reshape(*momentum.shape[:-1], heads, -1).swapaxes(-2, -3)
-    blocks = by_head.reshape(-1, *by_head.shape[-2:])
-    trades = innermost_first((None, *splits))
-    count = len(blocks)
-    blocks = pad_to_multiple(
-        blocks, math.prod(jax.lax.axis_size(name) for _, name in trades), axis=0
-    )
-    for axis, name in trades:
-        blocks = jax.lax.all_to_all(blocks, name, 0, axis, tiled=True)
-    blocks = orthogonalize(blocks, jnp.dtype(dtype)) * (UPDATE_RMS * max(blocks.shape[1:]) ** 0.5)
-    for axis, name in reversed(trades):
-        blocks = jax.lax.all_to_all(blocks, name, axis, 0, tiled=True)
-    return blocks[:count].reshape(by_head.shape).swapaxes(-2, -3).reshape(momentum.shape)

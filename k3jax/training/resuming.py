@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 # What a resumed run may set differently: its length, and how it is executed and watched.
 CHANGEABLE = (
     *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
-    *("eval.", "checkpoint.", "profile.", "mesh."),
+    *("async_collectives", "eval.", "checkpoint.", "profile.", "mesh."),
     *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens"),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )

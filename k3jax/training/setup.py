@@ -21,6 +21,7 @@ from k3jax.training.compiling import (
     abstract_state,
     check_batch,
     compiled_programs_in,
+    compiler_options,
     weight_dtype,
 )
 from k3jax.training.config import TrainConfig
@@ -61,6 +62,7 @@ def opened(config: TrainConfig, run: RunFolder, loss_name: str | None = None) ->
 def check_fit(config: TrainConfig, resuming: bool) -> None:
     """Fails before the data is read, which can take long."""
     check_batch(config)
+    compiler_options(config)
     require(
         config.init_from or not config.model.lora_rank,
         "LoRA tunes a model that is trained already; name one by init_from.",

@@ -196,7 +196,7 @@ def _adjusted_weights(model: Model, statistics: Statistics, options: UpdateOptio
         }
 
 
-@jax.jit(static_argnames=("rule", "loss_fn"), donate_argnames="state")
+@jax.jit(static_argnames=("rule", "loss_fn", "remat"), donate_argnames="state")
 def train_step(
     state: TrainState,
     batches: Arrays,
@@ -205,12 +205,15 @@ def train_step(
     *,
     rule: UpdateRule,
     loss_fn: LossFn = next_token_loss,
+    remat: str | None = None,
 ) -> tuple[TrainState, Arrays]:
     """Updates the state by [A, B, T] micro-batches, at the learning rate `rate`.
 
     Nothing changes if the loss or a gradient is not finite, or unless the update `is_wanted`.
+    `remat` takes the place of the model's own, for this step.
     """
-    loss, gradients, statistics, own_metrics = loss_and_gradients(state.model, batches, loss_fn)
+    as_run = state.model.replace(remat=remat) if remat else state.model
+    loss, gradients, statistics, own_metrics = loss_and_gradients(as_run, batches, loss_fn)
     norm = optax.tree.norm(gradients)
     is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     applies = is_finite & is_wanted

@@ -18,8 +18,9 @@ from k3jax.model.types import Arrays
 from k3jax.parallel.chips import peak_flops
 from k3jax.parallel.hosts import failing_together
 from k3jax.parallel.rows import from_own_rows, own_rows
-from k3jax.training.compiling import batch_layout, lower_step, micro_batch_layout
+from k3jax.training.compiling import batch_layout, compile_step, micro_batch_layout, step_tracer
 from k3jax.training.config import TrainConfig
+from k3jax.training.fitting import Trace
 from k3jax.training.job import Job
 from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, Record
@@ -71,10 +72,8 @@ class DataLearner:
         with failing_together():
             self._batch = next(self._batches)
             log.info("Compiling the training step.")
-            lowered = lower_step(config, job.model, loss_fn)
-            arrays = sorted(name for name, x in lowered.out_info[1].items() if x.shape)
-            require(not arrays, f"Each of output.metrics must be one number, unlike {arrays}.")
-            self._update = lowered.compile()
+            trace = functools.partial(_with_plain_metrics, step_tracer(config, job.model, loss_fn))
+            self._update = compile_step(config, job.model, trace)
         unused = [name for kind in job.model.layers_of for name in KINDS[kind].losses]
         if unused and loss_fn is next_token_loss:
             log.warning(
@@ -111,6 +110,13 @@ class DataLearner:
 
     def position(self) -> dict[str, Arrays]:
         return {}
+
+
+def _with_plain_metrics(trace: Trace, remat: str) -> jax.stages.Traced:
+    traced = trace(remat)
+    arrays = sorted(name for name, x in traced.out_info[1].items() if x.shape)
+    require(not arrays, f"Each of output.metrics must be one number, unlike {arrays}.")
+    return traced
 
 
 def held_out_loss(model: Model, job: Job) -> Record:

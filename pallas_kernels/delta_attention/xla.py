@@ -21,6 +21,7 @@ from pallas_kernels.delta_attention.inputs import (
     clear_padding,
     documents_by_chunk,
 )
+from pallas_kernels.recomputation import kept_from
 
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -188,5 +189,8 @@ def chunked_kda(
     tokens = [clear_padding(x, segment_ids) for x in (q, k, v, gate, beta[..., None])]
     chunks = tuple(map(split, [*tokens, segment_ids[..., None, None] != 0, document]))
     state = state.astype(jnp.promote_types(dtype, jnp.float32))
-    state, out = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), state, chunks)
+    # If each chunk's first state and the output are kept, the backward pass skips this scan.
+    recomputed = jax.checkpoint(step, prevent_cse=False)
+    state, out = jax.lax.scan(lambda x, y: recomputed(kept_from("matmuls", x), y), state, chunks)
+    out = kept_from("matmuls", out)
     return out.transpose(1, 0, 3, 2, 4).reshape(batch, -1, heads, v.shape[-1])[:, :length], state

@@ -28,20 +28,23 @@ def grouped_matmul(
     sizes: Array,
     implementation: str | None = None,
     interpret: bool = False,
+    groups_in_use: int | None = None,
 ) -> Array:
     """x [N, K], sorted into groups of `sizes` [E] rows, times weights [E, K, M] -> [N, M].
 
     `implementation` is "reference", "xla", "tpu" or "gpu". None picks by the mesh's device. Packed
-    weights get no gradient.
+    weights get no gradient. If most groups are empty, `groups_in_use` says about how many are not,
+    so that a TPU's tiles can suit their size.
     """
     implementation = resolve("grouped_matmul", KERNELS, implementation, interpret)
     if implementation == "reference":
         return reference.multiply(x, weights, sizes)
+    groups = groups_in_use or len(sizes)
     if not isinstance(weights, Packed):
         weights = weights.astype(x.dtype)
         if implementation == "tpu":  # It has gradients of its own.
-            return tpu.megablox_matmul(x, weights, sizes, interpret)
-    return _differentiable(implementation, interpret, x, weights, sizes)
+            return tpu.megablox_matmul(x, weights, sizes, groups, interpret)
+    return _differentiable(implementation, interpret, groups, x, weights, sizes)
 
 
 def layer_matmul(
@@ -64,13 +67,14 @@ def layer_matmul(
     sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.
     if implementation == "tpu" and not isinstance(weights, Packed):
         every = jax.lax.dynamic_update_slice(jnp.zeros(len(weights), sizes.dtype), sizes, [first])
-        return tpu.megablox_matmul(x, weights.astype(x.dtype), every, interpret)
-    return _multiply(implementation, interpret, x, weights, sizes, first)
+        return tpu.megablox_matmul(x, weights.astype(x.dtype), every, len(sizes), interpret)
+    return _multiply(implementation, interpret, len(sizes), x, weights, sizes, first)
 
 
 def _multiply(
     implementation: str,
     interpret: bool,
+    groups: int,
     x: Array,
     weights: Array | Packed,
     sizes: Array,
@@ -81,19 +85,24 @@ def _multiply(
         return gpu.multiply(x, weights, sizes, first, interpret=interpret)
     is_tpu = implementation == "tpu"
     if is_tpu and isinstance(weights, Packed) and (interpret or tpu_packed.supports(weights)):
-        return tpu_packed.packed_matmul(x, weights, sizes, interpret, first)
+        return tpu_packed.packed_matmul(x, weights, sizes, groups, interpret, first)
     return xla.multiply(x, weights, sizes, first)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1, 2))
 def _differentiable(
-    implementation: str, interpret: bool, x: Array, weights: Array | Packed, sizes: Array
+    implementation: str,
+    interpret: bool,
+    groups: int,
+    x: Array,
+    weights: Array | Packed,
+    sizes: Array,
 ) -> Array:
-    return _multiply(implementation, interpret, x, weights, sizes)
+    return _multiply(implementation, interpret, groups, x, weights, sizes)
 
 
 def _backward(
-    implementation: str, interpret: bool, arguments: tuple, d_out: Array
+    implementation: str, interpret: bool, groups: int, arguments: tuple, d_out: Array
 ) -> tuple[Array, Array | None, None]:
     x, weights, sizes = arguments
     is_packed = isinstance(weights, Packed)
@@ -107,8 +116,8 @@ def _backward(
     # barrier, XLA may decode them during the forward pass and hold them until now.
     weights, d_out = jax.lax.optimization_barrier((weights, d_out))
     decoded = unpack(weights, x.dtype)
-    _, pullback = jax.vjp(lambda x: tpu.megablox_matmul(x, decoded, sizes, interpret), x)
+    _, pullback = jax.vjp(lambda x: tpu.megablox_matmul(x, decoded, sizes, groups, interpret), x)
     return pullback(d_out)[0], None, None
 
 
-_differentiable.defvjp(lambda *arguments: (_differentiable(*arguments), arguments[2:]), _backward)
+_differentiable.defvjp(lambda *arguments: (_differentiable(*arguments), arguments[3:]), _backward)

@@ -11,7 +11,6 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.arrays import LANES, ceil_div, matmul, pad_to_multiple
 from pallas_kernels.devices import tpu_cores
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, even_and_odd_rows
-from pallas_kernels.experts.tiles import usual_tiles
 from pallas_kernels.experts.tpu import column_tile
 from pallas_kernels.scopes import repeated
 
@@ -52,14 +51,21 @@ def _kernel(
     out[...] = jnp.where(is_own, total, out[...].astype(jnp.float32)).astype(out.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("groups_in_use", "interpret"))
 def packed_matmul(
-    x: Array, weights: Packed, sizes: Array, interpret: bool, first: Array | int = 0
+    x: Array,
+    weights: Packed,
+    sizes: Array,
+    groups_in_use: int,
+    interpret: bool,
+    first: Array | int = 0,
 ) -> Array:
     """See `grouped_matmul`. The groups' matrices begin at `first`."""
     (rows, inputs), count, outputs = x.shape, len(sizes), weights.codes.shape[2]
     # About an average group, since every group that touches a tile pays for all its rows.
-    wanted = min(max(rows // count, 16), 512, max(INPUT_BYTES // (inputs * x.dtype.itemsize), 16))
+    wanted = min(
+        max(rows // groups_in_use, 16), 512, max(INPUT_BYTES // (inputs * x.dtype.itemsize), 16)
+    )
     height = 1 << wanted.bit_length() - 1
     width = column_tile(outputs, 4 * LANES, tpu_cores()) if outputs % LANES == 0 else outputs
     x = pad_to_multiple(x, height, axis=0)
@@ -95,5 +101,5 @@ def packed_matmul(
         interpret=interpret,
         name="packed_matmul",
     )
-    with repeated("tiles", usual_tiles(rows, count, height)):
+    with repeated("tiles", len(x) // height + min(groups_in_use, rows) - 1):
         return call(first + groups, tiles, groups, edges, x, *weights)[:rows]

@@ -15,9 +15,11 @@ def _tile_height(rows: int, groups: int) -> int:
     """About half an average group, since each group wastes half a tile."""
     if rows <= groups:
         return 1
-    # A CPU's tile should stay in its cache. An accelerator pays for each iteration instead.
-    most = 256 if target_platform() == "cpu" else 4096
-    return min(most, max(4, 1 << max(rows // groups // 2, 1).bit_length() - 1))
+    half = max(4, 1 << max(rows // groups // 2, 1).bit_length() - 1)
+    if target_platform() != "cpu":
+        return min(half, 4096)
+    # A CPU's matmul is slow below 128 rows, and above 256 a tile leaves its cache.
+    return min(256, 2 * half if half < 128 and rows // groups >= 32 else half)
 
 
 def multiply(

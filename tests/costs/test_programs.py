@@ -8,7 +8,7 @@ from jax import P
 from k3jax.costs.liveness import peak_bytes
 from k3jax.costs.program import read_program
 from k3jax.costs.tasks import group_into_tasks
-from k3jax.costs.timing import overlapped_seconds, sum_parts
+from k3jax.costs.timing import overlapped_seconds, price, sum_parts
 from k3jax.model.trees import abstract_array
 from k3jax.planning.meshes import planned_mesh, planned_network
 from k3jax.planning.topology import absent_devices, chip_of
@@ -26,11 +26,12 @@ def tasks_of(function, *shapes, topology="v5p:4x4x4", dtype=jnp.bfloat16):
     with planned_mesh(devices, {"fsdp": min(4, len(devices))}):
         local = jax.shard_map(function, out_specs=P(), check_vma=False)
         traced = jax.jit(local).trace(*(abstract_array(shape, dtype) for shape in shapes))
-        return group_into_tasks(read_program(traced), planned_network(devices, chip_of(topology)))
+        program = group_into_tasks(read_program(traced))
+        return program, price(program, planned_network(devices, chip_of(topology)))
 
 
 def total(program, field):
-    return sum(getattr(each, field) for each in sum_parts(program))
+    return sum(getattr(each, field) for each in sum_parts(*program))
 
 
 def test_matmuls_count_by_their_loops_and_dead_ones_do_not():
@@ -41,7 +42,7 @@ def test_matmuls_count_by_their_loops_and_dead_ones_do_not():
         with part("labelled"), repeated("trips", 5, of=2):
             return jax.lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ x, x)
 
-    seconds = {each.name: each.seconds for each in sum_parts(tasks_of(function, SQUARE))}
+    seconds = {each.name: each.seconds for each in sum_parts(*tasks_of(function, SQUARE))}
     assert seconds == pytest.approx({"known": 3 * MATMUL_SECONDS, "labelled": 2.5 * MATMUL_SECONDS})
 
 
@@ -92,7 +93,7 @@ def test_elementwise_ops_make_one_pass_and_a_slice_reads_only_itself():
     assert total(program, "seconds") == pytest.approx(3 * SQUARE_BYTES / HBM_RATE)
     program = tasks_of(lambda stack: stack.at[1].set(jnp.tanh(stack[0])), (8, *SQUARE))
     assert total(program, "bytes") == pytest.approx(2 * SQUARE_BYTES, rel=1e-3)
-    assert peak_bytes(program) == pytest.approx(8 * SQUARE_BYTES, rel=1e-3)
+    assert peak_bytes(program[0]) == pytest.approx(8 * SQUARE_BYTES, rel=1e-3)
 
 
 def test_a_transfer_hides_only_behind_work_that_it_does_not_wait_for():
@@ -114,16 +115,16 @@ def test_a_transfer_hides_only_behind_work_that_it_does_not_wait_for():
         program = tasks_of(function, SQUARE, (N // 4, N))
         serial = total(program, "seconds")
         assert serial == pytest.approx(MATMUL_SECONDS + transfer, rel=0.03)
-        assert serial - overlapped_seconds(program) == pytest.approx(hidden, abs=1e-9)
+        assert serial - overlapped_seconds(*program) == pytest.approx(hidden, abs=1e-9)
 
 
 def test_transfers_on_the_same_links_take_turns():
     program = tasks_of(lambda x, y: [jax.lax.psum(z, "fsdp") for z in (x, y)], SQUARE, SQUARE)
-    assert overlapped_seconds(program) == pytest.approx(total(program, "seconds"))
+    assert overlapped_seconds(*program) == pytest.approx(total(program, "seconds"))
 
 
 def test_memory_holds_what_a_loop_saves_and_one_trips_own_values():
     def function(x):
         return jax.lax.scan(lambda x, _: (x @ x @ x, x), x, length=5)
 
-    assert peak_bytes(tasks_of(function, SQUARE)) == (1 + 5 + 2) * SQUARE_BYTES
+    assert peak_bytes(tasks_of(function, SQUARE)[0]) == (1 + 5 + 2) * SQUARE_BYTES

@@ -85,8 +85,13 @@ def every_equation(jaxpr):
 
 def test_the_program_does_not_grow_with_depth_or_irregularity():
     layers = ["KKMKKM", "".join(np.random.default_rng(0).choice(["K", "M"], 93))]
-    sizes = [len(list(every_equation(trace_gradient(layers=each).jaxpr))) for each in layers]
-    assert sizes[0] == sizes[1]
+
+    def size(layers, block):
+        return len(list(every_equation(trace_gradient(layers=layers, residual_block=block).jaxpr)))
+
+    assert size(layers[0], 2) == size(layers[1], 31)
+    # A deep bank has a branch for each few blocks, but no more branches for being deeper.
+    assert size(2 * layers[1], 2) <= size(layers[1], 2)
 
 
 def test_no_array_holds_all_pairs_of_tokens_or_all_logits():

@@ -12,10 +12,11 @@ from tests.helpers import ragged_reference
 make_plan = jax.jit(expert_plan.make_plan)
 
 
-@jax.jit
-def routes_of(plan):
+@jax.jit(static_argnums=1)
+def routes_of(plan, rows):
     def of_rank(rank):
-        return expert_plan.token_routes(plan, rank), expert_plan.weight_route(plan, rank)
+        routes = expert_plan.token_routes(plan, rank, rows), expert_plan.weight_route(plan, rank)
+        return *routes, expert_plan.loads_in(plan, rank, rows)
 
     return jax.vmap(of_rank)(np.arange(len(plan.donors)))
 
@@ -80,18 +81,24 @@ def check_plan(counts):
     assert max(borrowed(plan)) <= home
 
     # Every pair reaches a row of its expert's slot, and comes back to where it was.
-    (out, back), weights = routes_of(plan)
     expert_of = np.stack([np.repeat(np.arange(experts), row) for row in counts])
     pairs = np.arange(expert_of.size).reshape(expert_of.shape)
-    arrived = ragged_reference(pairs, np.full_like(pairs, -1), out)
+    halves, returned = [], np.full_like(pairs, -1)
+    for rows in filter(None, (range(capacity // 2), range(capacity // 2, capacity))):
+        (out, back), weights, sizes = routes_of(plan, rows)
+        halves.append(ragged_reference(pairs, np.full((ranks, len(rows)), -1), out))
+        assert (expert_of.ravel()[halves[-1]] == list(map(np.repeat, slots, sizes))).all()
+        returned = ragged_reference(halves[-1], returned, back)
+    arrived = np.concatenate(halves, axis=1)
     assert sorted(arrived.ravel()) == pairs.ravel().tolist()
     assert (expert_of.ravel()[arrived] == list(map(np.repeat, slots, loads))).all()
-    assert (ragged_reference(arrived, np.full_like(pairs, -1), back) == pairs).all()
+    assert (returned == pairs).all()
 
     # Every slot in use holds its expert, and every slot's gradient gets home once.
     own = slots[:, :home]
     held = ragged_reference(own, np.concatenate([own, np.full_like(own, -1)], axis=1), weights)
     assert (held == slots)[loads > 0].all()
+    assert expert_plan.return_rounds(plan) <= expert_plan.most_return_rounds(plan)
     gradients = loads[:, :home].copy()
     for turn in range(expert_plan.return_rounds(plan)):
         route, owners = gradient_routes(plan, turn)

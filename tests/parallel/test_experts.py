@@ -52,21 +52,21 @@ def test_the_stand_in_keeps_the_contract(count, slices):
     np.testing.assert_array_equal(stand_in(operands, outputs, route), want)
 
 
-def balanced(rows, weights, sizes):
-    def compute(rows, weights, sizes):
+def balanced(rows, scales, weights, sizes):
+    def compute(rows, scales, weights, sizes):
         slot = jnp.repeat(jnp.arange(len(sizes)), sizes, total_repeat_length=len(rows))
-        out = jnp.einsum("ni,nio->no", rows, weights[0][slot])
+        out = jnp.einsum("ni,n,nio->no", rows, scales, weights[0][slot])
         return jnp.where(sizes.sum() == len(rows), out, jnp.nan)
 
-    def local(rows, weights, sizes):
-        return with_balanced_experts(compute, rows[0], [weights], sizes[0])[None]
+    def local(rows, scales, weights, sizes):
+        return with_balanced_experts(compute, rows[0], scales[0], [weights], sizes[0])[None]
 
-    return jax.shard_map(local, out_specs=RANKS, check_vma=False)(rows, weights, sizes)
+    return jax.shard_map(local, out_specs=RANKS, check_vma=False)(rows, scales, weights, sizes)
 
 
 @jax.jit
-def with_gradients(rows, weights, sizes, cotangent):
-    out, pullback = jax.vjp(lambda *both: balanced(*both, sizes), rows, weights)
+def with_gradients(rows, scales, weights, sizes, cotangent):
+    out, pullback = jax.vjp(lambda *arrays: balanced(*arrays, sizes), rows, scales, weights)
     return out, *pullback(cotangent)
 
 
@@ -88,21 +88,29 @@ def test_outputs_and_gradients_are_those_of_one_device(routing, ranks):
     rows, weights, cotangent = (
         rng.normal(size=shape).astype(np.float32) for shape in [(8, 24, 5), (8, 5, 3), (8, 24, 3)]
     )
+    scales = rng.random((8, 24), np.float32)
     want = (
-        np.einsum("rni,rnio->rno", rows, weights[experts]),
-        np.einsum("rno,rnio->rni", cotangent, weights[experts]),
-        np.einsum("rne,rni,rno->eio", np.eye(8)[experts], rows, cotangent),
+        np.einsum("rni,rn,rnio->rno", rows, scales, weights[experts]),
+        np.einsum("rno,rn,rnio->rni", cotangent, scales, weights[experts]),
+        np.einsum("rni,rnio,rno->rn", rows, weights[experts], cotangent),
+        np.einsum("rne,rni,rn,rno->eio", np.eye(8)[experts], rows, scales, cotangent),
     )
     with jax.set_mesh(k3jax.make_mesh(fsdp=-1, expert=ranks)):
-        specs = (RANKS, P("expert"), RANKS, RANKS)
-        got = with_gradients(*jax.device_put((rows, weights, sizes, cotangent), specs))
+        specs = (RANKS, RANKS, P("expert"), RANKS, RANKS)
+        got = with_gradients(*jax.device_put((rows, scales, weights, sizes, cotangent), specs))
     assert_trees_close(got, want, 1e-5)
 
 
 def test_no_buffer_grows_with_the_ranks_and_the_host_is_never_asked():
     def largest_buffer(ranks):
-        shapes = [(ranks, 512, 32), (2 * ranks, 32, 2), (ranks, 2 * ranks), (ranks, 512, 2)]
-        dtypes = ["float32", "float32", "int32", "float32"]
+        shapes = [
+            (ranks, 512, 32),
+            (ranks, 512),
+            (2 * ranks, 32, 2),
+            (ranks, 2 * ranks),
+            (ranks, 512, 2),
+        ]
+        dtypes = ["float32", "float32", "float32", "int32", "float32"]
         with jax.set_mesh(k3jax.make_mesh(jax.devices()[:ranks], expert=-1)):
             arrays = (jax.device_put(x, RANKS) for x in map(np.zeros, shapes, dtypes))
             text = with_gradients.lower(*arrays).compile().as_text()

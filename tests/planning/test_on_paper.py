@@ -24,7 +24,7 @@ def plan(capsys, options):
     ],
 )
 def test_the_weights_are_shared_out_within_each_slice(capsys, options, devices, replicas):
-    result = json.loads(plan(capsys, f"--config=k3 --json {options}"))
+    result = json.loads(plan(capsys, f"--config=k3 --json --config.model.remat=sublayer {options}"))
     assert (result["fits"], result["compiled"], result["mesh"]["data"]) == (None, False, replicas)
     assert result["kernels"] == "KDA tpu, MLA tpu, experts tpu"
     share = 4 * K3_PARAMETERS * replicas / devices
@@ -32,7 +32,7 @@ def test_the_weights_are_shared_out_within_each_slice(capsys, options, devices, 
 
 
 def test_it_never_promises_a_fit(capsys):
-    text = plan(capsys, "--config=k3_lora --topology=v5p")
+    text = plan(capsys, "--config=k3_lora --topology=v5p --config.model.remat=sublayer")
     assert "The smallest slice that may fit is v5p:2x4x4." in text and "It fits" not in text
 
 
@@ -71,8 +71,41 @@ def test_a_servers_cache_takes_all_but_a_guess_at_the_working_space(capsys):
     [
         ("--config=k3 --topology=v5e:32x32", "the largest slice 256"),
         ("--config=k3 --topology=v5p:2x2x2", "does not fit the 8 tpu"),
+        ("--config=k3 --topology=v5p --fastest", "with its size"),
+        ("--config=k3 --topology=v5p:2x4x4 --serve --fastest", "training settings"),
     ],
 )
 def test_bad_input_is_explained(capsys, options, message):
     assert main(["plan", "--nocompile", *options.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_steps_parts_add_up_to_the_models_own_count_and_overlap_hides_only_transfers(capsys):
+    options = "--config=k3 --topology=v5p:8x8x16 --config.model.remat=latent"
+    result = json.loads(plan(capsys, f"{options} --json"))
+    tokens, parts = 4096 * 8192, result["parts"]
+    weights = result["active_parameters"] + 7168 * 163_840
+    assert 1 < result["flops"]["forward and backward"] / (6 * weights * tokens) < 1.1
+    # Five trips for a token's 16 rows, each of which crosses the middle of a ring of 8 chips.
+    [exchange] = [x for x in parts if (x["name"], x["kind"]) == ("experts", "ragged-all-to-all")]
+    assert exchange["seconds"] == pytest.approx(
+        5 * 92 * tokens / 1024 * 16 * 7168 / 100e9, rel=0.05
+    )
+    work = sum(part["seconds"] for part in parts if not part["is_transfer"])
+    serial, overlapped = result["step_seconds"].values()
+    assert serial == pytest.approx(sum(part["seconds"] for part in parts))
+    assert max(result["least_seconds"].values()) < work < overlapped < 75 < serial
+    ideal = 6 * weights * tokens / 1024 / 459e12
+    assert result["mfu"]["with overlap"] == pytest.approx(ideal / overlapped, rel=0.05)
+
+
+def test_the_search_leaves_a_slow_mesh_and_its_flags_give_the_plan_that_it_printed(capsys):
+    job = "--config=small --topology=v5e:2x1 --config.model.layers=M --config.accumulation_steps=1"
+    slow = (
+        f"{job} --json --config.mesh.fsdp=1 --config.mesh.tensor=2 --config.model.remat=projections"
+    )
+    before, best = (json.loads(plan(capsys, slow + more)) for more in ("", " --fastest"))
+    assert best["mesh"]["tensor"] == 1 and best["traced_memory"] < best["memory_limit"]
+    assert best["step_seconds"]["with overlap"] < before["step_seconds"]["with overlap"]
+    flags = best["advice"][0].partition(" is ")[2]
+    assert json.loads(plan(capsys, f"{job} --json {flags}")) | {"advice": best["advice"]} == best

@@ -12,8 +12,8 @@ import pytest
 from k3jax.cli.main import main
 from k3jax.errors import UserError
 from k3jax.parallel.chips import CHIPS
-from k3jax.planning.plan import needed_bytes
 from k3jax.planning.topology import OFFLINE
+from k3jax.training.fitting import needed_bytes
 from tests.helpers import tpu_devices
 
 pytest.importorskip("libtpu", reason="the TPU compiler is not installed")

@@ -13,8 +13,8 @@ from k3jax.training.optimizer import (
     apply_gradients,
     init_optimizer,
     learning_rate,
-    muon_update,
 )
+from k3jax.training.orthogonalizing import muon_update
 from tests.helpers import assert_trees_close, relative_error, toy_model
 
 PER_HEAD = [

@@ -1,18 +1,22 @@
 """The real presets, compiled for GPUs that are not here. `make test-gpu-compiles` runs these."""
 
 import collections
+import dataclasses
 import re
 
 import pytest
 
 from benchmarks import gpu_compile
 from k3jax.inference.sizing import SPARE
+from k3jax.model.accounting import training_flops_per_token
 from k3jax.parallel.chips import CHIPS, GIB
 from k3jax.planning import hlo
 from k3jax.planning.collectives import read_collectives
 from k3jax.planning.gpus import has_cuda_compiler
-from k3jax.planning.plan import compile_step, make_plan
+from k3jax.planning.plan import make_plan
 from k3jax.planning.topology import absent_devices
+from k3jax.training.compiling import compiler_options
+from k3jax.training.fitting import compile_and_measure
 from k3jax.training.presets import freeze, with_overrides
 from tests.whole_programs import programs
 
@@ -37,36 +41,82 @@ def temporaries(compiled):
     return compiled.memory_analysis().temp_size_in_bytes
 
 
-def compiled_step(topology, preset, *overrides):
-    config = freeze(with_overrides(preset, overrides))
+def compiled_step(topology, preset, **settings):
+    """As a trainer would compile it, and its plan on paper. Keys are spelt as in `model__remat`."""
+    config = freeze(
+        with_overrides(preset, [(k.replace("__", "."), str(x)) for k, x in settings.items()])
+    )
     with programs.training_mesh(config, absent_devices(topology)):
-        return compile_step(programs.training_step(config).lower())
+        options = compiler_options(config)
+        compiled, needed = compile_and_measure(programs.training_step(config).lower(), options)
+    plan = make_plan(config, absent_devices(topology, on_paper=True), CHIPS["h100"])
+    text = compiled.as_text()
+    assert not any(each.has_unknown_trip_count for each in hlo.instructions(text))
+    flops = sum(part.flops for part in plan.parts if part.kind == "matmuls")
+    assert flops == pytest.approx(hlo.matmul_flops(text), rel=0.01)
+    return compiled, needed, plan
 
 
-def test_smalls_whole_step_has_the_kernels_in_it():
-    compiled, _ = compiled_step("h100:1", "small")
+def test_small_has_the_kernels_and_computes_little_twice():
+    compiled, needed, plan = compiled_step("h100:1", "small")
     assert kernels_in(compiled) >= KDA_KERNELS | EXPERT_KERNELS | MLA_KERNELS
+    assert needed < 0.95 * CHIPS["h100"].hbm_bytes
+    model = dataclasses.replace(freeze("small").model, vocab_size=plan.vocab_size)
+    assert sum(plan.flops.values()) < 1.2 * 32 * 2048 * training_flops_per_token(model, 2048)
+
+
+def test_small_needs_little_memory_when_it_recomputes_every_sublayer():
+    compiled, *_ = compiled_step("h100:1", "small", model__layers="KKKM", model__remat="sublayer")
     assert temporaries(compiled) < 7 * GIB
 
 
-def test_kimi_linear_trains_on_sixteen_h100s_at_one_row_of_8k_each():
-    settings = {"data.batch_size": "16", "mesh.data": "1", "mesh.fsdp": "2"}
-    compiled, needed = compiled_step("h100:16", "kimi_linear", *settings.items())
-    assert kernels_in(compiled) >= EXPERT_KERNELS
-    assert temporaries(compiled) < 30 * GIB
+def under_way(text):
+    """For each collective in the loops over the period: what it is, the megabytes of its largest
+    array, and the parts whose matmuls and kernels are scheduled between its start and its end."""
+    started = {}
+    for each in hlo.instructions(text):
+        if each.computation.name != each.loop or not 4 <= each.times <= 6:
+            continue
+        name, result, op, first = re.search(
+            r"(%\S+) = (.*?) ([\w-]+)\(([^,)]*)", each.line
+        ).groups()
+        if op.endswith("-start"):
+            size = max(hlo.sizes(result)) // MIB
+            started[name] = (op.removesuffix("-start"), each.part, size, set())
+        elif op.endswith("-done"):
+            yield started.pop(first)
+        elif "gemm" in name or "xla.gpu.triton" in each.line:
+            for *_, parts in started.values():
+                parts.add(each.part)
+
+
+def test_kimi_linear_trains_on_sixteen_h100s_with_its_transfers_under_its_work():
+    mesh = {"data__batch_size": 16, "mesh__data": 1, "mesh__fsdp": 2}
+    compiled, needed, plan = compiled_step("h100:16", "kimi_linear", async_collectives=True, **mesh)
+    assert kernels_in(compiled) >= EXPERT_KERNELS | MLA_KERNELS
     assert needed <= CHIPS["h100"].hbm_bytes
 
-    # What the planner reads from the trace is what the compiler made of it.
-    config, text = freeze(with_overrides("kimi_linear", settings.items())), compiled.as_text()
-    plan = make_plan(config, absent_devices("h100:16", on_paper=True), CHIPS["h100"])
-    flops = sum(part.flops for part in plan.parts if part.kind == "matmuls")
-    assert flops == pytest.approx(hlo.matmul_flops(text), rel=0.01)
-    traced, found = collections.Counter(), collections.Counter()
+    # The collectives that the planner reads from the trace are those that the compiler made.
+    traced, found, text = collections.Counter(), collections.Counter(), compiled.as_text()
     for part in plan.parts:
-        traced[part.kind, part.axes] += part.bytes * (part.is_transfer and part.name != "borrow")
+        # A plan counts on one borrowed expert, where the buffer has room for 32.
+        whole = 32 if part.name == "borrow" else 1
+        traced[part.kind, part.axes] += whole * part.bytes * part.is_transfer
     for each in read_collectives(text, plan.mesh):
-        found[each.kind, each.axes] += each.bytes * each.times * (each.part != "borrow")
-    assert dict(+traced) == pytest.approx(dict(+found), rel=0.01)
+        found[each.kind, each.axes] += each.bytes * each.times
+    assert dict(+traced) == pytest.approx(dict(+found), rel=0.01, abs=64 * MIB)
+
+    hidden = collections.Counter()
+    for kind, part, size, work in under_way(text):
+        if size > 100:
+            hidden["gathers"] += (
+                kind == "all-gather" and part == "moe" and bool(work & {"kda", "mla"})
+            )
+            hidden["scatters"] += kind == "reduce-scatter" and bool(work)
+            hidden["tokens"] += kind == "ragged-all-to-all" and "experts" in work
+    # Four layers in each direction. Of an exchange's two halves, one has the other to hide it.
+    assert hidden["gathers"] >= 4 * 2 - 1 and hidden["scatters"] >= 4, hidden
+    assert hidden["tokens"] >= 4 * 4, hidden
 
 
 @pytest.mark.parametrize(

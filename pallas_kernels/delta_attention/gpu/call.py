@@ -27,6 +27,7 @@ from pallas_kernels.devices import (
     is_large_gpu,
     lacks_triton,
 )
+from pallas_kernels.recomputation import kept_from
 
 HEAD_SIZES = (32, 64, 128)
 
@@ -215,6 +216,7 @@ def _kda_forward(
 ) -> tuple[tuple[Array, Array], Any]:
     prepared = _prepare(tokens, tags, options)
     out, state, trace = _scan(prepared, tags, v, state, options, "traced")
+    out, prepared, trace = kept_from("matmuls", (out, prepared, trace))
     return (out, state), (tokens, tags, prepared, trace)
 
 

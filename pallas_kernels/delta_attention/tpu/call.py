@@ -21,6 +21,7 @@ from pallas_kernels.delta_attention.tpu.forward import forward_kernel
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
 from pallas_kernels.delta_attention.tpu.tiles import LIFT
 from pallas_kernels.devices import Interpret
+from pallas_kernels.recomputation import kept_from
 
 FORWARD = Blocks(step=32, group=8, delay=0.25)
 BACKWARD = Blocks(step=16, group=4, delay=0.5)
@@ -117,6 +118,7 @@ def _kda_forward(
     inputs: Inputs, tags: Array | None, options: Options
 ) -> tuple[tuple[Array, Array], Any]:
     [out], state, saved = call_forward(inputs, tags, options, save=True)
+    out, saved = kept_from("matmuls", (out, saved))
     return (out, state), (inputs._replace(v=None), tags, saved)
 
 

@@ -28,6 +28,7 @@ from pallas_kernels.delta_attention.tpu.call import (
 )
 from pallas_kernels.delta_attention.tpu.registers import CHUNK, HEAD_SIZE
 from pallas_kernels.devices import Interpret, cores_per_row
+from pallas_kernels.recomputation import kept_from
 
 
 def _recall_kernel(readers_ref: Any, out_ref: Any, state_ref: Any, sum_ref: Any) -> None:
@@ -83,8 +84,9 @@ def _forward(
     # Only Z is differentiated: through it the backward kernel accounts for A too.
     incoming, pullback = jax.vjp(functools.partial(exchange, transition), final)
     incoming = incoming.astype(out.dtype)
-    residuals = (inputs._replace(v=None), tags, saved, readers, incoming, pullback)
-    return _recall(readers, out, incoming, options.interpret), residuals
+    out = _recall(readers, out, incoming, options.interpret)
+    out, *residuals = kept_from("matmuls", (out, saved, readers, incoming, pullback))
+    return out, (inputs._replace(v=None), tags, *residuals)
 
 
 def _backward(options: Options, residuals: Any, d_out: Array) -> tuple[Inputs, None, None]:
