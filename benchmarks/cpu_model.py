@@ -22,7 +22,7 @@ BATCH, LENGTH = 4, 512
 
 @jax.jit
 def loss_and_gradient_norm(model: k3jax.Model, ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """As the trainer computes them, rematerialisation included."""
+    """As a script computes them, recomputation included."""
 
     def loss(model: k3jax.Model) -> jax.Array:
         return model.cross_entropy(model.forward(ids[:, :-1]).hidden, ids[:, 1:]).mean()

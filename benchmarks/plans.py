@@ -43,7 +43,7 @@ def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str
     if "cache_tokens" in plan:
         served = f"Serving, with a cache of {plan['cache_tokens']:,} tokens"
         job = served if plan["fits"] else "Does not fit"
-        return row | {"Rows x tokens": job, "GiB a device": memory}
+        return row | {"Rows x tokens": job, "GiB per device": memory}
     host = f", and {plan['host_memory'] / GIB:.0f} on the host" if plan["host_memory"] else ""
     times = {
         name.capitalize(): f"{seconds:.3g} s, {plan['mfu'][name]:.0%}"
@@ -51,7 +51,7 @@ def table_row(preset: str, topology: str, plan: dict[str, Any]) -> dict[str, str
     }
     return row | {
         "Rows x tokens": f"{plan['batch_size']:,} x {plan['sequence_length']:,}",
-        "GiB a device": memory + host,
+        "GiB per device": memory + host,
         "`model.remat`": f"`{plan['remat']}`",
         **(times if plan["fits"] is not False else dict.fromkeys(times, "Does not fit")),
     }

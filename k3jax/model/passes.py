@@ -90,9 +90,8 @@ class Forward(_Pass):
     def visit(self, step: Step, branch: Branch, now: Progress) -> Progress:
         kind, running = step.event, now.running
         if kind == BLOCK:
-            return now._replace(
-                running=jnp.where(step.happens, 0, running), bank=_put_if(step, now.bank, running)
-            )
+            bank = _put_if(step, now.bank, running)
+            return now._replace(running=jnp.where(step.happens, 0, running), bank=bank)
         if kind == KEEP:
             return now._replace(kept=_put_if(step, now.kept, running))
 
@@ -111,13 +110,11 @@ class Forward(_Pass):
                 setattr(branch.body, name, getattr(self.stack[kind].body, name))
             own_cache = {name: now.cache[key] for name, key in keys.items()}
             out = run_branch(self.config, branch, mix, info, own_cache)
-            now = now._replace(
-                cache=now.cache | {key: out.cache[name] for name, key in keys.items()}
-            )
+            written = {key: out.cache[name] for name, key in keys.items()}
+            now = now._replace(cache=now.cache | written)
         if now.attention_sums:
-            now = now._replace(
-                attention_sums=recorded(now.attention_sums, summed(attention, self.info))
-            )
+            sums = recorded(now.attention_sums, summed(attention, self.info))
+            now = now._replace(attention_sums=sums)
         return now._replace(
             running=running + out.y,
             statistics=recorded(now.statistics, out.statistics),
@@ -163,12 +160,11 @@ def _put_if(step: Step, stack: Any, value: Array) -> Array:
 class Gradients(NamedTuple):
     running: Array
     bank: Array | None  # In float32.
-    weights: dict[
-        str, Arrays
-    ]  # By kind and name, stacked, and in the dtype that they were used in.
-    # These two are put off: the bank's terms, and a sublayer's gradients that are on their way.
+    weights: dict[str, Arrays]  # By kind and name, stacked, in the dtype that each was used in.
+    # These are put off: the bank's terms, and the last sublayer's gradients on their way.
     bank_terms: tuple[BankGradient, ...] = ()
-    scattering: tuple[str, Index, Arrays] | None = None
+    scattering: Arrays | None = None
+    scattering_for: Step | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,7 +185,7 @@ class Backward(_Pass):
             return self.weights(kind, index), row_major(running)
 
     def settle(self, d: Gradients) -> Gradients:
-        d = self._finish_scattering(d)
+        d = _store_scattered(d)
         if d.bank is None or self.bank is None:
             return d
         return d._replace(bank=add_to_bank_gradient(d.bank, self.bank, d.bank_terms), bank_terms=())
@@ -198,13 +194,11 @@ class Backward(_Pass):
         if step.event == BLOCK:
             assert d.bank is not None and self.bank is not None
             d_block = add_to_bank_gradient(d.bank, self.bank, d.bank_terms, step.number)
-            return d._replace(
-                running=jnp.where(step.happens, d_block.astype(d.running.dtype), d.running)
-            )
+            d_running = jnp.where(step.happens, d_block.astype(d.running.dtype), d.running)
+            return d._replace(running=d_running)
         if step.event == KEEP:
-            return d._replace(
-                running=d.running + jnp.where(step.happens, take(self.d_kept, step.number), 0)
-            )
+            d_kept = jnp.where(step.happens, take(self.d_kept, step.number), 0)
+            return d._replace(running=d.running + d_kept)
         (branch, running), saved = fetched, self.saved[step.event]
         d_y, (attention, kept) = d.running, row_major(take(saved[1:], step.number))
         sources = self.sources(step, running, self.bank)
@@ -219,23 +213,18 @@ class Backward(_Pass):
             d = d._replace(bank_terms=(*d.bank_terms, term))
         # The last sublayer's gradients have had this one's time to arrive, and this one's have the
         # next one's. The barrier holds the compiler to that, so that no more than two are held.
-        arriving = d.scattering and d.scattering[2]
-        d_running, d_branch, arrived = jax.lax.optimization_barrier(
-            (d_y + d_input, d_branch, arriving)
-        )
-        d = self._finish_scattering(
-            d._replace(scattering=d.scattering and (*d.scattering[:2], arrived))
-        )
+        held = (d_y + d_input, d_branch, d.scattering)
+        d_running, d_branch, arrived = jax.lax.optimization_barrier(held)
+        d = _store_scattered(d._replace(scattering=arrived))
         variables, specs = named_variables(branch), self.specs[step.event]
-        own = {
-            name: scatter_gradient(x, variables[name], specs[name]) for name, x in d_branch.items()
-        }
-        return d._replace(running=d_running, scattering=(step.event, step.number, own))
+        own = {k: scatter_gradient(x, variables[k], specs[k]) for k, x in d_branch.items()}
+        return d._replace(running=d_running, scattering=own, scattering_for=step)
 
-    def _finish_scattering(self, d: Gradients) -> Gradients:
-        if d.scattering is None:
-            return d
-        kind, index, own = d.scattering
-        return d._replace(
-            weights=d.weights | {kind: put(d.weights[kind], index, row_major(own))}, scattering=None
-        )
+
+def _store_scattered(d: Gradients) -> Gradients:
+    if not (step := d.scattering_for):
+        return d
+    stacks = put(d.weights[step.event], step.number, row_major(d.scattering))
+    return d._replace(
+        weights=d.weights | {step.event: stacks}, scattering=None, scattering_for=None
+    )

@@ -137,10 +137,8 @@ def walk[T](
             state, fetched = _run(visitor, steps_of(loop, 0), first, state, fetched)
         else:
             with repeated("layers", loop.trips):
-                carry = (visitor.settle(state), fetched)
-                state, fetched = jax.lax.fori_loop(
-                    0, loop.trips, functools.partial(trip, loop), carry
-                )
+                body, carry = functools.partial(trip, loop), (visitor.settle(state), fetched)
+                state, fetched = jax.lax.fori_loop(0, loop.trips, body, carry)
         fetched_kind = first and first.event
     return visitor.settle(state)
 
@@ -152,16 +150,13 @@ def _steps(span: Span, loop: Loop, trip: Index) -> list[Step]:
         for event, layers in span.events.items():
             own = [layer for layer in passed if layer in layers]
             before = [bisect.bisect_left(layers, layer) for layer in passed]
-            if len(own) == loop.trips:
-                stride = before[1] - before[0] if loop.trips > 1 else 0
-                is_even = before == [before[0] + stride * i for i in range(loop.trips)]
-                index = before[0] + stride * trip if is_even else jnp.array(before)[trip]
-                steps.append(Step(event, first + trip * loop.period, index, True, own, loop.trips))
-            elif own:
-                index, happens = (jnp.array(x)[trip] for x in (before, [i in own for i in passed]))
-                steps.append(
-                    Step(event, first + trip * loop.period, index, happens, own, loop.trips)
-                )
+            if not own:
+                continue
+            stride = before[1] - before[0] if loop.trips > 1 else 0
+            is_even = before == [before[0] + stride * i for i in range(loop.trips)]
+            number = before[0] + stride * trip if is_even else jnp.array(before)[trip]
+            happens = len(own) == loop.trips or jnp.array([x in own for x in passed])[trip]
+            steps.append(Step(event, first + trip * loop.period, number, happens, own, loop.trips))
     return steps
 
 
@@ -188,9 +183,8 @@ def _fetch[T](visitor: Visitor[T], step: Step, state: Any, last: Any = None) -> 
     Without the barrier, the compiler could fetch every sublayer at once, or put each fetch off
     until it is needed, or keep the forward pass's values in place of recomputing them.
     """
-    running, last, index = jax.lax.optimization_barrier(
-        (state.running, last, jnp.asarray(step.number))
-    )
+    held = (state.running, last, jnp.asarray(step.number))
+    running, last, index = jax.lax.optimization_barrier(held)
     with part(step.event):
         return state._replace(running=running), last, visitor.fetch(step.event, index)
 
@@ -209,6 +203,5 @@ def _fetch_and_visit[T](visitor: Visitor[T], step: Step, state: T) -> T:
         # A loop of one trip or none. Unlike a conditional, it updates the stacks in place.
         with repeated(step.event, len(step.layers), of=step.trips):
             bounds = (step.number, step.number + step.happens)
-            return jax.lax.fori_loop(
-                *bounds, lambda *x: visitor.settle(visit(*x)), visitor.settle(state)
-            )
+            state = visitor.settle(state)
+            return jax.lax.fori_loop(*bounds, lambda *x: visitor.settle(visit(*x)), state)

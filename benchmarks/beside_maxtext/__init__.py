@@ -1,0 +1,1 @@
+"""Whole training steps of one model, in k3jax and in MaxText. See docs/benchmarks.md."""
