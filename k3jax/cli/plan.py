@@ -44,13 +44,20 @@ def _fastest(options: argparse.Namespace, config: Any, devices: list[Any], chip:
     """Searches on paper. Unless told not to, it then compiles the best few until one fits."""
     from k3jax.planning.plan import make_plan
     from k3jax.planning.search import fastest_settings
+    from k3jax.training.fitting import likely_fullness
 
     on_paper = absent_devices(options.topology, options.slices, on_paper=True)
     for setting in fastest_settings(config, on_paper, chip, _say)[:MOST_COMPILES]:
         plan = make_plan(setting.applied_to(config), devices, chip)
         if plan.fits is not False:
-            return dataclasses.replace(plan, advice=[f"The fastest found is {setting}"])
-        _say(f"It does not fit after all: {setting}")
+            found = "The fastest found"
+            if (
+                not plan.fits
+                and likely_fullness(plan.traced_memory, plan.memory_limit, chip.platform) > 1
+            ):
+                found = "None that was tried is likely to fit once compiled. The smallest"
+            return dataclasses.replace(plan, advice=[f"{found} is {setting}"])
+        _say(f"It does not fit: {setting}")
     return plan
 
 

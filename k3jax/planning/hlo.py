@@ -49,6 +49,8 @@ def instructions(text: str) -> Iterator[Instruction]:
             own_part = read_part(scopes) or part
             yield Instruction(line, computations[name], own_part, times, loop)
             callees = re.findall(r"%[\w.-]+", " ".join(_CALLS.findall(op)))
+            if "true_computation=" in op:  # It is written first, but is the last branch.
+                callees.reverse()
             for callee, runs in zip(callees, _runs(line, scopes, len(callees)), strict=True):
                 inside = callee if " while(" in op else loop
                 yield from walk(callee, own_part, times * runs, inside)

@@ -23,15 +23,24 @@ def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
     gradients = bytes_per_device(differentiated_leaves(state.model, model))
     as_used = on_devices(abstract_model(model, model.dtype))  # A micro-batch's are in that dtype.
     own = bytes_per_device(differentiated_leaves(as_used, model))
-    tokens = micro_batch_layout(config, model)
-    activation = bytes_per_device(tokens.update(dtype=jax.numpy.dtype(model.dtype))) * model.width
     return {
         "weights": bytes_per_device(state.model),
         "optimizer state": bytes_per_device(state.optimizer),
         "gradients": own
         + gradients * (config.accumulation_steps > 1),  # Their sum is a second copy.
-        "saved activations": 2 * len(model.layers) * activation * (not model.offloads),
+        "saved activations": 0 if model.offloads else _sublayers_inputs(config, model),
     }
+
+
+def known_host_memory(config: TrainConfig, model: ModelConfig) -> int:
+    """What each device offloads."""
+    state = bytes_per_device(abstract_state(model, config.optimizer), on_host=True)
+    return state + (_sublayers_inputs(config, model) if model.offloads else 0)
+
+
+def _sublayers_inputs(config: TrainConfig, model: ModelConfig) -> int:
+    tokens = micro_batch_layout(config, model).update(dtype=jax.numpy.dtype(model.dtype))
+    return 2 * len(model.layers) * bytes_per_device(tokens) * model.width
 
 
 def advise(

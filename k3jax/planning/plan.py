@@ -21,7 +21,7 @@ from k3jax.model.sublayer import check_mesh
 from k3jax.parallel.chips import Chip
 from k3jax.parallel.mesh import count_slices
 from k3jax.planning.collectives import Collective, read_collectives
-from k3jax.planning.memory import WORKING, advise, known_memory
+from k3jax.planning.memory import WORKING, advise, known_host_memory, known_memory
 from k3jax.planning.meshes import is_on_paper, planned_mesh, planned_network
 from k3jax.planning.step_time import time_step
 from k3jax.training.compiling import check_batch, compiler_options, step_tracer
@@ -45,7 +45,7 @@ class Plan:
     remat: str  # With "auto" settled.
     memory: dict[str, int]  # Bytes on each device, by kind.
     memory_limit: int
-    host_memory: int = 0  # Bytes that each device keeps on its host.
+    host_memory: int  # Bytes that each device keeps on its host.
     traced_memory: int  # An estimate of the total that needs no compiler.
     flops: dict[str, float]
     compiled: bool = False  # If not, there are no collectives.
@@ -106,24 +106,34 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             remat=model.remat.replace("auto", KEEPING[0]),
             memory=memory,
             memory_limit=chip.hbm_bytes,
+            host_memory=known_host_memory(config, model),
             traced_memory=sum(memory.values()),
             flops={"forward and backward": model_flops},
         )
         if sum(memory.values()) <= chip.hbm_bytes:
             trace = step_tracer(config, model)
-            if is_on_paper(devices):
-                fitted = next(choices(model, trace))
-                plan = dataclasses.replace(plan, fits=None)
-            else:
-                fitted = compile_first_fit(model, trace, options)
-                plan = _with_compilers_figures(plan, fitted)
+            on_paper = is_on_paper(devices)
+            fitted = (
+                next(choices(model, trace))
+                if on_paper
+                else compile_first_fit(model, trace, options)
+            )
             program = group_into_tasks(read_program(fitted.traced))
             time = time_step(program, planned_network(devices, chip), mesh.size, model_flops)
             plan = dataclasses.replace(
                 plan, remat=fitted.remat, traced_memory=peak_bytes(program), **time._asdict()
             )
+            plan = _with_estimate(plan) if on_paper else _with_compilers_figures(plan, fitted)
         advice = advise(config, model, plan.memory, chip, slices) if plan.fits is False else []
     return dataclasses.replace(plan, advice=advice)
+
+
+def _with_estimate(plan: Plan) -> Plan:
+    """No compiler has been seen to need less than the estimate."""
+    if plan.traced_memory <= plan.memory_limit:
+        return dataclasses.replace(plan, fits=None)
+    working = plan.traced_memory - sum(plan.memory.values())
+    return dataclasses.replace(plan, memory=plan.memory | {WORKING: working})
 
 
 def _with_compilers_figures(plan: Plan, fitted: Fitted) -> Plan:

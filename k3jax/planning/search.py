@@ -19,7 +19,7 @@ from k3jax.parallel.sharding import BATCH
 from k3jax.planning.plan import Plan, make_plan
 from k3jax.planning.step_time import OVERLAPPED
 from k3jax.training.config import TrainConfig
-from k3jax.training.fitting import USUAL_EXCESS
+from k3jax.training.fitting import likely_fullness
 
 LEAST_GAIN = 0.005  # A plan is not exact enough to tell closer ones apart.
 
@@ -42,7 +42,7 @@ class Setting(NamedTuple):
 
 def _rank(plan: Plan, chip: Chip) -> tuple[float, float]:
     """The lower the better: by how much it is too large, and then by its time."""
-    excess = max(USUAL_EXCESS[chip.platform] * plan.traced_memory / plan.memory_limit, 1)
+    excess = max(likely_fullness(plan.traced_memory, plan.memory_limit, chip.platform), 1)
     return excess, plan.step_seconds.get(OVERLAPPED, math.inf)
 
 

@@ -21,7 +21,7 @@ from pallas_kernels.devices import target_platform
 
 # Of a compiled step's memory over the estimate, by platform. See docs/planning.md.
 USUAL_EXCESS = {"tpu": 1.15, "gpu": 1.4, "cpu": 1.15}
-MOST_FULL = 0.95  # Evaluation and saving need some memory too.
+MOST_FULL = 0.98  # The next batch and the other compiled programs stay in memory during a step.
 CPU_BYTES = 4 * GIB  # A CPU shares its memory with everything else, so a step counts on little.
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -44,7 +44,7 @@ def device_bytes() -> int:
     here = jax.local_devices()[0]
     stats = here.memory_stats() if here.device_kind == device.device_kind else None
     if stats and not (listed and jax.process_count() > 1):
-        listed.append((stats.get("pool_bytes") or stats["bytes_limit"]) // GIB * GIB)
+        listed.append(stats["bytes_limit"] >> 27 << 27)  # Hosts may differ by a little.
     return min(listed, default=CPU_BYTES)
 
 
@@ -52,16 +52,21 @@ def estimated_bytes(traced: jax.stages.Traced) -> int:
     return peak_bytes(group_into_tasks(read_program(traced)))
 
 
+def likely_fullness(estimate: int, limit: int, platform: str) -> float:
+    """Up to 1, a step of that estimate should be accepted once it is compiled."""
+    return USUAL_EXCESS[platform] * estimate / (MOST_FULL * limit)
+
+
 def choices(model: ModelConfig, trace: Trace) -> Iterator[Fitted]:
     """Those that should fit, from the fastest. The one that keeps the least always comes last."""
     if not model.remat.endswith("auto"):
         yield Fitted(model.remat, trace(model.remat))
         return
-    excess = USUAL_EXCESS[target_platform()]
+    device = (device_bytes(), target_platform())
     for name in reversed(KEEPING):
         remat = model.keeping(name).remat
         traced = trace(remat)
-        if name == KEEPING[0] or excess * estimated_bytes(traced) <= device_bytes():
+        if name == KEEPING[0] or likely_fullness(estimated_bytes(traced), *device) <= 1:
             yield Fitted(remat, traced)
 
 

@@ -109,3 +109,22 @@ def test_the_search_leaves_a_slow_mesh_and_its_flags_give_the_plan_that_it_print
     assert best["step_seconds"]["with overlap"] < before["step_seconds"]["with overlap"]
     flags = best["advice"][0].partition(" is ")[2]
     assert json.loads(plan(capsys, f"{job} --json {flags}")) | {"advice": best["advice"]} == best
+
+
+def test_what_the_estimate_rules_out_is_refused_and_a_search_says_if_nothing_fits(capsys):
+    job = "--config=small --topology=v5e:1x1 --config.model.layers=M --config.accumulation_steps=1"
+    with pytest.raises(SystemExit):
+        plan(capsys, f"{job} --config.data.batch_size=128 --config.model.remat=matmuls")
+    text = capsys.readouterr().out
+    assert "It does not fit" in text and "Set model.remat=auto" in text and "MFU" not in text
+    row = "--config.data.batch_size=1 --config.data.sequence_length=524288"
+    with pytest.raises(SystemExit):
+        plan(capsys, f"{job} {row} --config.model.remat=sublayer --fastest")
+    assert "fastest found" not in capsys.readouterr().out
+
+
+def test_what_is_offloaded_is_counted_on_the_host(capsys):
+    job = "--config=small --topology=v5e:1x1 --config.model.layers=M --json"
+    result = json.loads(plan(capsys, f"{job} --config.model.remat=offload"))
+    assert result["host_memory"] == 2 * 16 * 2048 * 768 * 2
+    assert result["memory"]["saved activations"] == 0

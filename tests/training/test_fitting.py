@@ -29,8 +29,8 @@ def trace():
 def test_the_most_that_fits_is_kept(trace, monkeypatch):
     sizes = [fitting.estimated_bytes(trace(name)) for name in KEEPING]
     assert sizes == sorted(set(sizes))
-    for name, size in [("sublayer", 0), *zip(KEEPING, sizes, strict=True)]:
-        monkeypatch.setattr(fitting, "device_bytes", lambda size=size: 1.16 * size)
+    for name, size in [("sublayer", 1), *zip(KEEPING, sizes, strict=True)]:
+        monkeypatch.setattr(fitting, "device_bytes", lambda size=size: 1.18 * size)
         assert next(fitting.choices(CONFIG.model, trace)).remat == name
     chosen = CONFIG.model.keeping("attention")
     assert [each.remat for each in fitting.choices(chosen, trace)] == ["attention"]
@@ -40,7 +40,7 @@ def test_the_most_that_fits_is_kept(trace, monkeypatch):
     ("verdicts", "remat"),
     [
         ([("fits", 1)], "matmuls"),
-        ([(None, 5), ("too full", 3.9), ("fits", 3)], "latent"),
+        ([(None, 5), ("too full", 3.95), ("fits", 3)], "latent"),
         ([(None, 5)] * 5, "sublayer"),
     ],
 )
