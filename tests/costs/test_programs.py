@@ -73,13 +73,15 @@ def test_recomputation_is_told_apart():
     assert (total(program, "flops"), total(program, "recomputed_flops")) == (4 * N**3, 2 * N**3)
 
 
-@pytest.mark.parametrize("topology", ["v5p:1x1x1", "h100:1"])
-def test_a_kernels_matmuls_are_counted(topology):
+# A TPU visits a tile of 512 rows twice where two groups meet. On a GPU, each group begins a new
+# tile of 128 rows, and leaves half of its last one empty.
+@pytest.mark.parametrize(("topology", "wasted_rows"), [("v5p:1x1x1", 3 * 512), ("h100:1", 4 * 64)])
+def test_a_kernels_matmuls_are_counted(topology, wasted_rows):
     def experts(x, weights):
         return grouped_matmul(x, weights, jnp.full(4, 4 * N))
 
     program = tasks_of(experts, (16 * N, 1024), (4, 1024, 512), topology=topology)
-    assert 1 < total(program, "flops") / (2 * 16 * N * 1024 * 512) < 1.02  # Some tiles are ragged.
+    assert total(program, "flops") == pytest.approx(2 * (16 * N + wasted_rows) * 1024 * 512)
 
     def attention(x):
         return kda(x, x, x, x, x[..., 0], x[0, 0, :, 0], x[0, 0])[0]
