@@ -20,14 +20,14 @@ MOST_GPU_FRACTION = 0.9  # NCCL and the driver need the rest.
 def known_memory(config: TrainConfig, model: ModelConfig) -> dict[str, int]:
     """The bytes by kind that follow from the shapes. Only the compiler knows the rest."""
     state = abstract_state(model, config.optimizer)
-    gradients = bytes_per_device(differentiated_leaves(state.model, model))
     as_used = on_devices(abstract_model(model, model.dtype))  # A micro-batch's are in that dtype.
-    own = bytes_per_device(differentiated_leaves(as_used, model))
+    gradients = bytes_per_device(differentiated_leaves(as_used, model))
+    if config.accumulation_steps > 1:
+        gradients += _sum_of_gradients(config, model)
     return {
         "weights": bytes_per_device(state.model),
         "optimizer state": bytes_per_device(state.optimizer),
-        "gradients": own
-        + gradients * (config.accumulation_steps > 1),  # Their sum is a second copy.
+        "gradients": gradients,
         "saved activations": 0 if model.offloads else _sublayers_inputs(config, model),
     }
 
@@ -36,6 +36,12 @@ def known_host_memory(config: TrainConfig, model: ModelConfig) -> int:
     """What each device offloads."""
     state = bytes_per_device(abstract_state(model, config.optimizer), on_host=True)
     return state + (_sublayers_inputs(config, model) if model.offloads else 0)
+
+
+def _sum_of_gradients(config: TrainConfig, model: ModelConfig) -> int:
+    """The second copy that accumulation takes."""
+    weights = abstract_state(model, config.optimizer).model
+    return bytes_per_device(differentiated_leaves(weights, model))
 
 
 def _sublayers_inputs(config: TrainConfig, model: ModelConfig) -> int:
@@ -80,7 +86,7 @@ def advise(
     if model.remat == "none" or (model.kept_levels and not model.remat.endswith("auto")):
         advice.append("Set model.remat=auto, so that only the activations that fit are kept.")
     if rows > 1:
-        second = memory["gradients"] * (config.accumulation_steps == 1)  # For their sum.
+        second = _sum_of_gradients(config, model) if config.accumulation_steps == 1 else 0
         needed = (sum(memory.values()) - state) / max(limit - state - second, 1)
         factor = next((n for n in range(2, rows) if rows % n == 0 and n >= needed), rows)
         advice.append(
