@@ -63,10 +63,8 @@ def time_training(size: Size) -> Timer:
         return TrainState(weights, init_optimizer(weights))
 
     with _one_device():
-        step, layout = (
-            compile_step(config, model, step_tracer(config, model)),
-            batch_layout(config, model),
-        )
+        step = compile_step(config, model, step_tracer(config, model))
+        layout = batch_layout(config, model)
         create = jax.jit(first_state).lower().compile()
 
     def timer() -> Row:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import jax
 
-from k3jax.parallel.chips import CHIPS
+from k3jax.parallel.chips import chip_name
 
 type Flags = Mapping[str, bool | int | str]
 
@@ -53,7 +53,4 @@ def async_flags() -> Flags | None:
     device = jax.sharding.get_abstract_mesh().abstract_device
     if device is None or device.platform in ("gpu", "cuda"):
         return device and FLAGS["gpu"]
-    names = (
-        name for name, chip in CHIPS.items() if device.device_kind in (chip.kind, *chip.same_peak)
-    )
-    return FLAGS.get(next(names, ""))
+    return FLAGS.get(chip_name(device.device_kind) or "")

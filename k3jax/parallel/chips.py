@@ -162,9 +162,13 @@ CHIPS = {
 _PEAK_ONLY = {"TPU v4": 275e12, "NVIDIA H100 PCIe": 756e12}
 
 
+def chip_name(device_kind: str) -> str | None:
+    """The entry in `CHIPS` that computes as a device of this kind does."""
+    kinds = {kind: name for name, chip in CHIPS.items() for kind in (chip.kind, *chip.same_peak)}
+    return kinds.get(device_kind)
+
+
 def peak_flops(device_kind: str) -> float | None:
     """The dense bfloat16 FLOP/s of one JAX device of this kind, or None if it is not known."""
-    for chip in CHIPS.values():
-        if device_kind in (chip.kind, *chip.same_peak):
-            return chip.peak_flops
-    return _PEAK_ONLY.get(device_kind)
+    name = chip_name(device_kind)
+    return CHIPS[name].peak_flops if name else _PEAK_ONLY.get(device_kind)

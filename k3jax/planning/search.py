@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from k3jax.errors import UserError
-from k3jax.model.config import KEEPING
+from k3jax.model.config import KEEPING, ModelConfig
 from k3jax.parallel.chips import GIB, Chip
 from k3jax.parallel.mesh import MeshConfig, mesh_shape
 from k3jax.parallel.sharding import BATCH
@@ -81,11 +81,11 @@ def fastest_settings(
 
 
 def _keeping(setting: Setting, more: int) -> Setting | None:
-    prefix = "offload," * setting.remat.startswith("offload")
-    name = setting.remat.removeprefix("offload,")
-    level = {"offload": 0, "none": len(KEEPING)}.get(name)
-    level = (KEEPING.index(name) if level is None else level) + more
-    return setting._replace(remat=prefix + KEEPING[level]) if 0 <= level < len(KEEPING) else None
+    model = ModelConfig(remat=setting.remat)
+    level = more + (len(KEEPING) if model.remat == "none" else len(model.kept_levels))
+    if not 0 <= level < len(KEEPING):
+        return None
+    return setting._replace(remat=model.keeping(KEEPING[level]).remat)
 
 
 def _neighbours(setting: Setting, batch_size: int) -> Iterator[Setting]:

@@ -53,13 +53,13 @@ def _bounds(tables: tuple[Any, ...], row: Any, block: Any, blocks: Any) -> tuple
 
 
 def _call(
-    kernel: Callable[..., None], name: str, interpret: Interpret, shapes: Any, **grid: Any
+    kernel: Callable[..., None],
+    name: str,
+    semantics: Any,
+    interpret: Interpret,
+    shapes: Any,
+    **grid: Any,
 ) -> Any:
-    semantics: Any = (
-        "parallel",
-        "parallel" if name == "attention_forward" else "arbitrary",
-        "arbitrary",
-    )
     return pl.pallas_call(
         kernel,
         shapes,
@@ -126,6 +126,7 @@ def forward(
     call = _call(
         functools.partial(_forward_kernel, heads=heads),
         "attention_forward",
+        ("parallel", "parallel", "arbitrary"),
         interpret,
         [
             ShapeDtypeStruct((*q.shape[:2], v.shape[2]), v.dtype),
@@ -245,6 +246,7 @@ def _backward_of_span(
     call = _call(
         functools.partial(_backward_kernel, heads=heads),
         "attention_backward",
+        ("parallel", "arbitrary", "arbitrary"),
         interpret,
         [
             ShapeDtypeStruct(q.shape, jnp.float32),
