@@ -10,8 +10,10 @@ from k3jax.checking.kernel_jobs import Size
 from k3jax.checking.report import Row
 from k3jax.checking.timing import median_seconds, milliseconds
 from k3jax.checking.worker import Timer
-from k3jax.inference import programs
+from k3jax.inference import forward, picking, programs
 from k3jax.inference.config import EngineConfig, choose_sizes, tokens_for_all
+from k3jax.inference.shapes import Shape
+from k3jax.inference.unstacking import unstacked
 from k3jax.model.accounting import abstract_model, training_flops_per_token
 from k3jax.model.cache import empty_cache
 from k3jax.model.config import ModelConfig
@@ -103,32 +105,34 @@ def time_serving(size: Size, is_prefill: bool) -> Timer:
     _, model = small(size)
     slots, context, chunk = (2, 64, 16) if size is Size.TOY else (32, 2048, 1024)
     rows, length = (1, chunk) if is_prefill else (slots, 1)
+    shape = Shape(slots, 1, 1, chunk) if is_prefill else Shape(slots)
     with _one_device():
         tokens = tokens_for_all(model, slots, context)
         options = EngineConfig(
             slots=slots, context=context, prefill_chunk=chunk, cache_tokens=tokens
         )
         sizes = choose_sizes(options, model, None, 0)
-        shapes = on_devices(abstract_model(model, model.dtype))
-        traced = programs.trace_programs(shapes, sizes, only_largest=True)["forward", rows, length]
-        forward = traced.lower().compile()
+        abstract = on_devices(abstract_model(model, model.dtype))
+        step = programs.trace_programs(abstract, sizes, [shape])["forward", shape].lower().compile()
         create = jax.jit(lambda: cast(create_model(model), model.dtype)).lower().compile()
 
     def timer() -> Row:
         rng, pages = np.random.default_rng(0), ceil_div(context, sizes.page_size)
-        table = np.zeros((rows, programs.FIRST_TOKEN + length + pages), np.int32)
-        table[:, programs.LENGTH], table[:, programs.CACHED] = length, context - length
-        table[:, programs.SLOT] = np.arange(rows)
-        table[:, programs.FIRST_TOKEN : -pages] = rng.integers(256, size=(rows, length))
-        table[:, -pages:] = np.arange(rows * pages).reshape(rows, pages)
+        columns = np.zeros((shape.rows + shape.prompts, forward.FIRST_PAGE + pages), np.int32)
+        own = columns[-rows:]
+        own[:, forward.LENGTH], own[:, forward.CACHED] = length, context - length
+        own[:, forward.SLOT] = np.arange(rows)
+        own[:, forward.FIRST_PAGE :] = np.arange(rows * pages).reshape(rows, pages)
+        table = np.append(columns, rng.integers(256, size=shape.tokens, dtype=np.int32))[None]
         with _one_device():
-            weights = jax.tree.leaves(create())
+            weights = jax.tree.leaves(create()) if is_prefill else unstacked(create())
             cache = empty_cache(model, slots, sizes.blocks, sizes.page_size)
+            latest = picking.empty_records(model, sizes).latest
 
         def run() -> Any:
             nonlocal cache
-            logits, _, cache = forward(weights, cache, table)
-            return logits
+            forwarded, cache = step(weights, cache, latest, table)
+            return forwarded.logits
 
         elapsed = milliseconds(run)
         return {

@@ -23,6 +23,7 @@ GENERATION_FILE = "generation_config.json"
 CHAT_DEFAULTS = "default_chat_template_kwargs"  # Ours, named after the option of vLLM's server.
 # A model that Moonshot's layout cannot describe has a type that other libraries will not open.
 OWN_TYPE, OWN_LAYERS, OWN_FEED_FORWARD = "k3jax", "k3jax_layers", "k3jax_feed_forward"
+MTP_LAYERS = "num_nextn_predict_layers"
 _NEEDED = object()
 _LINEAR = "linear_attn_config."
 # Each of our fields, with its key and what that means when it is absent.
@@ -62,7 +63,7 @@ _KEYS: dict[str, tuple[str, Any]] = {
 # What else is read.
 _OTHER_KEYS = (
     *("model_type", "text_config", "eos_token_id", "dtype", "torch_dtype", CHAT_DEFAULTS),
-    *(OWN_LAYERS, OWN_FEED_FORWARD),
+    *(OWN_LAYERS, OWN_FEED_FORWARD, MTP_LAYERS),
     *("num_hidden_layers", _LINEAR[:-1], f"{_LINEAR}kda_layers", f"{_LINEAR}full_attn_layers"),
 )
 # The switches that K3 added to Kimi Linear.
@@ -128,12 +129,16 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
     )
     check_options(text)
     is_wide = text.get("dtype", text.get("torch_dtype")) == "float32"
-    fields = {"stop_ids": _stop_ids(text), "dtype": "float32" if is_wide else "bfloat16"}
+    fields: dict[str, Any] = {"stop_ids": _stop_ids(text)}
+    fields["dtype"] = "float32" if is_wide else "bfloat16"
     for field, (key, default) in _KEYS.items():
         if key in text or default is not _NEEDED:
             fields[field] = text.get(key, default)
         else:
             require(field.startswith("expert") and not fields["experts"], f"{key} is missing.")
+    extra_layers = text.get(MTP_LAYERS, 0)
+    require(extra_layers in (0, 1), f"{MTP_LAYERS} must be 0 or 1, not {extra_layers}.")
+    fields["mtp"] = bool(extra_layers)
     fields["layers"] = text.get(OWN_LAYERS) or _layers(text)
     return from_dict(ModelConfig, fields | {"feed_forward": text.get(OWN_FEED_FORWARD)}, "model.")
 
@@ -179,6 +184,8 @@ def describe(
     sections = [outer, *filter(None, [outer.get("text_config")])]
     before = _translate(outer)
     for section in sections:
+        if before.mtp != config.mtp:
+            section[MTP_LAYERS] = int(config.mtp)
         if before.pad_id != config.pad_id:
             section["pad_token_id"] = config.pad_id
         if before.stop_ids != config.stop_ids:
@@ -187,7 +194,7 @@ def describe(
         if not config.packed_experts:
             section.pop("quantization_config", None)
     if config.packed_experts and "quantization_config" not in _flattened(outer):
-        sections[-1]["quantization_config"] = _mxfp4_section()
+        sections[-1]["quantization_config"] = _mxfp4_section(config.mtp)
     _state_context(sections[-1], context)
     # With an auto_map, it has code of its own.
     if len(sections) == 1 and "auto_map" not in outer and outer["model_type"] != OWN_TYPE:
@@ -236,16 +243,17 @@ def _from_scratch(config: ModelConfig) -> dict[str, Any]:
         "bos_token_id": None,  # Or a reader's default may lie outside the vocabulary.
         "eos_token_id": None,
         **FIXED,
+        MTP_LAYERS: int(config.mtp),
         **values,
         _LINEAR[:-1]: linear | {"kda_layers": numbers("K"), "full_attn_layers": numbers("M")},
     }
 
 
-def _mxfp4_section() -> dict[str, Any]:
+def _mxfp4_section(has_mtp: bool) -> dict[str, Any]:
     """In the terms of the compressed-tensors library, like the release's."""
     weights = MXFP4_WEIGHTS | {"group_size": GROUP, "scale_dtype": "torch.uint8"}
     plain = ["self_attn", "shared_experts", r"mlp\.(gate|up|gate_up|down)_proj", "lm_head"]
-    plain += ["routed_expert_", "_res_proj", "vision_tower", "mm_projector"]
+    plain += ["routed_expert_", "_res_proj", "vision_tower", "mm_projector", *["eh_proj"] * has_mtp]
     return {
         "quant_method": "compressed-tensors",
         "format": MXFP4,

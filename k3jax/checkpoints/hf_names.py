@@ -10,6 +10,7 @@ import numpy as np
 from k3jax.checkpoints.hf_tensors import CODES, SCALES
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.mtp import PREFIX
 from k3jax.model.sublayer import BUILT_IN
 from k3jax.model.trees import named_leaves
 
@@ -21,6 +22,13 @@ _TOP = {
     "read.norm": "model.norm.weight",
     "read.key_norm": "model.output_attn_res_norm.weight",
     "read.query": "model.output_attn_res_proj.weight",
+}
+# Multi-token prediction is stored as one more layer, under DeepSeek-V3's names.
+_MTP = {
+    "mtp.join.embedding_norm": "enorm",
+    "mtp.join.hidden_norm": "hnorm",
+    "mtp.join.projection": "eh_proj",
+    "mtp.read.norm": "shared_head.norm",
 }
 _ATTENTION_READ = {
     "norm": "input_layernorm",
@@ -116,19 +124,27 @@ class Place:
             start += count
 
 
+def layers_of(path: str, config: ModelConfig) -> list[int]:
+    """The layers of a stacked weight. Any other counts as one past the last."""
+    is_in_stack = path.startswith("stack.")
+    return config.layers_of[path.split(".")[1]] if is_in_stack else [len(config.layers)]
+
+
 def places_of(model: Model) -> dict[str, Place]:
     return {k: place_of(k, x.shape, model.config) for k, x in named_leaves(model).items()}
 
 
 def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     """Takes a weight's dotted path in the model, like `stack.kda.body.query`, and its shape."""
-    part = None
+    part, path_in_stack = None, path.removeprefix(PREFIX)
     if path in _TOP:
         names = np.array(_TOP[path], object)
-    elif path.split(".")[1] not in BUILT_IN:
+    elif path in _MTP:
+        names = np.array(f"model.layers.{len(config.layers)}.{_MTP[path]}.weight", object)
+    elif path_in_stack.split(".")[1] not in BUILT_IN:
         return _place_of_own_kind(path, shape, config)
     else:
-        _, kind, module, name = path.split(".", 3)
+        _, kind, module, name = path_in_stack.split(".", 3)
         if module == "read":
             suffix = (_ATTENTION_READ if kind in ("kda", "mla") else _MLP_READ)[name] + ".weight"
         else:
@@ -141,7 +157,7 @@ def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
                 part = Part(key, key + value, 0) if name == "key" else Part(value, key + value, key)
             ending = "" if theirs in _BARE else ".weight" + _PACKED.get(last, "")
             suffix = f"{_MODULES[kind]}.{theirs}{ending}"
-        patterns = [f"model.layers.{layer}.{suffix}" for layer in config.layers_of[kind]]
+        patterns = [f"model.layers.{layer}.{suffix}" for layer in layers_of(path, config)]
         if "{expert}" in suffix:
             experts = range(config.experts)
             names = np.array(

@@ -24,7 +24,6 @@ FIXED = {
     "moe_router_activation_func": "sigmoid",
     "topk_method": "noaux_tc",
     "tie_word_embeddings": False,
-    "num_nextn_predict_layers": 0,
 }
 # The same, for those that transformers gives every model.
 _OFF = {

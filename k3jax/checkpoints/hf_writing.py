@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from k3jax.checkpoints import mxfp4
-from k3jax.checkpoints.hf_names import Place, places_of
+from k3jax.checkpoints.hf_names import Place, layers_of, places_of
 from k3jax.checkpoints.hf_origin import FLOAT32, layout_of
 from k3jax.checkpoints.hf_tensors import CODES
 from k3jax.checkpoints.shard_files import DTYPES
@@ -39,10 +39,10 @@ def tensor_groups(model: Model, dtype: str, packed: bool) -> Iterator[list[Tenso
         sources, shape, rename = [path], place.stored_shape, ""
         stored = {"bfloat16": "BF16", "float32": "F32"}[dtype]
         first = place.names.flat[0]
-        if path == "stack.mla.body.value" or (path.endswith(".scales") and not packed):
+        if path.endswith("stack.mla.body.value") or (path.endswith(".scales") and not packed):
             continue
-        if path == "stack.mla.body.key":
-            sources.append("stack.mla.body.value")
+        if path.endswith("stack.mla.body.key"):
+            sources.append(path.removesuffix("key") + "value")
         elif path.endswith(".codes") and not packed:
             sources.append(path.replace(".codes", ".scales"))
             shape, rename = (shape[0], 2 * shape[1]), CODES
@@ -55,7 +55,7 @@ def tensor_groups(model: Model, dtype: str, packed: bool) -> Iterator[list[Tenso
                 shape = tuple(layout.a_log_shape or _a_log_shape(config))
 
         stacks = [leaves[source] for source in sources]
-        layers = config.layers_of[path.split(".")[1]] if place.names.ndim else [len(config.layers)]
+        layers = layers_of(path, config) if place.names.ndim else [len(config.layers)]
         for index, layer in enumerate(layers):
             names = np.ravel(place.names[index] if place.names.ndim else place.names)
             fetch = functools.partial(_fetch, stacks, place, index, shape)

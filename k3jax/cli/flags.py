@@ -53,12 +53,14 @@ def _add_engine(command: argparse.ArgumentParser) -> None:
     add("--mesh", help="as in expert=4,tensor=2 (default: over all devices, to suit the model)")
     add("--slots", type=int, help="how many requests a replica runs at once")
     add("--context", type=int, help="the most tokens of a prompt and its reply")
-    add("--prefill_chunk", type=int, help="the most prompt tokens between two decode steps")
+    add("--prefill_chunk", type=int, help="the most prompt tokens in a step")
     add("--hash_block_size", type=int, help="prefixes are reused in multiples of this many tokens")
     add("--page_size", type=int, help="the tokens of a block of the pool")
     add("--cache_tokens", type=int, help="the size of a replica's pool")
     add("--host_cache_gib", type=float, help="host memory for evicted prefixes, for each device")
     add("--noprefix_cache", dest="prefix_cache", action="store_false", help="reuse nothing")
+    add("--speculate", choices=["ngram", "mtp"], help="verify drafts; no output changes")
+    add("--draft_tokens", type=int, help="the most drafts of a request in a step")
 
 
 def _add_server(command: argparse.ArgumentParser) -> None:

@@ -71,7 +71,8 @@ def run(options: argparse.Namespace) -> None:
         f"{describe_mesh(mesh.shape)}."
     )
     with jax.set_mesh(mesh):
-        model = resident(load(source, options.dtype, kernels=options.kernels))
+        model = load(source, options.dtype, kernels=options.kernels)
+        model = resident(model, with_mtp=engine_settings.get("speculate") == "mtp")
         _say(f"Kernels: {describe_kernels(model.config, serving=True)}")
         start = time.monotonic()
         engine = Engine(model, tokenizer, **engine_settings)

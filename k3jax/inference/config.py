@@ -7,7 +7,7 @@ import os
 import jax
 
 from k3jax.errors import require
-from k3jax.inference.scheduler import Sizes
+from k3jax.inference.sequences import Sizes
 from k3jax.model.cache import empty_cache
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import bytes_per_device, on_devices
@@ -19,6 +19,8 @@ from pallas_kernels.devices import target_platform
 GIB = 2**30
 LONGEST_CONTEXT = 2**20  # K3's, and Kimi Linear's.
 CPU_CONTEXT = 2**15
+DRAFT_TOKENS = {"ngram": 7, "mtp": 3}  # The default for each way to speculate.
+MOST_DRAFT_TOKENS = 15  # Verifying takes memory and time by the square of their number.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -33,14 +35,27 @@ class EngineConfig:
     page_size: int | None = None
     cache_tokens: int | None = None
     host_cache_gib: float | None = None
+    speculate: str | None = None
+    draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
         check_types(self, "")
         for name, value in vars(self).items():
             least = 0 if name in ("host_cache_gib", "prefix_cache") else 1
-            require(
-                value is None or value >= least, f"{name} must be {least} or more, not {value}."
-            )
+            if isinstance(value, int | float):
+                require(value >= least, f"{name} must be {least} or more, not {value}.")
+        require(
+            self.speculate is None or self.speculate in DRAFT_TOKENS,
+            f"speculate must be {' or '.join(DRAFT_TOKENS)}, not {self.speculate!r}.",
+        )
+        require(
+            self.speculate or not self.draft_tokens,
+            "draft_tokens does nothing without speculate; set that to ngram or mtp.",
+        )
+        require(
+            (self.draft_tokens or 0) <= MOST_DRAFT_TOKENS,
+            f"draft_tokens must be {MOST_DRAFT_TOKENS} or less, not {self.draft_tokens}.",
+        )
 
 
 def _page_size(options: EngineConfig) -> int:
@@ -135,6 +150,8 @@ def choose_sizes(
         prefill_chunk=options.prefill_chunk or (256 if room is None else 1024),
         context=min(context, blocks * page_size),
         prefix_cache=options.prefix_cache,
+        speculate=options.speculate,
+        draft_tokens=options.draft_tokens or DRAFT_TOKENS.get(options.speculate or "", 0),
     )
 
 

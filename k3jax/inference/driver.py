@@ -2,9 +2,10 @@
 
 Every process of a job runs this loop. Requests arrive only at the first, which tells the others
 what was submitted and what was cancelled. Their schedulers then decide alike, so nothing else need
-be sent.
+be sent. While the engine is busy, an order takes effect a step after it was sent, on all of them.
 """
 
+import collections
 import itertools
 import queue
 import time
@@ -15,7 +16,7 @@ from typing import NamedTuple
 from k3jax.inference.engine import Engine
 from k3jax.inference.generation import Generation
 from k3jax.parallel.hosts import is_first_host
-from k3jax.parallel.messages import Channel
+from k3jax.parallel.messages import Channel, Delivery
 
 IDLE_SECONDS = 0.2  # With nothing to do, the loop still looks for a signal this often.
 
@@ -38,6 +39,7 @@ class Driver:
         self.was_signalled = False
         self.last_step = time.monotonic()
         self._orders: queue.SimpleQueue[_Order | None] = queue.SimpleQueue()
+        self._posted = collections.deque[_Order]()  # Those that are on their way to all processes.
         self._tickets = itertools.count()
         # These are weak: the engine holds a generation until it ends, and nothing else need.
         self._ticket_of = weakref.WeakKeyDictionary[Generation, int]()
@@ -72,20 +74,16 @@ class Driver:
         """
         while True:
             self.last_step = time.monotonic()
-            orders = self._take_orders(wait=not self.engine.is_busy) if is_first_host() else []
+            is_idle = not (self.engine.is_busy or self._posted)
+            orders = self._take_orders(wait=is_idle) if is_first_host() else []
             requests = [(ticket, each.request if each else None) for ticket, each in orders]
+            self._posted += orders
             flags = is_signalled(), is_first_host() and is_over()
-            # On most steps nothing has come, and None costs no transfer.
-            shared, (was_signalled, has_ended) = self.channel.share(requests or None, flags)
-            self.was_signalled |= was_signalled
-            if not is_first_host():
-                orders = [
-                    _Order(ticket, self.engine.prepare(request) if request else None)
-                    for ticket, request in shared or ()
-                ]
-            for order in orders:
-                self._carry_out(order)
-            if has_ended:
+            deliveries = self.channel.post(requests or None, flags)
+            if not self.engine.is_busy:  # There is no step for a wait to hold up.
+                deliveries += self.channel.flush()
+            if self._receive(deliveries):
+                self._receive(self.channel.flush())
                 return
             on_progress(self.engine.step())
 
@@ -102,6 +100,19 @@ class Driver:
             return []
         orders += [self._orders.get() for _ in range(self._orders.qsize())]
         return [order for order in orders if order is not None]
+
+    def _receive(self, deliveries: list[Delivery]) -> bool:
+        """Carries out their orders, and returns whether the loop is to end."""
+        for requests, (was_signalled, _) in deliveries:
+            self.was_signalled |= was_signalled
+            for ticket, request in requests or ():
+                if is_first_host():
+                    self._carry_out(self._posted.popleft())
+                else:
+                    self._carry_out(
+                        _Order(ticket, self.engine.prepare(request) if request else None)
+                    )
+        return any(delivery.flags[1] for delivery in deliveries)
 
     def _carry_out(self, order: _Order) -> None:
         if order.generation:

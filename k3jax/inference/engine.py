@@ -3,21 +3,23 @@
 import dataclasses
 import functools
 import random
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 import jax
 
 from k3jax.errors import UserError, require
-from k3jax.inference import placement
+from k3jax.inference import picking, placement
 from k3jax.inference.config import EngineConfig
+from k3jax.inference.drafting import NGramDrafts, PredictedDrafts
 from k3jax.inference.generation import Generation
-from k3jax.inference.pacing import Pacer
+from k3jax.inference.planner import Planner
 from k3jax.inference.prefix import extend_hashes
 from k3jax.inference.requests import Request, check_request, check_stop_ids
-from k3jax.inference.runner import Runner
+from k3jax.inference.runner import Runner, Step
 from k3jax.inference.sampling import NOT_FINITE, new_seed
-from k3jax.inference.scheduler import Row, Scheduler
+from k3jax.inference.scheduler import Scheduler
+from k3jax.inference.sequences import Row
 from k3jax.inference.sizing import fit_cache, measure_room
 from k3jax.model.accounting import attention_break_even
 from k3jax.model.model import Model
@@ -47,13 +49,14 @@ class Engine:
         settings, self.config = EngineConfig(**options), model.config
         self._tokenizer = tokenizer
         with mesh_of(model):
-            model = placement.resident(model)
+            model = placement.resident(model, settings.speculate == "mtp")
             self.sizes, programs = fit_cache(model, settings, measure_room(model))
             self.runner = Runner(model, self.sizes, programs)
-            self._pacer = Pacer(self.sizes, attention_break_even(model.config))
+            self._planner = Planner(self.sizes, attention_break_even(model.config))
         self._seeds = random.Random(new_seed(model))
         self.replicas = [Scheduler(self.sizes) for _ in range(self.runner.replicas)]
         self._replica_of: dict[Generation, Scheduler] = {}
+        self._in_flight: Step | None = None
 
     @functools.cached_property
     def constraints(self) -> "Constraints":
@@ -106,6 +109,10 @@ class Engine:
         generation = Generation(request, prompt, stop_ids, constraint)
         if self.sizes.prefix_cache:
             extend_hashes(generation.hashes, prompt, self.sizes.hash_block_size, generation.salt)
+        if self.sizes.speculate == "ngram":
+            generation.drafter = NGramDrafts(generation.tokens, generation.most_tokens)
+        elif self.sizes.speculate == "mtp":
+            generation.drafter = PredictedDrafts(generation.tokens)
         return generation
 
     def submit(self, request: Request | Generation) -> Generation:
@@ -116,12 +123,14 @@ class Engine:
 
         def cost(replica: Scheduler) -> int:
             """In tokens of prefill. A request that only decodes counts as a quarter chunk."""
-            backlog = sum(x.remaining + self.sizes.prefill_chunk // 4 for x in replica.sequences)
+            backlog = sum(
+                max(x.remaining, 0) + self.sizes.prefill_chunk // 4 for x in replica.sequences
+            )
             return backlog - replica.find(generation).length * self.sizes.hash_block_size
 
         replica = min(self.replicas, key=cost) if len(self.replicas) > 1 else self.replicas[0]
         replica.add(generation)
-        self._pacer.arrived(generation)
+        self._planner.pacer.arrived(generation)
         self._replica_of[generation] = replica
         return generation
 
@@ -131,67 +140,97 @@ class Engine:
             self._finish(generation, "cancelled")
 
     def step(self) -> list[Generation]:
-        """Runs one batch, and returns the generations that got a token or ended."""
-        is_decoding = any(replica.decoding() for replica in self.replicas)
-        if self._pacer.may_prefill(is_decoding):
-            chosen = [replica.next_prefill(self._pacer.limit) for replica in self.replicas]
-            if rows := [row for row in chosen if row]:
-                self._pacer.prefilled(rows)
-                return self._run([[row] if row else [] for row in chosen], is_prefill=True)
-        self._pacer.decoded()
-        by_replica = [replica.next_decode() for replica in self.replicas]
-        return self._run(by_replica, is_prefill=False) if any(by_replica) else []
+        """Finishes one batch, and returns the generations that got a token or ended.
+
+        The next batch is launched first, so the devices have work while the host does its own.
+        """
+        current = self._in_flight
+        if not (current and any(row.is_live for row in current.by_place.values())):
+            current = self._settle(self._launch())
+        self._in_flight = self._launch()
+        changed = self._commit(current) if current else []
+        self._in_flight = self._settle(self._in_flight)
+        return changed
 
     def set_weights(self, model: Model) -> None:
         """Empties the cache. Unfinished requests prefill their tokens so far again, and go on."""
-        with mesh_of(model):
-            weights = jax.tree.leaves(placement.resident(model))
 
         def layouts(leaves: list[jax.Array]) -> list[object]:
             return [(jax.typeof(x), x.sharding.device_set) for x in leaves]
 
-        require(
-            model.config == self.config and layouts(weights) == layouts(self.runner.weights),
-            "New weights must have the config, dtype and mesh of the engine's own model.",
-        )
-        self.runner.weights = weights
+        with mesh_of(model):
+            served = placement.resident(model, self.sizes.speculate == "mtp")
+            require(
+                model.config == self.config
+                and layouts(jax.tree.leaves(served)) == layouts(self.runner.weights),
+                "New weights must have the config, dtype and mesh of the engine's own model.",
+            )
+            self.runner.set_weights(served)
         for replica in self.replicas:
             replica.clear()
 
-    def _run(self, by_replica: list[list[Row]], is_prefill: bool) -> list[Generation]:
+    def _launch(self) -> Step | None:
+        """Plans a step and launches its forward pass, without knowing the last step's tokens."""
+        shape, by_replica = self._planner.plan(self.replicas)
         for number, replica in enumerate(self.replicas):
             for move in replica.take_moves():
                 self.runner.move(number, move)
-        batch = self.runner.forward(by_replica, is_prefill)
-        sequences = {place: cast(Generation, row.sequence) for place, row in batch.by_place.items()}
-        params, errors = {}, {}  # A row that is still inside its prompt samples nothing.
-        for place, generation in sequences.items():  # While the devices work.
-            if batch.by_place[place].count == generation.remaining:
-                try:
-                    params[place] = generation.sampling_params()
-                except UserError as error:
-                    errors[place] = str(error)
-        sampled = self.runner.pick(batch, params)
-        is_scored = is_prefill and any(x.wants_scores for x in sequences.values())
-        scores = self.runner.score(batch) if is_scored else None
+        return self.runner.forward(shape, by_replica) if shape else None
 
+    def _settle(self, step: Step | None) -> Step | None:
+        """Launches its sampling. Grammars make their masks here, during its forward pass."""
+        rows = list(self._live_rows(step)) if step else []
+        if not (step and rows):
+            return None
+        params, scored = {}, []
+        for place, row, generation in rows:
+            self._replica_of[generation].locate(row)
+            if generation.wants_scores:
+                scored.append(place)
+            if row.samples:
+                try:
+                    params[place] = generation.sampling_params(row)
+                except UserError as error:
+                    generation.error = str(error)
+        drafts = self._planner.drafts_to_predict([generation for _, _, generation in rows])
+        self.runner.pick(step, params, scored, drafts)
+        for _, row, generation in rows:
+            self._replica_of[generation].settle(row)
+        return step
+
+    def _commit(self, step: Step) -> list[Generation]:
+        results, prompt_scores, predicted = self.runner.read(step)
+        assert results is not None
         changed = []
-        for place, generation in sequences.items():
-            row, reason = batch.by_place[place], None
-            if sampled.token[place] < 0 or place in errors:
-                generation.error, reason = errors.get(place, NOT_FINITE), "error"
-            else:
-                if scores and generation.wants_scores:
-                    generation.add_prompt_scores(scores, place, row.count)
-                self._replica_of[generation].advance(row)
-                if place not in params:
-                    continue
-                reason = generation.add_token(sampled, place)
+        for place, row, generation in self._live_rows(step):
+            reason, count, has_nan = None, row.count - len(row.drafts) - row.samples, False
+            for number, result in enumerate(results[place]):
+                if reason or (number and not result[picking.IS_KEPT]):
+                    break
+                if (has_nan := result[picking.TOKEN_ID] < 0) or generation.error:
+                    generation.error, reason = generation.error or NOT_FINITE, "error"
+                elif row.samples:
+                    reason, count = generation.add_token(result), count + 1
+            if reason != "error":
+                if prompt_scores is not None and generation.wants_scores:
+                    generation.add_prompt_scores(prompt_scores[step.prompt_place(place)], row)
+                self._replica_of[generation].commit(row, count)
+                generation.drafted_tokens += len(row.drafts)
+                generation.accepted_tokens += count - 1 if row.drafts else 0
+            if predicted is not None and row.samples:
+                slot = place // step.shape.rows * self.sizes.slots + row.slot
+                cast(PredictedDrafts, generation.drafter).predicted = predicted[slot].tolist()
             if reason:
-                self._finish(generation, reason, has_nan=int(sampled.token[place]) < 0)
-            changed.append(generation)
+                self._finish(generation, reason, bool(has_nan))
+            if reason or row.samples:
+                changed.append(generation)
         return changed
+
+    def _live_rows(self, step: Step) -> Iterator[tuple[int, Row, Generation]]:
+        for place, row in step.by_place.items():
+            if row.is_live:
+                yield place, row, cast(Generation, row.sequence)
 
     def _finish(self, generation: Generation, reason: str, has_nan: bool = False) -> None:
         self._replica_of.pop(generation).remove(generation, has_nan)
-        generation.finish_reason = reason
+        generation.finish_reason, generation.drafter = reason, None

@@ -12,7 +12,7 @@ from k3jax.inference import sampling
 from k3jax.inference.requests import check_prompt, check_sampling, check_stop_ids
 from k3jax.model.cache import private_cache
 from k3jax.model.model import Model
-from k3jax.model.types import Cache, CacheIndex
+from k3jax.model.types import BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, mesh_of, shard, shards
 
 PREFILL_CHUNK = 512  # Long prompts go in by pieces, which bounds the memory they need.
@@ -103,8 +103,14 @@ def _extend(
 ) -> tuple[Array, Past]:
     """A row that gets no new token keeps the logits that it had."""
     cache, index = past
-    new_logits, _, cache = model.extend(cache, index, tokens, lengths)
-    logits = jnp.where(shard(lengths, BATCH)[:, None] > 0, new_logits, logits)
+    hidden, cache = model.extend(
+        cache, tokens, BatchInfo.after_cache(index, lengths, tokens.shape[1])
+    )
+    last = shard(lengths, BATCH)[:, None] - 1
+    new_logits = model.logits(
+        jnp.sum(hidden, 1, where=(jnp.arange(tokens.shape[1]) == last)[..., None])
+    )
+    logits = jnp.where(last >= 0, new_logits, logits)
     return logits, (cache, index._replace(cached=index.cached + lengths))
 
 

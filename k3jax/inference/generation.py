@@ -1,13 +1,14 @@
 """One request's progress, and its results."""
 
-import collections
 import dataclasses
 from typing import TYPE_CHECKING
 
-from k3jax.inference.programs import SampledTokens, Scores
+import numpy as np
+
+from k3jax.inference import picking
+from k3jax.inference.drafting import Drafter
 from k3jax.inference.requests import Request
-from k3jax.inference.runner import SamplingParams
-from k3jax.inference.scheduler import SequenceState
+from k3jax.inference.sequences import Row, SequenceState
 
 if TYPE_CHECKING:
     from k3jax.text.constrained.constraint import Constraint
@@ -30,6 +31,8 @@ class Generation(SequenceState):
         prompt_scores: With `score_prompt`, one for each of the prompt's ids but the first.
         seed: The request's, or else the one that it was given when it was submitted.
         cached_tokens: How much of the prompt was not computed again.
+        drafted_tokens: With speculation, how many drafts were verified.
+        accepted_tokens: How many of those were right. Each saved a step.
         finish_reason: None until it ends, and then "stop", "length", "cancelled" or "error".
         error: What went wrong, in that last case.
     """
@@ -41,7 +44,8 @@ class Generation(SequenceState):
         stop_ids: frozenset[int],
         constraint: "Constraint | None",
     ):
-        super().__init__(prompt, tuple(request.turn_ends), request.bulk, request.cache_salt or "")
+        most_tokens, turn_ends = len(prompt) + request.max_new_tokens, tuple(request.turn_ends)
+        super().__init__(prompt, most_tokens, turn_ends, request.bulk, request.cache_salt or "")
         self.request, self.prompt_length = request, len(prompt)
         self.seed = request.seed
         self.ids: list[int] = []
@@ -50,7 +54,8 @@ class Generation(SequenceState):
         self.finish_reason: str | None = None
         self.error: str | None = None
         self._stop_ids, self._constraint = stop_ids, constraint
-        self._counts: collections.Counter[int] = collections.Counter()
+        self.drafter: Drafter | None = None
+        self.drafted_tokens = self.accepted_tokens = 0
         if request.score_prompt:
             self.most_reused = 0  # The cache holds no logits.
 
@@ -61,41 +66,42 @@ class Generation(SequenceState):
     def wants_scores(self) -> bool:
         return self.request.score_prompt and len(self.prompt_scores) < self.prompt_length - 1
 
-    def add_prompt_scores(self, scores: Scores, place: int, count: int) -> None:
-        """From a chunk of `count` tokens that has run, but has not yet been counted as computed."""
-        end = min(self.computed + count, self.prompt_length - 1)
+    def add_prompt_scores(self, scores: np.ndarray, row: Row) -> None:
+        """Takes `picking.scores` for each of the row's tokens."""
+        end = min(row.end, self.prompt_length - 1)
         for position in range(len(self.prompt_scores), end):
-            self.prompt_scores.append(self._score(scores, (place, position - self.computed)))
+            self.prompt_scores.append(self._score(scores[position - row.start]))
         self.most_reused = end if self.wants_scores else float("inf")
 
-    def sampling_params(self) -> SamplingParams:
-        """Raises UserError if the grammar cannot go on."""
-        request, bias = self.request, dict(self.request.logit_bias or {})
-        if request.presence_penalty or request.frequency_penalty:
-            for token, count in self._counts.items():
-                penalty = request.presence_penalty + count * request.frequency_penalty
-                bias[token] = bias.get(token, 0) - penalty
-        allowed = self._constraint.allowed() if self._constraint else None
-        return SamplingParams(request, self.seed or 0, len(self.ids), bias, allowed)
+    def sampling_params(self, row: Row) -> picking.SamplingParams:
+        """Drops the drafts that its grammar refuses. Raises UserError if that cannot go on."""
+        masks = []
+        if self.drafter:
+            row.set_drafts(self.drafter.settle(row.drafts))
+        if self._constraint:
+            masks = self._constraint.allowed_along(row.drafts)
+            row.set_drafts(row.drafts[: len(masks) - 1])
+        return picking.SamplingParams(row, self.request, self.seed or 0, self.ids, masks)
 
-    def add_token(self, sampled: SampledTokens, place: int) -> str | None:
-        """Returns the reason to finish, if there is one now."""
+    def add_token(self, result: np.ndarray) -> str | None:
+        """Takes a line of `picking.pick`'s results. Returns the reason to finish, if any."""
         if not self.request.max_new_tokens:
             return "length"
-        token = int(sampled.token[place])
+        token = result.item(picking.TOKEN_ID)
         self.tokens.append(token)
-        self.scores.append(self._score(sampled.scores, place))
+        self.scores.append(self._score(result[picking.FIRST_SCORE :]))
         self.ids.append(token)
-        self._counts[token] += 1
         if token in self._stop_ids:
             return "stop"
-        if self._constraint and self._constraint.accept(token, int(sampled.likeliest[place])):
+        if self._constraint and self._constraint.accept(token, result.item(picking.LIKELIEST)):
             return "stop"
+        if self.drafter:
+            self.drafter.observe()
         return "length" if len(self.ids) == self.request.max_new_tokens else None
 
-    def _score(self, scores: Scores, at: int | tuple[int, int]) -> Score:
-        top = {}
+    def _score(self, scores: np.ndarray) -> Score:
+        floats, top = scores.view(np.float32), {}
         if count := self.request.top_logprobs:
-            ids, logprobs = scores.top_ids[at][:count], scores.top_logprobs[at][:count]
-            top = dict(zip(ids.tolist(), logprobs.tolist(), strict=True))
-        return Score(float(scores.logprob[at]), top)
+            half = 1 + len(scores) // 2
+            top = dict(zip(scores[1:half][:count].tolist(), floats[half:].tolist(), strict=False))
+        return Score(floats.item(0), top)

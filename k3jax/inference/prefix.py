@@ -6,6 +6,7 @@ hashes of all the blocks in it.
 """
 
 import hashlib
+import itertools
 from array import array
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class PrefixCache:
         self.snapshots: dict[bytes, Entry] = {}
         self._pages: dict[bytes, list[Entry]] = {}  # Branches each have a copy of their first page.
         self._per_page = hashes_per_page
+        self._unnamed = itertools.count()
 
     def find(self, hashes: list[bytes]) -> Hit:
         """The longest reusable prefix of these."""
@@ -67,10 +69,17 @@ class PrefixCache:
             self._forget(page)
         self.pool.unpin(page)
 
-    def add_snapshot(self, snapshot: Entry, name: bytes) -> None:
-        snapshot.hashes.append(name)
-        self.snapshots[name] = snapshot
+    def add_unnamed_snapshot(self, count: int) -> Entry:
+        """For a state that is still being computed. No prefix finds it, but it may be evicted."""
+        snapshot = self.pool.allocate(count)
+        snapshot.hashes.append(b"%d" % next(self._unnamed))
+        self.snapshots[snapshot.hashes[0]] = snapshot
         self.pool.unpin(snapshot)
+        return snapshot
+
+    def name_snapshot(self, snapshot: Entry, name: bytes) -> None:
+        self.snapshots[name] = self.snapshots.pop(snapshot.hashes[0])
+        snapshot.hashes = [name]
 
     def discard(self, entry: Entry) -> None:
         """Makes it unfindable, and frees it as soon as nothing refers to it."""

@@ -1,177 +1,139 @@
 """Everything that the engine runs on its devices, compiled from shapes alone."""
 
 import concurrent.futures
+import functools
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.inference import moves, sampling
-from k3jax.inference.pacing import prefill_sizes
-from k3jax.inference.requests import MOST_TOP_LOGPROBS
-from k3jax.inference.scheduler import Sizes
-from k3jax.model.cache import empty_cache
+from k3jax.inference import forward, moves, picking, predicting
+from k3jax.inference.sequences import Sizes
+from k3jax.inference.shapes import Shape, step_shapes
+from k3jax.inference.unstacking import restacked, unstacked
+from k3jax.model.cache import POOL, empty_cache
 from k3jax.model.model import Model
 from k3jax.model.trees import abstract_array, on_devices
-from k3jax.model.types import Cache, CacheIndex
-from k3jax.parallel.sharding import BATCH, per_shard, shard, shards
+from k3jax.parallel.sharding import BATCH, per_replica_rows, shard, shards
 from pallas_kernels.arrays import ceil_div, largest_divisor
 
 SCORED_AT_ONCE = 128  # Positions. A whole chunk's logits would be the step's largest array.
-# A step's small inputs travel as two tables of integers, since each transfer has a fixed cost.
-# These are the columns of the forward pass's table, and then of sampling's.
-LENGTH, CACHED, SLOT, FIRST_TOKEN = range(4)  # The tokens follow, and then the pages.
-SEED, TEMPERATURE, TOP_P, TOP_K, DRAW, WANTS_TOP, PICK_COLUMNS = range(7)
 
-# ("forward", rows, length), ("pick", rows), ("score", length), or the kind of a `Move`.
-type ProgramKey = tuple[str, int, int] | tuple[str, int] | str
+# ("forward", shape), ("pick", its rows and width), ("score", shape), ("predict", shape), "bias",
+# or the kind of a `Move`.
+type ProgramKey = tuple[str, Shape] | str
 
 
-class Scores(NamedTuple):
-    """Of the model's own distribution, whatever was done to sample from it."""
-
-    logprob: Array  # [...]
-    top_ids: Array  # [..., MOST_TOP_LOGPROBS], if any row wants them.
-    top_logprobs: Array
+def pick_key(shape: Shape) -> ProgramKey:
+    return "pick", Shape(shape.rows, shape.width)
 
 
-class SampledTokens(NamedTuple):
-    token: Array  # [B], or -1 where the logits are not finite.
-    likeliest: Array  # [B], before any bias or grammar.
-    scores: Scores
+def score_prompts(model: Model, hidden: Array, targets: Array) -> Array:
+    """`picking.scores` of the `targets` [replicas, prompts, chunk], in a flat batch."""
+
+    def piece(rows: tuple[Array, Array]) -> Array:
+        return shard(per_replica_rows(picking.scores, model.logits(rows[0]), shard(rows[1], BATCH)))
+
+    replicas, count = len(targets), targets[0].size
+    size = largest_divisor(count, SCORED_AT_ONCE)
+    cut = [
+        x.reshape(replicas, -1, size, *x.shape[2:]).swapaxes(0, 1)
+        for x in (hidden[:, -count:], targets.reshape(replicas, count))
+    ]
+    return jax.lax.map(piece, tuple(cut)).swapaxes(0, 1).reshape(*targets.shape, -1)
 
 
-def decode_sizes(sizes: Sizes) -> list[int]:
-    """The batch sizes that a replica's decode is padded to. Each costs a compile."""
-    return sorted({1, sizes.slots, *(n for k in (4, 16, 64) if (n := sizes.slots // k) >= 4)})
+def _trace(function: Callable[..., Any], *arguments: Any, donate: Any = None) -> jax.stages.Traced:
+    return jax.jit(function, donate_argnums=donate).trace(*arguments)
 
 
-def _scores(logits: Array, ids: Array, wants_top: Array | bool = True) -> Scores:
-    logprobs = jax.nn.log_softmax(logits)
-    count = min(MOST_TOP_LOGPROBS, logits.shape[-1])
-    nothing = (logprobs[..., :count], jnp.zeros((*ids.shape, count), jnp.int32))
-    top, top_ids = jax.lax.cond(
-        wants_top, lambda: tuple(jax.lax.top_k(logprobs, count)), lambda: nothing
-    )
-    return Scores(jnp.take_along_axis(logprobs, ids[..., None], -1)[..., 0], top_ids, top)
+def _integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return abstract_array(shape, jnp.int32)
 
 
-def _for_all(function: Callable[..., Any], like: Any, *rows: Array) -> Any:
-    """Runs on each replica's rows, and gives every process the results, structured as `like` is."""
-    rows = tuple(shard(x, BATCH) for x in rows)
-    like = jax.tree.map(lambda _: rows[-1][:, 0], like)
-    results, _ = per_shard(lambda _, *rows: (function(*rows), None), None, *rows, like=like)
-    return jax.tree.map(shard, results)
-
-
-def pick(logits: Array, bias: Array, banned: Array, table: Array) -> SampledTokens:
-    """`banned` [B, V / 32] has a bit for each id."""
-
-    def local(logits: Array, bias: Array, banned: Array, table: Array) -> SampledTokens:
-        floats = jax.lax.bitcast_convert_type(table, jnp.float32)
-        seed = jax.lax.bitcast_convert_type(table[:, SEED], jnp.uint32)
-        settings = sampling.Settings(
-            seed, floats[:, TEMPERATURE], floats[:, TOP_P], table[:, TOP_K]
-        )
-        bits = (banned[..., None] >> jnp.arange(32) & 1).reshape(len(banned), -1)
-        steered = jnp.where(bits[:, : logits.shape[1]] == 1, -jnp.inf, logits + bias)
-        token = sampling.sample(steered, settings, table[:, DRAW])
-        scores = _scores(logits, token, table[:, WANTS_TOP].any())
-        return SampledTokens(
-            jnp.where(jnp.isfinite(logits).all(-1), token, -1), logits.argmax(-1), scores
-        )
-
-    return _for_all(
-        local, SampledTokens(table, table, Scores(*[table] * 3)), logits, bias, banned, table
-    )
+def largest_shapes(sizes: Sizes) -> list[Shape]:
+    """Those that may need the most working space: for decoding, for drafts, and for prompts."""
+    shapes = step_shapes(sizes)
+    decoding = {x.width > 1: x for x in shapes if not x.prompts}
+    return [*decoding.values(), max(shapes, key=lambda x: x.chunk)]
 
 
 def trace_programs(
-    model: Model, sizes: Sizes, only_largest: bool = False
+    model: Model, sizes: Sizes, shapes: list[Shape] | None = None
 ) -> dict[ProgramKey, jax.stages.Traced]:
     """`model` may be abstract. The programs take its leaves, which saves walking it each step.
 
-    With `only_largest`, there is one of each kind that needs working space.
+    With `shapes`, there are only the programs of such steps.
     """
     config, replicas = model.config, shards(BATCH)
-    lengths, batches = prefill_sizes(sizes), decode_sizes(sizes)
-    if only_largest:
-        lengths, batches = lengths[-1:], batches[-1:]
     assert config.vocab_size
     leaves, structure = jax.tree.flatten(model)
+    by_layer = on_devices(jax.eval_shape(unstacked, model))
 
-    def integers(*shape: int) -> jax.ShapeDtypeStruct:
-        return abstract_array(shape, jnp.int32)
+    def on_leaves(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapped(leaves: list[Any], *arguments: Any) -> Any:
+            return function(*first, restacked(structure, leaves), *arguments)
 
-    def trace(
-        function: Callable[..., object], *arguments: object, donate: int | None = None
-    ) -> jax.stages.Traced:
-        return jax.jit(function, donate_argnums=donate).trace(*arguments)
+        del wrapped.__wrapped__  # Or JAX would name the arguments by the signature of `function`.
+        return wrapped
 
-    pages = ceil_div(sizes.context, sizes.page_size)
-
-    def forward(leaves: list[Array], cache: Cache, table: Array) -> tuple[Array, Array, Cache]:
-        index = CacheIndex(table[:, CACHED], table[:, SLOT], table[:, -pages:])
-        tokens = table[:, FIRST_TOKEN:-pages]
-        return jax.tree.unflatten(structure, leaves).extend(cache, index, tokens, table[:, LENGTH])
-
-    def score(leaves: list[Array], hidden: Array, targets: Array) -> Scores:
-        def piece(rows: tuple[Array, Array]) -> Scores:
-            logits = jax.tree.unflatten(structure, leaves).logits(rows[0])
-            return _for_all(_scores, Scores(*[targets] * 3), logits, rows[1])
-
-        size = largest_divisor(targets.shape[1], SCORED_AT_ONCE)
-        cut = [
-            x.reshape(replicas, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in (hidden, targets)
-        ]
-        scores = jax.lax.map(piece, tuple(cut))
-        return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(replicas, -1, *x.shape[3:]), scores)
-
-    cache = on_devices(
-        jax.eval_shape(lambda: empty_cache(config, sizes.slots, sizes.blocks, sizes.page_size))
+    cache, records = on_devices(
+        jax.eval_shape(
+            lambda: (
+                empty_cache(config, sizes.slots, sizes.blocks, sizes.page_size),
+                picking.empty_records(config, sizes),
+            )
+        )
     )
     programs: dict[ProgramKey, jax.stages.Traced] = {}
-    shapes = [(1, n) for n in lengths[::-1]] + [(n, 1) for n in batches]
-    for rows, length in shapes:
-        table = integers(replicas * rows, FIRST_TOKEN + length + pages)
-        programs["forward", rows, length] = trace(forward, leaves, cache, table, donate=1)
-    for rows in batches:
-        logits = abstract_array((replicas * rows, config.vocab_size), jnp.float32, BATCH)
-        banned = abstract_array(
-            (replicas * rows, ceil_div(config.vocab_size, 32)), jnp.int32, BATCH
-        )
-        table = integers(replicas * rows, PICK_COLUMNS)
-        programs["pick", rows] = trace(pick, logits, logits, banned, table)
-    for length in lengths:
-        hidden = abstract_array((replicas, length, config.width), config.dtype, BATCH)
-        programs["score", length] = trace(score, leaves, hidden, integers(replicas, length))
-    if sizes.prefix_cache and not only_largest:
+    for shape in shapes or step_shapes(sizes)[::-1]:  # The slowest to compile come first.
+        weights = leaves if shape.prompts else by_layer
+        step = on_leaves(forward.forward, shape, sizes)
+        table = _integers(replicas, forward.table_width(shape, sizes))
+        inputs: tuple[Any, ...] = (weights, cache, records.latest, table)
+        traced = programs["forward", shape] = _trace(step, *inputs, donate=1)
+        out: forward.Forwarded = on_devices(traced.out_info[0])
+        rows, words = replicas * shape.rows, ceil_div(config.vocab_size, 32)
+        table = _integers(rows, picking.FIRST_DRAFT + shape.width - 1)
+        if pick_key(shape) not in programs:
+            states = {key: x for key, x in cache.items() if key != POOL and out.drafts}
+            banned = abstract_array((rows, shape.width, words), jnp.int32, BATCH)
+            inputs = (records, states, out.logits, out.drafts, banned)
+            pick = functools.partial(picking.pick, config)
+            programs[pick_key(shape)] = _trace(pick, *inputs, table, donate=(0, 1))
+        if shape.prompts:
+            targets = _integers(replicas, shape.prompts, shape.chunk)
+            programs["score", shape] = _trace(on_leaves(score_prompts), leaves, out.hidden, targets)
+        if out.parts:
+            inputs = (cache[POOL], records.latest, out.hidden, out.parts, table, _integers())
+            predict = on_leaves(predicting.predict, sizes)
+            programs["predict", shape] = _trace(predict, leaves, *inputs, donate=(1, 2))
+    if shapes:
+        return programs
+    ids = (_integers(config.vocab_size), abstract_array((config.vocab_size,), jnp.float32))
+    programs["bias"] = _trace(picking.set_bias, records, _integers(2), *ids, donate=0)
+    if sizes.prefix_cache:
         # A move's order is the replica, then its source, then its target.
-        block_order, snapshot_order = integers(3), integers(2 + sizes.snapshot_blocks)
+        block_order, snapshot_order = _integers(3), _integers(2 + sizes.snapshot_blocks)
         block = on_devices(jax.eval_shape(moves.read_block, cache, block_order))
         programs |= {
-            "copy": trace(moves.copy, cache, block_order, donate=0),
-            "save": trace(moves.save, cache, snapshot_order, donate=0),
-            "restore": trace(moves.restore, cache, snapshot_order, donate=0),
-            "spill": trace(moves.read_block, cache, block_order),
-            "fetch": trace(moves.write_block, cache, block_order, block, donate=0),
+            "copy": _trace(moves.copy, cache, block_order, donate=0),
+            "save": _trace(moves.save, cache, snapshot_order, donate=0),
+            "restore": _trace(moves.restore, cache, snapshot_order, donate=0),
+            "spill": _trace(moves.read_block, cache, block_order),
+            "fetch": _trace(moves.write_block, cache, block_order, block, donate=0),
         }
     return programs
 
 
-def lower_programs(
-    model: Model, sizes: Sizes, only_largest: bool = False
-) -> dict[ProgramKey, jax.stages.Lowered]:
-    return {key: x.lower() for key, x in trace_programs(model, sizes, only_largest).items()}
-
-
 def compile_programs(
-    model: Model, sizes: Sizes, only_largest: bool = False
+    model: Model, sizes: Sizes, shapes: list[Shape] | None = None
 ) -> dict[ProgramKey, jax.stages.Compiled]:
-    lowered = lower_programs(model, sizes, only_largest)
+    traced = trace_programs(model, sizes, shapes)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        compiled = threads.map(jax.stages.Lowered.compile, lowered.values())
-        return dict(zip(lowered, compiled, strict=True))
+        compiling = {key: threads.submit(x.lower().compile) for key, x in traced.items()}
+        return {key: x.result() for key, x in compiling.items()}

@@ -1,41 +1,48 @@
-"""Owns the cache's arrays, and runs on the devices what the schedulers have decided."""
+"""Owns the cache's arrays, and launches on the devices what the schedulers have decided.
 
+Only `read` waits for them. The devices run programs in the order of their launch, so a block or a
+slot may be given to a new owner while a step that uses it is still in flight.
+"""
+
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
-from k3jax.inference import programs
+from k3jax.inference import forward, picking
 from k3jax.inference.host_pool import HostPool
-from k3jax.inference.pacing import prefill_sizes
+from k3jax.inference.picking import SamplingParams
 from k3jax.inference.pool import Move
-from k3jax.inference.programs import ProgramKey, SampledTokens, Scores
-from k3jax.inference.requests import Request
-from k3jax.inference.scheduler import Row, Sizes
-from k3jax.model.cache import empty_cache
+from k3jax.inference.programs import ProgramKey, pick_key
+from k3jax.inference.sequences import Row, Sizes
+from k3jax.inference.shapes import Shape, step_shapes
+from k3jax.inference.unstacking import unstacked
+from k3jax.model.cache import POOL, empty_cache
 from k3jax.model.model import Model
 from k3jax.parallel.sharding import BATCH, shards
-from pallas_kernels.arrays import ceil_div
 
 
-class PendingBatch(NamedTuple):
-    """A forward pass that the devices may still be running."""
-
-    rows: int  # Of each replica, with padding.
-    by_place: dict[int, Row]  # By the index in the whole batch. Padding is left out.
-    logits: Array
-    hidden: Array
+class Results(NamedTuple):
+    tokens: Array  # By place and token. See picking.py for the columns.
+    prompt_scores: Array | None  # By replica, prompt and token, if a request wants them.
+    predicted: Array | None  # By slot: the next drafts, with multi-token prediction.
 
 
-class SamplingParams(NamedTuple):
-    """How one row is to be sampled."""
+@dataclasses.dataclass(eq=False)
+class Step:
+    """A batch in flight."""
 
-    request: Request
-    seed: int
-    draw: int  # How many tokens the request has so far. With the seed, it picks the random key.
-    bias: dict[int, float]  # By id: the logit bias, less the penalties.
-    allowed: np.ndarray | None  # The grammar's mask, with a bit for each id.
+    shape: Shape
+    by_place: dict[int, Row]  # By the index of a row's logits, over all replicas.
+    forwarded: forward.Forwarded | None  # Until it has been sampled from.
+    results: Results | None = None  # From then on.
+
+    def prompt_place(self, place: int) -> tuple[int, int]:
+        """The replica, and the number among its prompts."""
+        replica, within = divmod(place, self.shape.rows)
+        return replica, self.shape.rows - 1 - within
 
 
 def _from_host(x: np.ndarray, layout: jax.sharding.Sharding) -> Array:
@@ -46,19 +53,21 @@ class Runner:
     """Must be made on the model's mesh. `compiled` holds the programs for these `sizes`."""
 
     def __init__(self, model: Model, sizes: Sizes, compiled: dict[ProgramKey, jax.stages.Compiled]):
-        self.weights = jax.tree.leaves(model)
         self.replicas, self._sizes = shards(BATCH), sizes
         self._programs = compiled
+        self.set_weights(model)
         self.cache = empty_cache(model.config, sizes.slots, sizes.blocks, sizes.page_size)
+        self._records = picking.empty_records(model.config, sizes)
+        self._host = None
         if sizes.prefix_cache:
             self._host = HostPool(self._programs["spill"].out_info, sizes.host_blocks)
-        self._no_bias_or_mask = {}  # A bias and a mask of zeros, kept on the devices for reuse.
-        for rows in programs.decode_sizes(sizes):
-            pick = self._programs["pick", rows]
-            inputs = zip(pick.in_avals[0][1:3], pick.input_shardings[0][1:3], strict=True)
-            self._no_bias_or_mask[rows] = [
-                _from_host(np.zeros(x.shape, x.dtype), at) for x, at in inputs
-            ]
+        self._no_masks = {}  # Zeros, kept on the devices for reuse.
+        for key in set(map(pick_key, step_shapes(sizes))):
+            like, layout = compiled[key].in_avals[0][4], compiled[key].input_shardings[0][4]
+            self._no_masks[key] = _from_host(np.zeros(like.shape, like.dtype), layout)
+
+    def set_weights(self, model: Model) -> None:
+        self.weights, self._decoding_weights = jax.tree.leaves(model), unstacked(model)
 
     def move(self, replica: int, move: Move) -> None:
         program = self._programs[move.kind]
@@ -67,6 +76,7 @@ class Runner:
                 self.cache, np.array([replica, *move.source, *move.target], np.int32)
             )
             return
+        assert self._host
         for source, target in zip(move.source, move.target, strict=True):
             order = np.array([replica, source, target], np.int32)
             if move.kind == "spill":
@@ -74,65 +84,80 @@ class Runner:
             else:
                 self.cache = program(self.cache, order, self._host.get(replica, source))
 
-    def forward(self, by_replica: list[list[Row]], is_prefill: bool) -> PendingBatch:
-        sizes, rows, length = self._sizes, 1, 1
-        if is_prefill:
-            longest = max(row.count for own in by_replica for row in own)
-            length = next(n for n in prefill_sizes(sizes) if n >= longest)
-        else:
-            rows = next(n for n in programs.decode_sizes(sizes) if n >= max(map(len, by_replica)))
-        by_place = {
-            replica * rows + i: row
-            for replica, own in enumerate(by_replica)
-            for i, row in enumerate(own)
-        }
-        first_page = programs.FIRST_TOKEN + length
-        columns = first_page + ceil_div(sizes.context, sizes.page_size)
-        table = np.zeros((self.replicas * rows, columns), np.int32)
-        for place, (sequence, count) in by_place.items():
-            tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-            assert sequence.slot is not None
-            table[place, : programs.FIRST_TOKEN + count] = [
-                count,
-                sequence.computed,
-                sequence.slot,
-                *tokens,
-            ]
-            table[place, first_page : first_page + len(sequence.pages)] = [
-                x.blocks[0] for x in sequence.pages
-            ]
-        program = self._programs["forward", rows, length]
-        logits, hidden, self.cache = program(self.weights, self.cache, table)
-        return PendingBatch(rows, by_place, logits, hidden)
+    def forward(self, shape: Shape, by_replica: list[forward.Work]) -> Step:
+        table = forward.write_table(shape, self._sizes, by_replica)
+        weights = self.weights if shape.prompts else self._decoding_weights
+        program = self._programs["forward", shape]
+        forwarded, self.cache = program(weights, self.cache, self._records.latest, table)
+        by_place: dict[int, Row] = {}
+        for replica, (decoding, prompts) in enumerate(by_replica):
+            first, last = replica * shape.rows, (replica + 1) * shape.rows - 1
+            by_place |= dict(enumerate(decoding, first))
+            by_place |= {last - number: row for number, row in enumerate(prompts)}
+        return Step(shape, by_place, forwarded)
 
-    def pick(self, batch: PendingBatch, params: dict[int, SamplingParams]) -> SampledTokens:
-        """Waits for the batch. A row with no `params` is only checked for a NaN."""
-        table = np.zeros((len(batch.logits), programs.PICK_COLUMNS), np.int32)
-        floats, unsigned = table.view(np.float32), table.view(np.uint32)
-        floats[:, programs.TOP_P] = 1
-        for place, (request, seed, draw, _, _) in params.items():
-            unsigned[place, programs.SEED] = seed
-            floats[place, programs.TEMPERATURE] = request.temperature
-            floats[place, programs.TOP_P] = request.top_p
-            table[place, programs.TOP_K :] = request.top_k, draw, request.top_logprobs
-        bias, banned = self._no_bias_or_mask[batch.rows]
-        if any(each.bias for each in params.values()):
-            dense = np.zeros(bias.shape, np.float32)
-            for place, each in params.items():
-                dense[place, list(each.bias)] = list(each.bias.values())
-            bias = _from_host(dense, bias.sharding)
-        if masks := {at: x.allowed for at, x in params.items() if x.allowed is not None}:
-            bits = np.zeros(banned.shape, np.int32)
-            for place, allowed in masks.items():
-                bits[place] = ~allowed[: bits.shape[1]]
-            banned = _from_host(bits, banned.sharding)
-        return jax.device_get(self._programs["pick", batch.rows](batch.logits, bias, banned, table))
+    def pick(
+        self, step: Step, params: dict[int, SamplingParams], scored: list[int], drafts: int
+    ) -> None:
+        """Finishes a step. A row with no `params` is only checked for a NaN.
 
-    def score(self, batch: PendingBatch) -> Scores:
-        """At each token of a prefill, how likely its row's next one was."""
-        targets = np.zeros(batch.hidden.shape[:2], np.int32)
-        for place, (sequence, count) in batch.by_place.items():
-            following = sequence.tokens[sequence.computed + 1 : sequence.computed + count + 1]
-            targets[place, : len(following)] = following
-        program = self._programs["score", targets.shape[1]]
-        return jax.device_get(program(self.weights, batch.hidden, targets))
+        The prompts at the places in `scored` are scored, and multi-token prediction makes so many
+        `drafts`.
+        """
+        shape, key, out = step.shape, pick_key(step.shape), step.forwarded
+        assert out
+        for place, each in params.items():
+            if each.is_biased and not each.row.sequence.has_sampled:
+                self._set_bias(place // shape.rows, each)
+        table = picking.write_table(self.replicas * shape.rows, shape.width, params)
+        states = {name: x for name, x in self.cache.items() if name != POOL} if out.drafts else {}
+        inputs: tuple[object, ...] = (out.logits, out.drafts, self._banned(key, params), table)
+        tokens, self._records, states = self._programs[key](self._records, states, *inputs)
+        self.cache |= states
+        predicted = None
+        if out.parts:
+            inputs = (self._records.latest, out.hidden, out.parts, table, np.int32(drafts))
+            program = self._programs["predict", shape]
+            predicted, self.cache[POOL], latest = program(self.weights, self.cache[POOL], *inputs)
+            self._records = self._records._replace(latest=latest)
+        step.results = Results(tokens, self._score(step, scored) if scored else None, predicted)
+        step.forwarded = None
+        for result in step.results:
+            if result is not None:
+                result.copy_to_host_async()
+
+    def read(self, step: Step) -> list[np.ndarray | None]:
+        """Waits for the step's `Results`, while the devices go on to the next."""
+        assert step.results
+        if self._host:
+            self._host.collect()
+        return [None if x is None else np.asarray(x) for x in step.results]
+
+    def _set_bias(self, replica: int, params: SamplingParams) -> None:
+        size, given = self._records.bias.shape[1], params.request.logit_bias or {}
+        counts = np.bincount(np.array(params.earlier, int), minlength=size).astype(np.int32)
+        bias = np.zeros(size, np.float32)
+        bias[list(given)] = list(given.values())
+        place = np.array([replica, params.row.slot], np.int32)
+        self._records = self._programs["bias"](self._records, place, counts, bias)
+
+    def _banned(self, key: ProgramKey, params: dict[int, SamplingParams]) -> Array:
+        nothing = self._no_masks[key]
+        if not any(each.masks for each in params.values()):
+            return nothing
+        bits = np.zeros(nothing.shape, np.int32)
+        for place, each in params.items():
+            for own, allowed in zip(bits[place], each.masks, strict=False):
+                own[:] = ~allowed[: len(own)]
+        return _from_host(bits, nothing.sharding)
+
+    def _score(self, step: Step, places: list[int]) -> Array:
+        """At each token of these prompts, how likely the next one was."""
+        assert step.forwarded
+        targets = np.zeros((self.replicas, step.shape.prompts, step.shape.chunk), np.int32)
+        for place in places:
+            row = step.by_place[place]
+            following = row.sequence.tokens[row.start + 1 : row.end + 1]
+            targets[step.prompt_place(place)][: len(following)] = following
+        program = self._programs["score", step.shape]
+        return program(self.weights, step.forwarded.hidden, targets)

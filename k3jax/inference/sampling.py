@@ -58,10 +58,17 @@ def _fewest_best(gaps: Array, weights: Array, wanted: Array) -> Array:
     return (bits < last) | ((bits == last) & is_needed)
 
 
+def likeliest_ids(logits: Array) -> Array:
+    """`argmax` over the last axis, in two plain reductions, which a CPU does many times faster."""
+    ids, last = jnp.arange(logits.shape[-1], dtype=jnp.float32), logits.shape[-1] - 1
+    is_best = logits == logits.max(-1, keepdims=True)
+    return jnp.where(is_best, ids, last).min(-1).astype(jnp.int32)
+
+
 def sample(logits: Array, settings: Settings, draws: Array) -> Array:
     """Maps logits [B, V] to ids [B]. A row's random key is made of its seed and `draws` [B]."""
     seed, temperature, top_p, top_k = settings
-    likeliest = jnp.argmax(logits, -1).astype(jnp.int32)
+    likeliest = likeliest_ids(logits)
 
     def within_top_k(gaps: Array) -> Array:
         kept = _fewest_best(gaps, jnp.ones_like(gaps), jnp.where(top_k > 0, top_k, jnp.inf))

@@ -4,66 +4,22 @@ A replica is a group of devices that work on the same requests. A running reques
 holds its KDA state, and pages of MLA's KV cache. A snapshot is a copy of a slot's state, kept so
 that a later request with the same prefix can go on from there.
 
+A step is planned while the one before it is still in flight. So a row is *planned*, then *settled*
+once that earlier step has been read, and *committed* once its own has. Only what is committed is
+shared with other requests.
+
 Nothing here looks at a clock, so processes that are given the same requests decide alike.
 """
 
-import dataclasses
-import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
-from k3jax.inference.pool import Entry, Move
+from k3jax.inference.pool import Move
 from k3jax.inference.prefix import MISS, Hit, PrefixCache, extend_hashes
+from k3jax.inference.sequences import Row, SequenceState, Sizes
 from pallas_kernels.arrays import ceil_div
 
 # Short prompts go first, but the oldest gets a chunk once others have had this many chunks' worth.
 PATIENCE = 8
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Sizes:
-    """Of one replica."""
-
-    slots: int
-    blocks: int
-    host_blocks: int
-    snapshot_blocks: int
-    page_size: int
-    hash_block_size: int
-    prefill_chunk: int
-    context: int
-    prefix_cache: bool
-
-
-@dataclasses.dataclass(eq=False)
-class SequenceState:
-    """A request, as far as scheduling goes."""
-
-    tokens: list[int]  # The prompt, and then what has been generated.
-    turn_ends: tuple[int, ...] = ()  # Where a later request is likely to leave this one.
-    is_bulk: bool = False  # Such sequences take half of the slots at most.
-    salt: str = ""  # Only sequences with the same one share a prefix.
-    most_reused: float = math.inf  # A limit on the tokens that it takes from the prefix cache.
-    cached_tokens: int | None = None  # How many it did not have to compute, once it has begun.
-
-    hashes: list[bytes] = dataclasses.field(default_factory=list, repr=False)
-    computed: int = 0  # While it waits, this is a guess at what it will find in the cache.
-    slot: int | None = None
-    pages: list[Entry] = dataclasses.field(default_factory=list, repr=False)
-    # The positions whose snapshots outlast the next one. Any other is replaced by the next.
-    to_keep: set[int] = dataclasses.field(default_factory=set, repr=False)
-    latest_snapshot: Entry | None = None  # Only if it is one to be replaced.
-
-    @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.computed
-
-
-class Row(NamedTuple):
-    """The sequence's next `count` tokens."""
-
-    sequence: SequenceState
-    count: int  # type: ignore[assignment]
 
 
 class Scheduler:
@@ -76,16 +32,14 @@ class Scheduler:
         self.sequences: list[SequenceState] = []  # The oldest first. Those with a slot are running.
         self.preemptions = 0
         self._free_slots = list(range(sizes.slots))
-        self._overtaken = 0  # The tokens that others have had since the oldest prompt last ran.
+        self._oldest: SequenceState | None = None  # Of the prompts.
+        self._overtaken = 0  # The tokens that others have had since that one last ran.
 
     def find(self, sequence: SequenceState) -> Hit:
-        """A hit leaves at least one token, since the next one's logits are not cached."""
         if not self.sizes.prefix_cache:
             return MISS
-        size = self.sizes.hash_block_size
-        extend_hashes(sequence.hashes, sequence.tokens, size, sequence.salt)
-        reusable = int(min(len(sequence.tokens) - 1, sequence.most_reused))
-        return self.cache.find(sequence.hashes[: reusable // size])
+        extend_hashes(sequence.hashes, sequence.tokens, self.sizes.hash_block_size, sequence.salt)
+        return self.cache.find(sequence.hashes[: self._reusable_blocks(sequence)])
 
     def add(self, sequence: SequenceState) -> None:
         sequence.computed = self.find(sequence).length * self.sizes.hash_block_size
@@ -113,74 +67,151 @@ class Scheduler:
         return moves
 
     def decoding(self) -> list[SequenceState]:
-        return [x for x in self.sequences if x.slot is not None and x.remaining == 1]
+        """Those that are past their prefill, unless the step in flight is sure to be their last."""
+        return [
+            x
+            for x in self.sequences
+            if x.slot is not None
+            and (x.remaining == 1 or (x.remaining < 1 and len(x.tokens) + 1 < x.most_tokens))
+        ]
 
-    def next_decode(self) -> list[Row]:
-        """A token of each sequence past its prefill. If pages run out, the newest is preempted."""
-        for sequence in self.decoding():
+    def plan_decoding(self) -> list[Row]:
+        """A token of each of them. If pages run out, the newest sequence is preempted."""
+        sequences = self.decoding()
+        for sequence in sequences:
             while sequence.slot is not None and self._needs_page(sequence):
                 if self.pool.device.available:
                     sequence.pages.append(self.pool.allocate(1))
                 else:
                     self._stop(next(x for x in reversed(self.sequences) if x.slot is not None))
                     self.preemptions += 1
-        return [Row(sequence, 1) for sequence in self.decoding()]
+        return [self._add_row(x, 1) for x in sequences if x.slot is not None]
 
-    def next_prefill(self, limit: Callable[[SequenceState], int]) -> Row | None:
-        """Up to `limit(sequence)` tokens of the prompt that has least left.
+    def choose_prompts(
+        self, most: int, is_short: Callable[[SequenceState], bool]
+    ) -> list[SequenceState]:
+        """The prompt that has least left, and while they are short, up to `most` in that order.
 
         A sequence takes its slot and looks in the cache only when its turn comes, so it finds what
         the requests that arrived with it have computed.
         """
         prompts = [x for x in self.sequences if x.slot is None or x.remaining > 1]
-        running_bulk = [x for x in self.sequences if x.is_bulk and x.slot is not None]
-        if len(running_bulk) >= max(self.sizes.slots // 2, 1):
-            prompts = [x for x in prompts if x.slot is not None or not x.is_bulk]
-        if not prompts:
-            return None
-        is_due = self._overtaken >= PATIENCE * self.sizes.prefill_chunk
-        first = prompts[0] if is_due else min(prompts, key=lambda x: x.remaining)
-        if first.slot is None and not self._start(first):
-            # No other may start, or smaller ones could keep it waiting for ever.
-            started = [sequence for sequence in prompts if sequence.slot is not None]
-            if not started:
-                return None
-            first = min(started, key=lambda sequence: sequence.remaining)
-        count = self._chunk_end(first, limit(first)) - first.computed
-        self._overtaken = 0 if first is prompts[0] else self._overtaken + count
-        return Row(first, count)
+        in_turn = sorted(prompts, key=lambda x: x.remaining)
+        if prompts and self._overtaken >= PATIENCE * self.sizes.prefill_chunk:
+            in_turn.insert(0, prompts[0])
+        chosen: list[SequenceState] = []
 
-    def advance(self, row: Row) -> None:
-        """Call this once the row has run and its logits are finite: only then is it shared."""
-        sequence, size, page_size = row.sequence, self.sizes.hash_block_size, self.sizes.page_size
-        before, sequence.computed = sequence.computed, sequence.computed + row.count
-        if not self.sizes.prefix_cache or before // size == sequence.computed // size:
+        def may_join(sequence: SequenceState) -> bool:
+            # Beside two short prompts, a long one takes a row that would be padding.
+            return sequence not in chosen and (len(chosen) != 1 or is_short(sequence))
+
+        for sequence in self._started(in_turn, may_join):
+            chosen.append(sequence)
+            if len(chosen) == most or not is_short(sequence):
+                break
+        self._oldest = prompts[0] if prompts else None
+        return chosen
+
+    def plan_prefill(self, sequence: SequenceState, limit: int) -> Row:
+        """Up to `limit` tokens of a prompt that `choose_prompts` gave."""
+        row = self._add_row(sequence, self._chunk_end(sequence, limit) - sequence.launched)
+        self._overtaken = 0 if sequence is self._oldest else self._overtaken + row.count
+        return row
+
+    def room_for_drafts(self, row: Row) -> int:
+        to_edge = self.sizes.draft_edge - 1 - row.start % self.sizes.draft_edge
+        return max(min(to_edge, row.sequence.most_tokens - row.start - 2), 0)
+
+    def locate(self, row: Row) -> None:
+        """Call this once the row before it is committed. Its start is then known."""
+        row.start = row.sequence.computed
+        if row.drafts:
+            row.set_drafts(row.drafts[: self.room_for_drafts(row)])
+
+    def settle(self, row: Row) -> None:
+        """Call this once its drafts are final, and the step is launched to its end.
+
+        The next step will change the slot. So if the row may end on a hash block, the state is
+        saved now, and `commit` decides whether it is a snapshot.
+        """
+        sequence, size = row.sequence, self.sizes.hash_block_size
+        blocks = self.sizes.snapshot_blocks
+        sequence.has_sampled |= row.samples
+        if not self.sizes.prefix_cache or row.end % size or self.pool.device.available < blocks:
             return
         extend_hashes(sequence.hashes, sequence.tokens, size, sequence.salt)
-        for block in range(before // size, sequence.computed // size):
-            page = sequence.pages[block * size // page_size]
-            if len(page.hashes) == block * size % page_size // size:  # Unless it was discarded.
-                self.cache.add_to_page(page, sequence.hashes[block])
-        if sequence.computed % size == 0:
-            self._save(sequence)
+        if row.drafts or sequence.hashes[row.end // size - 1] not in self.cache.snapshots:
+            row.snapshot = self.cache.add_unnamed_snapshot(blocks)
+            self.pool.moves.append(Move("save", [row.slot], row.snapshot.blocks))
+
+    def commit(self, row: Row, count: int) -> None:
+        """The row has run, its logits are finite, and its first `count` tokens are kept."""
+        sequence, size, page_size = row.sequence, self.sizes.hash_block_size, self.sizes.page_size
+        sequence.in_flight.remove(row)
+        sequence.computed = row.start + count
+        if self.sizes.prefix_cache and row.start // size != sequence.computed // size:
+            extend_hashes(sequence.hashes, sequence.tokens, size, sequence.salt)
+            for block in range(row.start // size, sequence.computed // size):
+                page = sequence.pages[block * size // page_size]
+                if len(page.hashes) == block * size % page_size // size:  # Unless it was discarded.
+                    self.cache.add_to_page(page, sequence.hashes[block])
+            if sequence.computed % size == 0:
+                self._keep_snapshot(row)
+        if row.snapshot:
+            self.cache.discard(row.snapshot)
+
+    def _add_row(self, sequence: SequenceState, count: int) -> Row:
+        row = Row(sequence, sequence.launched, count, samples=count >= sequence.remaining)
+        sequence.in_flight.append(row)
+        return row
 
     def _needs_page(self, sequence: SequenceState) -> bool:
-        return sequence.computed == len(sequence.pages) * self.sizes.page_size
+        return sequence.launched == len(sequence.pages) * self.sizes.page_size
 
     def _chunk_end(self, sequence: SequenceState, limit: int) -> int:
         """Chunks end on hash blocks, so that a snapshot there needs no extra forward pass."""
-        end = sequence.computed + limit
+        start, end = sequence.launched, sequence.launched + limit
         if self.sizes.prefix_cache and end < len(sequence.tokens):
             aligned = end - end % self.sizes.hash_block_size
-            end = aligned if aligned > sequence.computed else end
-        return min(
-            end, len(sequence.tokens), *(x for x in sequence.to_keep if x > sequence.computed)
+            end = aligned if aligned > start else end
+        return min(end, len(sequence.tokens), *(x for x in sequence.to_keep if x > start))
+
+    def _started(
+        self, prompts: list[SequenceState], is_wanted: Callable[[SequenceState], bool]
+    ) -> Iterator[SequenceState]:
+        """Those that are wanted and can run, in order. Each gets its slot as it is reached."""
+        may_start, most_bulk = True, max(self.sizes.slots // 2, 1)
+        for sequence in filter(is_wanted, prompts):
+            if sequence.slot is not None:
+                yield sequence
+                continue
+            if not (may_start and self._free_slots):
+                continue
+            running = [x for x in self.sequences if x.slot is not None]
+            if sequence.is_bulk and sum(x.is_bulk for x in running) >= most_bulk:
+                continue
+            hit = self.find(sequence)
+            leader = next((x for x in running if self._is_computing(x, sequence, hit)), None)
+            if leader:  # It takes this one's turn.
+                yield from [leader] if leader.remaining > 1 and is_wanted(leader) else []
+            elif self._start(sequence, hit):
+                yield sequence
+            else:  # No other may start, or smaller ones could keep it waiting for ever.
+                may_start = False
+
+    def _is_computing(self, running: SequenceState, waiting: SequenceState, hit: Hit) -> bool:
+        """Whether one is about to put more of the other's prompt in the cache."""
+        block = max(hit.length, running.computed // self.sizes.hash_block_size)
+        is_in_both = block < min(len(running.hashes), self._reusable_blocks(waiting))
+        return is_in_both and running.hashes[block] == waiting.hashes[block]
+
+    def _reusable_blocks(self, sequence: SequenceState) -> int:
+        """A hit leaves at least one token, since the next one's logits are not cached."""
+        return (
+            int(min(len(sequence.tokens) - 1, sequence.most_reused)) // self.sizes.hash_block_size
         )
 
-    def _start(self, sequence: SequenceState) -> bool:
-        if not self._free_slots:
-            return False
-        hit = self.find(sequence)
+    def _start(self, sequence: SequenceState, hit: Hit) -> bool:
         # A hit can need more blocks than a fresh start, since its snapshot must be on the device
         # too. With nothing running no blocks will come free, so then it starts afresh.
         is_alone = len(self._free_slots) == self.sizes.slots
@@ -227,8 +258,8 @@ class Scheduler:
                 ends = (*sequence.turn_ends, hit.shared * size, len(sequence.tokens) - 1)
                 sequence.to_keep = {end - end % size for end in ends}
 
-    def _save(self, sequence: SequenceState) -> None:
-        assert sequence.slot is not None
+    def _keep_snapshot(self, row: Row) -> None:
+        sequence = row.sequence
         name = sequence.hashes[sequence.computed // self.sizes.hash_block_size - 1]
         if sequence.latest_snapshot:
             self.cache.discard(sequence.latest_snapshot)
@@ -239,11 +270,11 @@ class Scheduler:
             for other in self.sequences:
                 if other.latest_snapshot is known and sequence.computed in sequence.to_keep:
                     other.latest_snapshot = None
-        elif self.pool.device.available >= self.sizes.snapshot_blocks:
-            snapshot = self.pool.allocate(self.sizes.snapshot_blocks)
-            self.pool.moves.append(Move("save", [sequence.slot], snapshot.blocks))
-            self.cache.add_snapshot(snapshot, name)
-            sequence.latest_snapshot = None if sequence.computed in sequence.to_keep else snapshot
+        elif row.snapshot and row.snapshot.hashes:  # Unless it has been evicted.
+            self.cache.name_snapshot(row.snapshot, name)
+            if sequence.computed not in sequence.to_keep:
+                sequence.latest_snapshot = row.snapshot
+            row.snapshot = None
 
     def _stop(self, sequence: SequenceState) -> None:
         """The deepest pages are released first, and so are the first to be evicted."""
@@ -251,4 +282,8 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
         for page in reversed(sequence.pages):
             self.cache.release_page(page)
-        sequence.slot, sequence.pages = None, []
+        for row in sequence.in_flight:
+            if row.snapshot:
+                self.cache.discard(row.snapshot)
+        sequence.slot, sequence.pages, sequence.in_flight = None, [], []
+        sequence.has_sampled = False

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from k3jax.inference.config import EngineConfig, cache_bytes, choose_sizes, host_share
-from k3jax.inference.programs import ProgramKey, compile_programs
-from k3jax.inference.scheduler import Sizes
+from k3jax.inference.programs import ProgramKey, compile_programs, largest_shapes
+from k3jax.inference.sequences import Sizes
 from k3jax.model.model import Model
 from k3jax.model.trees import bytes_per_device
 from k3jax.parallel.hosts import from_every_host
@@ -81,7 +81,7 @@ def fit_cache(
     if room.device is None or options.cache_tokens:
         return sizes, compile_programs(model, sizes)
     if cache_bytes(sizes, model.config) > room.device // 2:
-        trial = compile_programs(model, dataclasses.replace(sizes, blocks=1), only_largest=True)
+        trial = compile_programs(model, dataclasses.replace(sizes, blocks=1), largest_shapes(sizes))
         sizes = sizes_leaving(working_space(trial.values()))
         del trial
     programs = compile_programs(model, sizes)

@@ -27,6 +27,7 @@ def count_parameters(config: ModelConfig, active: bool = False) -> int:
     model = abstract_model(config.plain())
     if not active:
         return size(model)
+    model = model.without_mtp()
     idle = sum(
         len(at) * KINDS[kind].idle_parameters(config) for kind, at in config.layers_of.items()
     )
@@ -45,6 +46,8 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
         len(layers) * KINDS[kind].mixing_multiplies(config, length)
         for kind, layers in config.layers_of.items()
     )
+    if config.mtp and not config.lora_rank:  # One more layer, its projection, and the head again.
+        mixing += training_flops_per_token(config.mtp_layer, length) / 6 + 2 * config.width**2
     # A frozen weight has no gradient of its own to compute.
     return (4 if config.lora_rank else 6) * weights + 6 * mixing
 

@@ -7,16 +7,20 @@ The devices that share a row of the batch are a *replica*, and each has its own 
 Inside a replica no entry is held twice: the devices take a row's tokens in turn.
 """
 
+import dataclasses
+from collections.abc import Callable
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
-from k3jax.model.sublayer import KINDS
+from k3jax.model.sublayer import KINDS, State
 from k3jax.model.types import Arrays, BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, SEQUENCE, Axes, shards, spec
-from k3jax.parallel.stripes import append_entries, attend_to_pages
+from k3jax.parallel.stripes import append_entries, attend_to_expanded_pages, attend_to_pages
 from pallas_kernels.paged_attention.api import pool_dtype, pool_width
 
 POOL = "pool"  # The states' keys are like "kda.state".
@@ -31,29 +35,65 @@ def first_pool_layers(config: ModelConfig) -> tuple[dict[str, int], int]:
     return firsts, count
 
 
+def keys_of(kind: str, cache: Cache) -> dict[str, str]:
+    """The cache's key for each of a kind's states, by the kind's own name for it."""
+    return {key.removeprefix(f"{kind}."): key for key in cache if key.startswith(f"{kind}.")}
+
+
+def _zeros(shape: tuple[int, ...], dtype: DTypeLike, *axes: Axes) -> Array:
+    """Each replica gets an array of this shape, whose axes are the layer and then the place."""
+    layers, places, *rest = shape
+    whole = (layers, places * shards(BATCH), *rest)
+    return jnp.zeros(whole, dtype, out_sharding=spec(None, BATCH, *axes))
+
+
+def _zero_states(config: ModelConfig, count: int, of: Callable[..., dict[str, State]]) -> Cache:
+    return {
+        f"{kind}.{name}": _zeros((len(layers), count, *state.shape), state.dtype, *state.axes)
+        for kind, layers in config.layers_of.items()
+        for name, state in of(KINDS[kind]).items()
+    }
+
+
 def empty_cache(config: ModelConfig, slots: int, blocks: int, page_size: int) -> Cache:
     """Gives each replica `slots`, and `blocks` that hold `page_size` tokens each."""
-    slots, blocks = slots * shards(BATCH), blocks * shards(BATCH)
-
-    def zeros(shape: tuple[int, ...], dtype: DTypeLike, *axes: Axes) -> Array:
-        return jnp.zeros(shape, dtype, out_sharding=spec(None, BATCH, *axes))
-
-    states = {
-        f"{kind}.{name}": zeros((len(layers), slots, *state.shape), state.dtype, *state.axes)
-        for kind, layers in config.layers_of.items()
-        for name, state in KINDS[kind].states(config).items()
-    }
+    states = _zero_states(config, slots, lambda kind: kind.states(config))
     # The prefix cache keeps snapshots of the states in the pool, so neither may be empty.
     paged, count = first_pool_layers(config)
-    width = pool_width(max(KINDS[kind].entry_width(config) for kind in paged or ["mla"]))
-    pool = zeros((max(count, 1), blocks, page_size, width), pool_dtype(config.dtype), SEQUENCE)
-    return (states or {"unused": zeros((1, slots, 1), "float32")}) | {POOL: pool}
+    kinds = [*paged, *(["mla"] if config.mtp or not paged else [])]
+    width = pool_width(max(KINDS[kind].entry_width(config) for kind in kinds))
+    pool = _zeros(
+        (max(count + config.mtp, 1), blocks, page_size, width), pool_dtype(config.dtype), SEQUENCE
+    )
+    return (states or {"unused": _zeros((1, slots, 1), "float32")}) | {POOL: pool}
+
+
+def empty_drafts(config: ModelConfig, rows: int, length: int) -> Cache:
+    """What the cache needs besides, while `rows` of each replica verify drafts."""
+    return _zero_states(config, rows, lambda kind: kind.draft_states(config, length))
+
+
+def commit_drafts(config: ModelConfig, cache: Cache, info: BatchInfo) -> Cache:
+    """On one device, brings every state past the tokens that `info` marks as real.
+
+    The entries of rejected drafts stay in the pool, where the next tokens overwrite them.
+    """
+    for kind, layers in config.layers_of.items():
+        if keys := keys_of(kind, cache):
+
+            def commit(layer: Array, own: Arrays, kind: str = kind) -> Arrays:
+                return KINDS[kind].commit(own, dataclasses.replace(info, layer=layer))
+
+            own = jax.lax.fori_loop(0, len(layers), commit, {k: cache[x] for k, x in keys.items()})
+            cache = cache | {key: own[name] for name, key in keys.items()}
+    return cache
 
 
 def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache, CacheIndex]:
     """A slot and one page for each row, when nothing is to be shared."""
     each = rows // shards(BATCH)
     own = jnp.arange(rows) % each
+    config = dataclasses.replace(config, mtp=False)
     cache = empty_cache(config, each, each, capacity + -capacity % shards(SEQUENCE))
     return cache, CacheIndex(jnp.zeros_like(own), own, own.reshape(-1, 1))
 
@@ -74,6 +114,11 @@ def read_state(cache: Arrays, name: str, info: BatchInfo) -> Array:
 
 def write_states(cache: Arrays, states: Arrays, info: BatchInfo) -> Arrays:
     """The cache with these states [B, ...] in it, for the rows that have a new token."""
+    require(
+        not info.has_drafts,
+        f"The states {sorted(states)} cannot be rolled back past a rejected draft, so this model "
+        "cannot speculate; leave `speculate` unset.",
+    )
     written = {}
     for name, rows in states.items():
         index = _index_for(name, cache, info)
@@ -91,14 +136,28 @@ def attend_to_entries(
     An entry is every head's key, and its first `value_size` channels are every head's value.
     Returns the output [B, T, H, value_size] and the new cache.
     """
+    place = _append(entries, info, cache)
+    out = attend_to_pages(q, *place, value_size, **info.kernel_options)
+    return out, cache | {POOL: place[0]}
+
+
+def attend_to_expanded(
+    q: Array, entries: Array, weights: tuple[Array, Array], info: BatchInfo, cache: Arrays
+) -> tuple[Array, Arrays]:
+    """The same for MLA's own queries. Its two up-projections make each head's keys and values."""
+    place = _append(entries, info, cache)
+    out = attend_to_expanded_pages(q, *place, weights, **info.kernel_options)
+    return out, cache | {POOL: place[0]}
+
+
+def _append(entries: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Array, Array, Array]:
+    """Returns the new pool, the layer in it, the rows' pages and the tokens' positions."""
     require(
         POOL in cache and entries.shape[-1] <= cache[POOL].shape[-1],
         f"This sublayer caches {entries.shape[-1]} values for each token; its class's "
         "entry_width(config) must return that number.",
     )
     assert info.cache_index
-    pages, positions = info.cache_index.pages, jnp.where(info.real(q), info.positions(q), -1)
-    layer = jnp.asarray(info.pool_layer)
-    pool = append_entries(cache[POOL], layer, pages, entries, positions)
-    out = attend_to_pages(q, pool, layer, pages, positions, value_size, **info.kernel_options)
-    return out, cache | {POOL: pool}
+    positions = jnp.where(info.real(entries), info.positions(entries), -1)
+    layer, pages = jnp.asarray(info.pool_layer), info.cache_index.pages
+    return append_entries(cache[POOL], layer, pages, entries, positions), layer, pages, positions

@@ -64,6 +64,8 @@ class ModelConfig:
     renormalize: bool = True
     routed_scale: float = 1.0
 
+    mtp: bool = False  # One more layer, which predicts the token after the next.
+
     pad_id: int | None = None
     stop_ids: tuple[int, ...] = ()
 
@@ -176,6 +178,21 @@ class ModelConfig:
     def architecture(self) -> "ModelConfig":
         """The same with `RUN_KEYS` at their defaults. It is all that a sublayer is built from."""
         return dataclasses.replace(self, **{key: getattr(ModelConfig, key) for key in RUN_KEYS})
+
+    @property
+    def mtp_layer(self) -> "ModelConfig":
+        """The multi-token prediction layer, as a model of its own: MLA, which a rejected draft
+        leaves no trace in, and then experts if the model has any. It never has adapters."""
+        return dataclasses.replace(
+            self,
+            layers="M",
+            feed_forward="E" if "moe" in self.layers_of else "D",
+            dense_layers=ModelConfig.dense_layers,
+            moe_every=1,
+            residual_block=None,
+            mtp=False,
+            lora_rank=None,
+        )
 
     @property
     def uses_mxfp4(self) -> bool:

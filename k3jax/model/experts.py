@@ -18,9 +18,13 @@ from k3jax.model.types import BatchInfo
 from k3jax.model.weights import Bits, Matrix, key_stream, sharded_param, storage
 from k3jax.parallel.experts import usual_groups, with_balanced_experts
 from k3jax.parallel.sharding import all_gather, own_shard, reduce_scatter, spec
+from pallas_kernels.arrays import ceil_div
+from pallas_kernels.devices import target_platform
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed
 from pallas_kernels.recomputation import kept_from
+
+LEAST_WINDOW = 1024  # Rows. Fewer cost too little to be worth a loop.
 
 
 class PackedMatrices(nnx.Module):
@@ -88,9 +92,24 @@ class Experts(nnx.Module):
         multiply = functools.partial(
             layer_matmul, layer=jnp.asarray(info.layer), **info.kernel_options
         )
-        rows = self._compute(multiply, sorting.spread(x), None, self._matrices(), sorting.sizes)
-        rows = sorting.by_token(rows)
-        total = jnp.sum(rows * weights[..., None], axis=1, where=is_own[..., None])
+        # Most pairs are other devices'. So the sorted rows are taken a window at a time, and one
+        # window holds all of this device's unless they are well above its share.
+        size = min(experts.size, max(5 * experts.size // (4 * ranks), LEAST_WINDOW))
+
+        def window(start: Array | int) -> Array:
+            own = sorting.window(start, size)
+            rows = self._compute(multiply, own.spread(x), None, self._matrices(), own.sizes)
+            is_inside = is_own & (start <= sorting.place) & (sorting.place < start + size)
+            terms = jnp.where(is_inside[..., None], own.by_token(rows) * weights[..., None], 0)
+            # A CPU's reduction over a middle axis takes many times as long as adding its slices.
+            is_cpu = target_platform() == "cpu"
+            return functools.reduce(jnp.add, jnp.unstack(terms, axis=1)) if is_cpu else terms.sum(1)
+
+        if size == experts.size:
+            total = window(0)
+        else:
+            windows, zeros = ceil_div(is_own.sum(), size), jnp.zeros(x.shape, jnp.float32)
+            total = jax.lax.fori_loop(0, windows, lambda i, y: y + window(i * size), zeros)
         return reduce_scatter(total, "expert", axis=0).astype(x.dtype)
 
     def _matrices(self) -> list[Array | Packed]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from k3jax.model.weights import Embedding, cast, wide_product
+from k3jax.model.weights import Embedding, cast, whole_outputs, wide_product
 from k3jax.parallel.sharding import per_shard, shard, spec_of
 from pallas_kernels.arrays import ceil_div, matmul, pad_to_multiple
 from pallas_kernels.devices import target_platform
@@ -29,7 +29,7 @@ def embed(table: Embedding, tokens: Array, pad_id: int | None, dtype: str) -> Ar
         x = table[...].at[tokens].get(mode="fill", wrap_negative_indices=False)
         if pad_id is not None:
             x = jnp.where((tokens == pad_id)[..., None], jax.lax.stop_gradient(x), x)
-        return x.astype(dtype), None
+        return whole_outputs(x.astype(dtype), table), None
 
     return per_shard(local, table, tokens)[0]
 
@@ -40,7 +40,7 @@ def logits(head: Embedding, hidden: Array) -> Array:
     """[B, ..., D] -> float32 [B, ..., V]."""
 
     def local(head: Embedding, hidden: Array) -> tuple[Array, None]:
-        return matmul(hidden, head[...], hidden.dtype), None
+        return whole_outputs(matmul(hidden, head[...], hidden.dtype), head), None
 
     return per_shard(local, cast(head, hidden.dtype), hidden)[0]
 

@@ -1,7 +1,7 @@
 """The Kimi Delta Attention layer: projections and a short convolution around the KDA kernel."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -24,9 +24,16 @@ from k3jax.model.weights import (
 )
 from k3jax.parallel.context import halo, rows_are_split, state_exchange
 from k3jax.parallel.sharding import shard
-from pallas_kernels import choose_kda, kda, kda_step
+from pallas_kernels import choose_kda, kda
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.delta_attention.pieces import kda_piece
+from pallas_kernels.delta_attention.slots import (
+    Corrections,
+    Slots,
+    commit_in_slots,
+    step_in_slots,
+    verify_in_slots,
+)
 from pallas_kernels.gated_norm.api import gated_norm
 
 
@@ -38,11 +45,29 @@ def _initial_decay_bias(key: Array, size: int, lower_bound: float | None) -> Arr
     return jax.scipy.special.logit(jnp.minimum(rate / -lower_bound, 0.5))
 
 
+def _slots(info: BatchInfo) -> Slots:
+    assert info.cache_index
+    index = info.cache_index
+    return Slots(info.layer, index.slots, reset=index.cached == 0, active=info.lengths > 0)
+
+
+def _new_history(history: Array, inputs: Sequence[Array], info: BatchInfo) -> Array:
+    """The convolution's last inputs, once each row's real tokens have followed its `history`."""
+    rows, _, channels = history.shape
+    old = history.reshape(rows, 3, -1, channels)
+    window = jnp.concatenate([old, jnp.stack(inputs, axis=1)], axis=2)
+    if inputs[0].shape[1] == 1:  # A row with no token is not written.
+        return window[:, :, 1:].reshape(history.shape)
+    latest = info.lengths[:, None, None, None] + jnp.arange(old.shape[2])[:, None]
+    return jnp.take_along_axis(window, latest, axis=2).reshape(history.shape)
+
+
 @register("kda", letter="K", role="attention")
 class KDA(Sublayer):
     """Its cache is the delta rule's state, and the last inputs of the convolution."""
 
     splits: ClassVar[Mapping[str, str | None]] = {"tensor": "kda_heads", "context": None}
+    takes_flat_batches = True
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)
@@ -72,27 +97,12 @@ class KDA(Sublayer):
         self.output = output_matrix(next(keys), channels, width)
 
     def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
-        config = self.config
-        x, ids = info.join_tokens(x), info.join_tokens(info.segment_ids)
+        config, x = self.config, info.join_tokens(x)
         inputs = [project(x, weight) for weight in (self.query, self.key, self.value)]
-        histories: list[Any] = [None] * 3
-        state = None
-        if info.is_cached:
-            state = read_state(cache, "state", info)
-            histories = jnp.split(read_state(cache, "history", info), 3, axis=1)
-        elif rows_are_split():
-            histories = [halo(z, ids, config.conv_size - 1) for z in inputs]
-        taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
-        convolved = [
-            short_convolution(*arrays, ids, **info.kernel_options)
-            for arrays in zip(inputs, taps, histories, strict=True)
-        ]
-        out, state = self._attend(x, convolved, ids, state, info)
-        if info.is_cached:
-            latest = info.real(x).sum(1)[:, None, None] + jnp.arange(config.conv_size - 1)[:, None]
-            windows = (jnp.concatenate(pair, 1) for pair in zip(histories, inputs, strict=True))
-            kept = [jnp.take_along_axis(window, latest, axis=1) for window in windows]
-            cache = write_states(cache, {"state": state, "history": jnp.concatenate(kept, 1)}, info)
+        decay = project(project(x, self.decay_down), self.decay_up)
+        beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
+        mix = self._mix_with_cache if info.is_cached else self._mix
+        out, cache = info.by_part(mix, cache, decay, beta, *inputs)
 
         if config.kda_full_rank_gate:
             gate = project(x, self.gate)
@@ -102,35 +112,70 @@ class KDA(Sublayer):
         out = gated_norm(out.reshape(gate.shape), gate, weight, epsilon, **info.kernel_options)
         return SublayerOutput(info.sum_parts(project(out, self.output)), cache)
 
-    def _attend(
-        self,
-        x: Array,
-        convolved: list[Array],
-        ids: Array | None,
-        state: Array | None,
-        info: BatchInfo,
-    ) -> tuple[Array, Any]:
-        """Returns the output, and the new state if there was one."""
-        config = self.config
-        by_head = (*x.shape[:2], -1, config.kda_head_size)
-        q, k, v = (z.reshape(by_head) for z in convolved)
-        decay = project(project(x, self.decay_down), self.decay_up).reshape(by_head)
-        beta = jax.nn.sigmoid(project(x, self.beta).astype(jnp.float32))
+    def _mix(
+        self, info: BatchInfo, cache: Arrays, decay: Array, beta: Array, *inputs: Array
+    ) -> tuple[Array, Arrays]:
+        """In training."""
+        config, ids = self.config, info.join_tokens(info.segment_ids)
+        histories = [
+            halo(z, ids, config.conv_size - 1) if rows_are_split() else None for z in inputs
+        ]
+        operands = self._operands(inputs, histories, decay, beta, ids, info)
         options: dict[str, Any] = {
             **info.kernel_options,
-            "a_log": self.a_log[...],
-            "dt_bias": self.dt_bias[...].reshape(by_head[2:]),
             "lower_bound": config.decay_lower_bound,
+            "segment_ids": ids,
         }
-        if not info.is_cached and rows_are_split():
-            options |= {"segment_ids": ids, "exchange": state_exchange(ids)}
-            return kda_piece(q, k, v, decay, beta, **options), None
-        if info.is_cached and x.shape[1] == 1:
-            options |= {"state": state, "active": info.real(x)[:, 0]}
-            if options["implementation"] == "gpu":  # One token has no GPU kernel.
-                options["implementation"] = "xla"
-            return kda_step(q[:, 0], k[:, 0], v[:, 0], decay[:, 0], beta[:, 0], **options)
-        return kda(q, k, v, decay, beta, initial_state=state, segment_ids=ids, **options)
+        if rows_are_split():
+            return kda_piece(*operands, exchange=state_exchange(ids), **options), cache
+        return kda(*operands, **options)[0], cache
+
+    def _mix_with_cache(
+        self, info: BatchInfo, cache: Arrays, decay: Array, beta: Array, *inputs: Array
+    ) -> tuple[Array, Arrays]:
+        bound, options = self.config.decay_lower_bound, info.kernel_options
+        history = read_state(cache, "history", info)
+        # A row is one document here, and what its padding gives is never used.
+        operands = self._operands(inputs, jnp.split(history, 3, axis=1), decay, beta, None, info)
+        if info.has_drafts:
+            out, corrections = verify_in_slots(operands, cache["state"], _slots(info), bound)
+            drafts = corrections._asdict() | {"inputs": jnp.concatenate(inputs, axis=1)}
+            return out, cache | {k: cache[k].at[info.layer].set(x) for k, x in drafts.items()}
+
+        # Without the barrier, XLA reads the old history after this write, from a copy of it all.
+        held = (operands, _new_history(history, inputs, info), cache["history"])
+        operands, history, histories = jax.lax.optimization_barrier(held)
+        cache = write_states(cache | {"history": histories}, {"history": history}, info)
+        if decay.shape[1] > 1:
+            state = read_state(cache, "state", info)
+            out, state = kda(
+                *operands, bound, initial_state=state, segment_ids=info.segment_ids, **options
+            )
+            return out, write_states(cache, {"state": state}, info)
+        if options["implementation"] == "gpu":  # One token has no GPU kernel.
+            options["implementation"] = "xla"
+        token = (*(x[:, 0] for x in operands[:5]), *operands[5:])
+        out, states = step_in_slots(token, cache["state"], _slots(info), bound, **options)
+        return out[:, None], cache | {"state": states}
+
+    def _operands(
+        self,
+        inputs: Sequence[Array],
+        histories: Sequence[Array | None],
+        decay: Array,
+        beta: Array,
+        ids: Array | None,
+        info: BatchInfo,
+    ) -> tuple[Array, Array, Array, Array, Array, Array, Array]:
+        """The first arguments of `kda`, from the projections."""
+        by_head = (*decay.shape[:2], -1, self.config.kda_head_size)
+        taps = [taps[...] for taps in (self.query_taps, self.key_taps, self.value_taps)]
+        q, k, v = (
+            short_convolution(*arrays, ids, **info.kernel_options).reshape(by_head)
+            for arrays in zip(inputs, taps, histories, strict=True)
+        )
+        bias = self.dt_bias[...].reshape(by_head[2:])
+        return q, k, v, decay.reshape(by_head), beta, self.a_log[...], bias
 
     @classmethod
     def states(cls, config: ModelConfig) -> dict[str, State]:
@@ -140,6 +185,21 @@ class KDA(Sublayer):
             "state": State((heads, size, size), "float32", ("tensor",)),
             "history": State(history, config.dtype, (None, "tensor")),
         }
+
+    @classmethod
+    def draft_states(cls, config: ModelConfig, length: int) -> dict[str, State]:
+        heads, size = config.kda_heads, config.kda_head_size
+        correction = State((heads, length, size), "float32", ("tensor",))
+        inputs = State((3 * length, heads * size), config.dtype, (None, "tensor"))
+        return dict.fromkeys(Corrections._fields, correction) | {"inputs": inputs}
+
+    @classmethod
+    def commit(cls, cache: Arrays, info: BatchInfo) -> Arrays:
+        corrections = Corrections(*(cache[name][info.layer] for name in Corrections._fields))
+        states = commit_in_slots(cache["state"], _slots(info), corrections, info.lengths)
+        inputs = jnp.split(cache["inputs"][info.layer], 3, axis=1)
+        history = _new_history(read_state(cache, "history", info), inputs, info)
+        return write_states(cache | {"state": states}, {"history": history}, info)
 
     @classmethod
     def mixing_multiplies(cls, config: ModelConfig, length: int) -> float:

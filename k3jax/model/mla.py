@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.model.cache import attend_to_entries
+from k3jax.model.cache import attend_to_entries, attend_to_expanded
 from k3jax.model.config import ModelConfig
 from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
 from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
@@ -22,7 +22,7 @@ from k3jax.model.weights import (
     rms_norm,
 )
 from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
-from k3jax.parallel.sharding import all_gather
+from k3jax.parallel.sharding import all_gather, shards
 from pallas_kernels.arrays import precision
 from pallas_kernels.devices import tpu_or_xla
 from pallas_kernels.softmax_attention.api import causal_attention, choose_attention
@@ -36,11 +36,22 @@ def _by_head(x: Array, size: int) -> Array:
     return x.reshape(*x.shape[:2], -1, size).swapaxes(1, 2)
 
 
+def expands_keys(config: ModelConfig, length: int) -> bool:
+    """Whether `length` new tokens take fewer FLOPs if every cached key and value is made again.
+
+    The devices along `context` each hold a part of the latents, but would all expand the whole.
+    """
+    head_size = config.key_size + config.value_size
+    expanded = config.kv_rank * head_size + length * (head_size + config.shared_key_size)
+    return shards("context") * expanded < length * (2 * config.kv_rank + config.shared_key_size)
+
+
 @register("mla", letter="M", role="attention")
 class MLA(Sublayer):
     """Its cache is each token's latent and shared key."""
 
     splits: ClassVar[Mapping[str, str | None]] = {"tensor": "mla_heads", "context": None}
+    takes_flat_batches = True
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)
@@ -72,23 +83,24 @@ class MLA(Sublayer):
 
         statistics = {}
         if info.is_cached:
-            out, cache = self._attend_to_cache(source, entries, info, cache)
+            out, cache = info.by_part(self._attend_to_cache, cache, self._queries(source), entries)
         else:
             out, peaks = self._attend(source, entries, ids, info)
+            out = out.swapaxes(1, 2)
             if info.statistics:
                 real = True if ids is None else ids[:, None] != 0
                 peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
                 statistics["max_logit"] = all_gather(peak, "tensor", axis=0)
 
-        out = out.swapaxes(1, 2).reshape(*source.shape[:2], -1)
+        out = out.reshape(*source.shape[:2], -1)
         if config.mla_gate:
             out *= jax.nn.sigmoid(project(info.join_tokens(x), self.gate))
         return SublayerOutput(info.sum_parts(project(out, self.output)), cache, statistics)
 
     def _queries(self, source: Array) -> Array:
-        """[B, H, T, K], scaled."""
+        """[B, T, H, K], scaled."""
         size = self.config.key_size + self.config.shared_key_size
-        q = _by_head(project(source, self.query), size)
+        q = project(source, self.query).reshape(*source.shape[:2], -1, size)
         return (q.astype(jnp.float32) * size**-0.5).astype(q.dtype)
 
     def _attend(
@@ -96,31 +108,34 @@ class MLA(Sublayer):
     ) -> tuple[Array, Array]:
         config, options = self.config, info.kernel_options
         if rows_are_split():
-            q = self._queries(zigzag(source))
+            q = self._queries(zigzag(source)).swapaxes(1, 2)
             return attend_to_row(q, entries, self.key[...], self.value[...], ids, **options)
         latent, shared_key = jnp.split(entries, [config.kv_rank], axis=-1)
         k = _by_head(project(latent, self.key), config.key_size)
         v = _by_head(project(latent, self.value), config.value_size)
         k = jnp.concatenate([k, jnp.repeat(shared_key[:, None], k.shape[1], axis=1)], axis=-1)
-        return causal_attention(self._queries(source), k, v, ids, **options)
+        return causal_attention(self._queries(source).swapaxes(1, 2), k, v, ids, **options)
 
     def _attend_to_cache(
-        self, source: Array, entries: Array, info: BatchInfo, cache: Arrays
+        self, info: BatchInfo, cache: Arrays, q: Array, entries: Array
     ) -> tuple[Array, Arrays]:
-        """Attends to the cached latents as they are.
+        """Maps q [B, T, H, K] to [B, T, H, V].
 
-        The up-projections are folded into the query and the output, so all heads share one key.
+        A few tokens attend to the cached latents as they are: the up-projections are folded into
+        the query and the output, so all heads share one key.
         """
-        config, q = self.config, self._queries(source)
+        config = self.config
+        if expands_keys(config, q.shape[1]):
+            return attend_to_expanded(q, entries, (self.key[...], self.value[...]), info, cache)
 
         def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
-            by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[1], -1)
+            by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[2], -1)
             return jnp.einsum(subscripts, x, by_head, precision=precision(x.dtype))
 
         own, shared = jnp.split(q, [config.key_size], axis=-1)
-        folded = jnp.concatenate([fold("bhtk,lhk->bthl", own, self.key), shared.swapaxes(1, 2)], -1)
+        folded = jnp.concatenate([fold("bthk,lhk->bthl", own, self.key), shared], -1)
         out, cache = attend_to_entries(folded, entries, config.kv_rank, info, cache)
-        return fold("bthl,lhv->bhtv", out, self.value), cache
+        return fold("bthl,lhv->bthv", out, self.value), cache
 
     def after_update(self, statistics: Arrays, options: UpdateOptions) -> Arrays:
         """QK-Clip: shrinks the query and key weights of each head whose logits passed the limit."""

@@ -30,6 +30,7 @@ def activate(config: ModelConfig, gate: Array, up: Array) -> Array:
 @register("dense", letter="D", role="feed_forward")
 class MLP(Sublayer):
     splits: ClassVar[Mapping[str, str | None]] = {"tensor": "dense_hidden", "context": None}
+    takes_flat_batches = True
 
     def __init__(self, config: ModelConfig, key: Array, hidden: int | None = None):
         keys = key_stream(key)

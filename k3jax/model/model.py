@@ -15,13 +15,14 @@ from k3jax.errors import require
 from k3jax.model import head, rows
 from k3jax.model.config import RUN_KEYS, ModelConfig
 from k3jax.model.executor import first_residual, run_layers
+from k3jax.model.mtp import Predictor
 from k3jax.model.origin import Origin, Settings
 from k3jax.model.residuals import AttnResidual, all_sources, attend
 from k3jax.model.rows import Ids, as_ids, check_ids
 from k3jax.model.schedule import Span
 from k3jax.model.stack import Stack, adapted_body
 from k3jax.model.sublayer import Sublayer, check_mesh
-from k3jax.model.types import Batch, BatchInfo, Cache, CacheIndex, Output, Residual
+from k3jax.model.types import Batch, BatchInfo, Cache, Output, Residual
 from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
 from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard
 from k3jax.settings import from_dict
@@ -60,6 +61,8 @@ class Model(nnx.Module):
         self.stack = Stack(config.architecture, next(keys))
         self.read = AttnResidual(config)
         self.head = sharded_param(Embedding, next(keys), (width, vocabulary), 0.5 * width**-0.5)
+        if config.mtp:
+            self.mtp = Predictor(config, next(keys))
 
     @property
     def config(self) -> ModelConfig:
@@ -165,21 +168,29 @@ class Model(nnx.Module):
                 branch = jax.tree.map(operator.itemgetter(layers.index(layer)), self.stack[kind])
                 yield branch.read, adapted_body(cast(branch, self.config.dtype), self.config)
 
-    def extend(
-        self, cache: Cache, index: CacheIndex, tokens: Array, lengths: Array
-    ) -> tuple[Array, Array, Cache]:
-        """Feeds each row its first `lengths` [B] of `tokens` [B, T], after what `cache` holds.
+    def extend(self, cache: Cache, tokens: Array, info: BatchInfo) -> tuple[Array, Cache]:
+        """Feeds in tokens [B, T] after what `cache` holds. Gives the head's input, and the cache.
 
-        Returns the logits [B, V] that follow each row's last new token, the head's input at every
-        token [B, T, D], and the new cache.
+        `info` is from `BatchInfo.after_cache`, or is a flat batch of such parts.
         """
-        index, tokens, lengths = jax.tree.map(lambda x: shard(x, BATCH), (index, tokens, lengths))
-        position = jnp.arange(tokens.shape[1])
-        info = BatchInfo((position < lengths[:, None]).astype(jnp.int32), index)
+        tokens, info = jax.tree.map(lambda x: shard(x, BATCH) if jnp.ndim(x) else x, (tokens, info))
         output = _forward(self, self.embed(tokens), info, cache=cache)
-        is_last = position == lengths[:, None] - 1
-        last = jnp.sum(output.hidden, axis=1, where=is_last[..., None])
-        return self.logits(last), output.hidden, output.cache
+        return output.hidden, output.cache
+
+    def predict_next(
+        self, hidden: Array, following: Array, info: BatchInfo, cache: Cache | None = None
+    ) -> Output:
+        """Multi-token prediction. From the head's input at each token, and the ids [B, T] that
+        follow those tokens, it gives the head's input for the ids after that."""
+        return self.mtp(self.config, hidden, self.embed(following), info, cache or {})
+
+    def without_mtp(self) -> "Model":
+        """The same weights, not copied, less the multi-token prediction layer if there is one."""
+        if not self.config.mtp:
+            return self
+        model = self._with(Settings(dataclasses.replace(self.config, mtp=False), self.origin))
+        del model.mtp
+        return model
 
     def replace(self, **settings: Any) -> "Model":
         """The same weights, not copied, to be run in another way: as `replace(remat="none")`."""

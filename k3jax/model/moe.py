@@ -27,6 +27,7 @@ class MoE(Sublayer):
         "expert": "experts",
         "context": None,
     }
+    takes_flat_batches = True
 
     def __init__(self, config: ModelConfig, key: Array):
         keys = key_stream(key)

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from k3jax.model.cache import POOL, first_pool_layers
+from k3jax.model.cache import POOL, first_pool_layers, keys_of
 from k3jax.model.config import ModelConfig
 from k3jax.model.recomputation import pull_back, run_and_keep
 from k3jax.model.residuals import (
@@ -28,8 +28,9 @@ from k3jax.model.stack import Branch, Stack, put, run_branch, take
 from k3jax.model.sublayer import KINDS
 from k3jax.model.trees import named_variables, with_leaves
 from k3jax.model.types import Arrays, BatchInfo, Cache, Statistics
-from k3jax.model.weights import cast
+from k3jax.model.weights import Bits, Matrix, cast
 from k3jax.parallel.sharding import gather_weight, row_major, scatter_gradient, sum_over_shards
+from pallas_kernels.devices import target_platform
 from pallas_kernels.scopes import RECOMPUTED
 
 
@@ -63,6 +64,10 @@ class _Pass:
     def weights(self, kind: str, index: Index) -> Branch:
         branch = cast(row_major(take(self.stack[kind], index)), self.config.dtype)
         variables, specs = named_variables(branch), self.specs[kind]
+        if target_platform() == "cpu" and not isinstance(index, int):
+            # A loop that finds its layer's norm scale or taps for itself is not vectorised.
+            small = {k: x for k, x in variables.items() if not isinstance(x, Matrix | Bits)}
+            variables |= {k: jax.lax.optimization_barrier(x) for k, x in small.items()}
         whole = {name: gather_weight(x, specs[name]) for name, x in variables.items()}
         return with_leaves(branch, {name: jax.tree.leaves(x)[0] for name, x in whole.items()})
 
@@ -105,7 +110,7 @@ class Forward(_Pass):
             saved = Saved(self.offloaded(running), attention, kept)
             now = now._replace(saved=recorded(now.saved, saved))
         else:
-            info, keys = self._place_in_cache(kind, step.number)
+            info, keys = self._place_in_cache(kind, step.number, now.cache)
             for name in self.read_from_stack.get(kind, ()):
                 setattr(branch.body, name, getattr(self.stack[kind].body, name))
             own_cache = {name: now.cache[key] for name, key in keys.items()}
@@ -134,16 +139,20 @@ class Forward(_Pass):
     def offloaded(self, x: Array) -> Array:
         return jax.device_put(x, jax.memory.Space.Host) if self.config.offloads else x
 
-    def _place_in_cache(self, kind: str, index: Index) -> tuple[BatchInfo, dict[str, str]]:
+    def _place_in_cache(
+        self, kind: str, index: Index, cache: Cache
+    ) -> tuple[BatchInfo, dict[str, str]]:
         """Also returns the cache's key for each of the sublayer's own. It gets those arrays whole,
         since slicing out its layer would copy it."""
         if not self.info.is_cached:
             return self.info, {}
-        keys = {name: f"{kind}.{name}" for name in KINDS[kind].states(self.config)}
+        keys = keys_of(kind, cache)
         first = first_pool_layers(self.config)[0].get(kind)
         if first is None:
             return dataclasses.replace(self.info, layer=index), keys
-        info = dataclasses.replace(self.info, layer=index, pool_layer=first + index)
+        info = dataclasses.replace(
+            self.info, layer=index, pool_layer=self.info.pool_layer + first + index
+        )
         return info, keys | {POOL: POOL}
 
 

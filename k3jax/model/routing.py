@@ -9,7 +9,7 @@ from jax import Array
 
 from k3jax.model.config import ModelConfig
 from k3jax.model.types import Arrays
-from k3jax.model.weights import RouterBias, RouterMatrix, sharded_param, wide_product
+from k3jax.model.weights import RouterBias, RouterMatrix, sharded_param, whole_outputs, wide_product
 from pallas_kernels.arrays import matmul, precision, round_to
 from pallas_kernels.devices import target_platform
 from pallas_kernels.recomputation import kept_from
@@ -86,6 +86,7 @@ class Router(nnx.Module):
     def scores(self, x: Array) -> Array:
         """[..., D] -> [..., E], each from 0 to 1, before the bias."""
         logits = _exact_product(x.reshape(-1, x.shape[-1]), self.weight[...])
+        logits = whole_outputs(logits, self.weight)
         return jax.nn.sigmoid(kept_from("projections", logits)).reshape(*x.shape[:-1], -1)
 
     def __call__(self, x: Array, counted: Array | None = None) -> tuple[Array, Array, Arrays]:

@@ -32,6 +32,15 @@ class Sorting:
         arguments = (values.ravel(), self.order, self.place.ravel())
         return (_permuted.fun if self.is_plain else _permuted)(*arguments)
 
+    def window(self, start: Array | int, size: int) -> "Sorting":
+        """Of so many rows alone. The pairs outside them get some row of the window."""
+        if size == len(self.order):
+            return self
+        order = jax.lax.dynamic_slice_in_dim(jnp.pad(self.order, (0, size)), start, size)
+        edges = jnp.cumulative_sum(self.sizes, include_initial=True)
+        sizes = jnp.diff(jnp.clip(edges - start, 0, size))
+        return Sorting(order, jnp.clip(self.place - start, 0, size - 1), sizes, self.is_plain)
+
     def by_token(self, rows: Array) -> Array:
         """[C, L] -> [N, k, L]."""
         return _take(rows, self.place)

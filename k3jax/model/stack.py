@@ -1,6 +1,7 @@
 """The layers' weights, stacked by kind, and how one device calls one sublayer of them."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -54,9 +55,18 @@ def run_branch(
 ) -> SublayerOutput:
     """Takes one device's tokens, and gathered weights. Its statistics and losses are of all."""
     body, x = adapted_body(branch, config), branch.read(mix)
-    # By keyword, since nnx.tabulate cannot show a dataclass among positional arguments.
-    out = body(x, info=info, cache=cache)
-    check_output(type(body), config, out, x, info, cache)
+    y_and_cache = operator.attrgetter("y", "cache")
+
+    def call(info: BatchInfo, cache: Arrays, x: Array) -> SublayerOutput:
+        # By keyword, since nnx.tabulate cannot show a dataclass among positional arguments.
+        out = body(x, info=info, cache=cache)
+        check_output(type(body), config, out, x, info, cache)
+        return out
+
+    if info.parts and not body.takes_flat_batches:
+        out = SublayerOutput(*info.by_part(lambda *each: y_and_cache(call(*each)), cache, x))
+    else:
+        out = call(info, cache, x)
     totals = _over_the_batch(type(body), config, out, info)
     return SublayerOutput(out.y.astype(x.dtype), out.cache if cache else {}, *totals)
 

@@ -6,7 +6,7 @@ to know of a kind, it asks of the kind's class. docs/extending.md shows how to w
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,8 @@ class Sublayer(nnx.Module):
         splits: The mesh axes that it can be split along, each with the config key that the axis
             must divide, if any. Unless `context` and `tensor` are here, it needs whole rows.
         losses: The names of the losses that it returns.
+        takes_flat_batches: Whether its call may get a flat batch (see `BatchInfo.parts`), and so
+            read its weights once in a step. If not, it is called once for each part.
     """
 
     kind: ClassVar[str]
@@ -63,6 +65,12 @@ class Sublayer(nnx.Module):
     role: ClassVar[Role]
     splits: ClassVar[Mapping[str, str | None]] = {}
     losses: ClassVar[tuple[str, ...]] = ()
+    takes_flat_batches: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__call__" in vars(cls):  # What holds for its base's call may not hold for its own.
+            cls.takes_flat_batches = vars(cls).get("takes_flat_batches", False)
 
     def __init__(self, config: "ModelConfig", key: Array):
         raise NotImplementedError
@@ -75,6 +83,16 @@ class Sublayer(nnx.Module):
     def states(cls, config: "ModelConfig") -> dict[str, State]:
         """What it caches for each sequence, as KDA does."""
         return {}
+
+    @classmethod
+    def draft_states(cls, config: "ModelConfig", length: int) -> dict[str, State]:
+        """What its call writes, for each row, in place of its states if `info.has_drafts`."""
+        return {}
+
+    @classmethod
+    def commit(cls, cache: Arrays, info: BatchInfo) -> Arrays:
+        """Brings its states past the accepted tokens, which are those that `info` marks as real."""
+        raise NotImplementedError
 
     @classmethod
     def entry_width(cls, config: "ModelConfig") -> int:
@@ -192,6 +210,8 @@ def check_output(
     )
     assert isinstance(out, SublayerOutput)
     stale = [name for name, old in cache.items() if out.cache.get(name, old) is old]
+    if any(part.has_drafts for part in (info, *info.parts)):
+        stale = [name for name in stale if name not in kind.states(config)]
     require(
         not stale,
         f"{kind.__name__} did not update {stale} in its cache; return SublayerOutput(y, cache) "
@@ -223,12 +243,12 @@ def empty_statistics(config: "ModelConfig") -> Statistics:
 
 
 def merge_statistics(config: "ModelConfig", a: Statistics, b: Statistics) -> Statistics:
-    """The statistics of two batches together."""
+    """The statistics of two batches together. A kind may have a prefix, as in mtp.moe."""
     combine = {"sum": jnp.add, "max": jnp.maximum}
     return {
         kind: {
             name: combine[statistic.combine](a[kind][name], b[kind][name])
-            for name, statistic in KINDS[kind].statistics(config).items()
+            for name, statistic in KINDS[kind.rpartition(".")[2]].statistics(config).items()
         }
         for kind in a
     }
@@ -237,7 +257,7 @@ def merge_statistics(config: "ModelConfig", a: Statistics, b: Statistics) -> Sta
 def check_mesh(config: "ModelConfig") -> None:
     """Names the first size that the current mesh cannot split evenly."""
     splits: list[tuple[str, str]] = [("fsdp", "width")]
-    for kind in config.layers_of:
+    for kind in config.layers_of | (config.mtp_layer.layers_of if config.mtp else {}):
         own = KINDS[kind].splits
         splits += [(axis, key) for axis, key in own.items() if key]
         for axis in ("context", "tensor"):

@@ -1,6 +1,7 @@
 """What goes into the model, what passes between its sublayers, and what comes out."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple, TypedDict
 
 import jax
@@ -83,18 +84,39 @@ class BatchInfo:
     pool_layer: Array | int = 0  # And its number among all those that keep entries in the pool.
     statistics: bool = dataclasses.field(default=False, metadata=_STATIC)  # Whether to count them.
     kernels: str = dataclasses.field(default="auto", metadata=_STATIC)
+    # Whether the rows hold drafts. Their states are then left alone, until `Sublayer.commit`.
+    has_drafts: bool = dataclasses.field(default=False, metadata=_STATIC)
+    # A *flat* batch is a single row [1, N], which holds the rows of these parts end to end: those
+    # that decode, and those that prefill. Only the parts have segment ids and a cache index.
+    parts: tuple["BatchInfo", ...] = ()
+
+    @classmethod
+    def after_cache(
+        cls, index: CacheIndex, lengths: Array, length: int, has_drafts: bool = False
+    ) -> "BatchInfo":
+        """For rows of `length` tokens, of which the first `lengths` [B] go on from the cache."""
+        is_real = jnp.arange(length) < lengths[:, None]
+        return cls(is_real.astype(jnp.int32), index, has_drafts=has_drafts)
 
     @property
     def is_cached(self) -> bool:
         """The mode: true in prefill and decode, which go on from a cache, and false in training."""
-        return self.cache_index is not None
+        return self.cache_index is not None or bool(self.parts)
 
     @property
     def kernel_options(self) -> KernelOptions:
         return kernel_options(self.kernels)
 
+    @property
+    def lengths(self) -> Array:
+        """With a cache, each row's new tokens [B]."""
+        assert self.segment_ids is not None
+        return self.segment_ids.sum(1)
+
     def real(self, x: Array) -> Array:
         """[B, T]: which tokens of x [B, T, ...] are not padding."""
+        if self.parts:
+            return jnp.concatenate([part.real(x).reshape(1, -1) for part in self.parts], axis=1)
         return jnp.ones(x.shape[:2], bool) if self.segment_ids is None else self.segment_ids != 0
 
     def positions(self, x: Array) -> Array:
@@ -106,6 +128,36 @@ class BatchInfo:
             return in_row
         is_first = self.segment_ids != jnp.roll(self.segment_ids, 1, axis=1)
         return in_row - jax.lax.cummax(jnp.where(is_first, in_row, 0), axis=1)
+
+    def by_part(
+        self, function: Callable[..., tuple[Array, Arrays]], cache: Arrays, *arrays: Array
+    ) -> tuple[Array, Arrays]:
+        """Calls `function(info, cache, *arrays)`, which returns y and the cache, on ordinary rows.
+
+        In a flat batch, that is once for each part.
+        """
+        if not self.parts:
+            return function(self, cache, *arrays)
+        results: list[Array] = []
+        for part, *rows in zip(self.parts, *map(self.split, arrays), strict=True):
+            info = dataclasses.replace(
+                part, layer=self.layer, pool_layer=self.pool_layer, kernels=self.kernels
+            )
+            if results:  # Or the last part might read the cache after this one writes: from a copy.
+                results[-1], cache = jax.lax.optimization_barrier((results[-1], cache))
+            y, cache = function(info, cache, *rows)
+            results.append(y.reshape(1, -1, *y.shape[2:]))
+        return jnp.concatenate(results, axis=1), cache
+
+    def split(self, x: Array) -> list[Array]:
+        """On one device, cuts a flat batch's x [1, N, ...] into each part's [B, T, ...]."""
+        pieces, start = [], 0
+        for part in self.parts:
+            assert part.segment_ids is not None
+            shape, stop = part.segment_ids.shape, start + part.segment_ids.size
+            pieces.append(x[0, start:stop].reshape(*shape, *x.shape[2:]))
+            start = stop
+        return pieces
 
     def join_tokens[T: (Array, Array | None)](self, x: T) -> T:
         """Along `tensor`, the devices split the tokens between sublayers, and the heads or hidden

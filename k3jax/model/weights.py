@@ -13,7 +13,7 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_leaves, named_variables
-from k3jax.parallel.sharding import Axes, dividing, is_variable, shards, spec
+from k3jax.parallel.sharding import Axes, all_gather, dividing, is_variable, shards, spec
 from pallas_kernels.arrays import matmul, precision
 from pallas_kernels.recomputation import kept_from
 
@@ -127,6 +127,11 @@ def differentiated_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
     return {name: x for name, x in trained.items() if isinstance(variables[name], nnx.Param)}
 
 
+def whole_outputs(y: Array, weight: Any) -> Array:
+    """A server splits the columns of a matrix that training uses whole. This joins its outputs."""
+    return all_gather(y, "tensor", y.ndim - 1) if getattr(weight, "joins_outputs", False) else y
+
+
 def project(x: Array, weight: Any) -> Array:
     """[..., in] -> [..., out], in the dtype of x. `weight` is a matrix, or LoRA's `Adapted`."""
     # With more than one batch axis, XLA's CPU backend transposes the activations for the gradient.
@@ -139,7 +144,7 @@ def project(x: Array, weight: Any) -> Array:
             f"project takes a weight that layers.matrix made, not a {type(weight).__name__}.",
         )
         y = weight.multiply(rows)
-    return kept_from("projections", y).reshape(*x.shape[:-1], -1)
+    return kept_from("projections", whole_outputs(y, weight)).reshape(*x.shape[:-1], -1)
 
 
 @jax.custom_jvp

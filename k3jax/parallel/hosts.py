@@ -10,7 +10,6 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 
 from k3jax.errors import UserError
 
@@ -37,23 +36,24 @@ def _same(x: Array) -> Array:
     return x
 
 
-def from_every_host(x: np.ndarray) -> np.ndarray:
-    """[...] -> [processes, ...]."""
-    if jax.process_count() == 1:
-        return x[None]
+def start_from_every_host(x: np.ndarray) -> Array:
+    """Launches `from_every_host`, behind whatever the devices are running, and does not wait."""
     devices = np.array([jax.local_devices(process) for process in range(jax.process_count())])
     mesh = jax.sharding.Mesh(devices, ("process", "device"))
     with jax.set_mesh(mesh):
         by_process = jax.NamedSharding(mesh, jax.P("process"))
         rows = jax.make_array_from_process_local_data(by_process, x[None])
-        gathered = jax.jit(_same, out_shardings=jax.P())(rows)
+        return jax.jit(_same, out_shardings=jax.P())(rows)
+
+
+def finish_from_every_host(gathered: Array) -> np.ndarray:
     # `process_allgather` waits for one local device, so a job could end with the others still busy.
     return np.asarray(gathered.block_until_ready().addressable_data(0))
 
 
-def from_first_host(x: np.ndarray) -> np.ndarray:
-    with jax.set_mesh(None):
-        return np.asarray(multihost_utils.broadcast_one_to_all(x))
+def from_every_host(x: np.ndarray) -> np.ndarray:
+    """[...] -> [processes, ...]."""
+    return x[None] if jax.process_count() == 1 else finish_from_every_host(start_from_every_host(x))
 
 
 def to_host(x: Array) -> np.ndarray:

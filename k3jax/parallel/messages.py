@@ -1,34 +1,78 @@
-"""Values from the first process to all the others. The rules of `hosts.py` hold here too."""
+"""Values from the first process to all the others. The rules of `hosts.py` hold here too.
+
+Pickles pass only between this job's own processes, over their devices' links.
+"""
 
 import pickle
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jax import Array
 
-from k3jax.parallel.hosts import from_every_host, from_first_host, is_first_host
+from k3jax.parallel.hosts import finish_from_every_host, is_first_host, start_from_every_host
 
-FRAME_BYTES = 2**16  # Fixed, so that no message needs a new program.
+# The sizes are fixed, so that no message needs a new program. Every round has a small frame.
+SMALL_FRAME, LARGE_FRAME = 2**13, 2**17
+_HEADER = 3  # Words: the message's length, and two flags.
+
+
+class Delivery(NamedTuple):
+    value: Any  # The first process's.
+    flags: list[bool]  # Whether each was set on any process.
 
 
 class Channel:
-    """Making one compiles all that it will need."""
+    """Every process calls `post` once a round, and gets the same deliveries in the same rounds.
+
+    A transfer runs on the devices, behind the work that they have. So it is launched in one round
+    and read in the next, and waits for nothing that was launched after it. What does not fit the
+    small frame follows in large ones, a round later. Making a channel compiles all that it needs.
+    """
 
     def __init__(self) -> None:
-        self.share("warm-up")
+        self._small: tuple[Array, bytes] | None = None  # On its way, and the whole of its message.
+        self._large: tuple[bytes, list[Array], list[bool]] | None = None  # After their start.
+        self.share(bytes(SMALL_FRAME))
 
-    def share[T](self, value: T, flags: tuple[bool, bool] = (False, False)) -> tuple[T, list[bool]]:
-        """Returns the first process's `value`, and whether each of the `flags` is set on any.
-
-        Pickles pass only between this job's own processes, over their devices' links.
-        """
+    def post(self, value: Any, flags: tuple[bool, bool] = (False, False)) -> list[Delivery]:
+        """Returns what has arrived, in the order it was posted. In one process, that is `value`."""
         if jax.process_count() == 1:
-            return value, list(flags)
+            return [Delivery(value, list(flags))]
+        arrived = self._advance()
         data = pickle.dumps(value) if is_first_host() and value is not None else b""
-        headers = from_every_host(np.array([len(data), *flags], np.int32))
-        frames = []
-        for start in range(0, headers[0, 0], FRAME_BYTES):
-            frame = data[start : start + FRAME_BYTES].ljust(FRAME_BYTES)
-            frames.append(from_first_host(np.frombuffer(frame, np.int32)).tobytes())
-        shared = pickle.loads(b"".join(frames)) if frames else None
-        return cast(T, shared), headers[:, 1:].any(0).tolist()
+        header = np.array([len(data), *flags], np.int32)
+        frame = np.concatenate([header, _words(data[:SMALL_FRAME], SMALL_FRAME)])
+        self._small = start_from_every_host(frame), data
+        return arrived
+
+    def flush(self) -> list[Delivery]:
+        """Waits for all that is on its way."""
+        return self._advance() + self._advance()
+
+    def share[T](self, value: T) -> T:
+        """Returns the first process's `value`. Nothing else may be on its way."""
+        [delivery] = self.post(value) + self.flush()
+        return cast(T, delivery.value)
+
+    def _advance(self) -> list[Delivery]:
+        arrived = []
+        if self._large:
+            (start, frames, flags), self._large = self._large, None
+            rest = b"".join(finish_from_every_host(frame)[0].tobytes() for frame in frames)
+            arrived.append(Delivery(pickle.loads(start + rest), flags))
+        if self._small:
+            (gathered, data), self._small = self._small, None
+            every = finish_from_every_host(gathered)
+            length, start = every[0, 0], every[0, _HEADER:].tobytes()
+            flags = every[:, 1:_HEADER].any(0).tolist()
+            pieces = (data[i : i + LARGE_FRAME] for i in range(SMALL_FRAME, length, LARGE_FRAME))
+            if frames := [start_from_every_host(_words(x, LARGE_FRAME)) for x in pieces]:
+                self._large = start, frames, flags
+            else:
+                arrived.append(Delivery(pickle.loads(start) if length else None, flags))
+        return arrived
+
+
+def _words(data: bytes, size: int) -> np.ndarray:
+    return np.frombuffer(data.ljust(size), np.int32)

@@ -127,6 +127,11 @@ def per_shard(
     return shard_map(local, out_specs)(variables, *rows)
 
 
+def per_replica_rows(function: Callable[..., Any], *arrays: Any) -> Any:
+    """Runs `function(*arrays)` on each replica's rows. Its results are split by rows too."""
+    return shard_map(function, spec(BATCH))(*arrays)
+
+
 def _gathered_along(variable: nnx.Variable, stored: P) -> list[tuple[int, str]]:
     stays = getattr(variable, "stays_split", None)
     pairs = innermost_first(stored) if stays is not None else []

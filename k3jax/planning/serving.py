@@ -10,7 +10,7 @@ from k3jax.errors import UserError
 from k3jax.inference.config import EngineConfig, choose_sizes, describe_sizes, unit_bytes
 from k3jax.inference.placement import resident, serving_mesh
 from k3jax.inference.programs import ProgramKey
-from k3jax.inference.scheduler import Sizes
+from k3jax.inference.sequences import Sizes
 from k3jax.inference.sizing import SPARE, Room, fit_cache, step_bytes, working_space
 from k3jax.model.accounting import abstract_model, count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig

@@ -6,6 +6,7 @@ import json
 import logging
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -141,7 +142,8 @@ def _make_engine(job: Job, model: Model) -> Engine:
     rl, context = job.config.rl, job.config.data.sequence_length
     slots = ceil_div(rl.groups * rl.group_size, shards(BATCH))
     pool = rl.cache_tokens or tokens_for_all(job.model, slots, context)
-    return Engine(model, slots=slots, context=context, host_cache_gib=0.0, cache_tokens=pool)
+    sizes: dict[str, Any] = {"slots": slots, "context": context, "cache_tokens": pool}
+    return Engine(model, speculate=rl.speculate, host_cache_gib=0.0, **sizes)
 
 
 def _position_arrays(position: Position, groups: int) -> dict[str, Arrays]:

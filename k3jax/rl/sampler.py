@@ -88,7 +88,7 @@ class Sampler:
         self._driver.run(self._hand_over_finished, is_over=result.done)
         with failing_together():
             value = result.result()
-        return cast(T, self._driver.channel.share(value)[0])
+        return cast(T, self._driver.channel.share(value))
 
     def set_weights(self, model: Model, version: int) -> None:
         with self._lock:

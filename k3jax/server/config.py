@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from k3jax.errors import require
-from k3jax.inference.scheduler import Sizes
+from k3jax.inference.sequences import Sizes
 from k3jax.settings import check_types
 from k3jax.text.tokenizer import Tokenizer
 

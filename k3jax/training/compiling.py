@@ -1,6 +1,7 @@
 """A config's training step, compiled from shapes alone, for the devices here or absent ones."""
 
 import contextlib
+import dataclasses
 import hashlib
 import logging
 import os
@@ -84,7 +85,10 @@ def step_tracer(
     layout = batch_layout(config, model)
     batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
     state = abstract_state(model, config.optimizer)
-    options = {"rule": UpdateRule.of(config.optimizer), "loss_fn": loss_fn}
+    rule = UpdateRule.of(config.optimizer)
+    if config.rl.tasks:  # Its gradients would pull the policy towards imitating its own rollouts.
+        rule = dataclasses.replace(rule, mtp_weight=0.0)
+    options = {"rule": rule, "loss_fn": loss_fn}
     return lambda remat: train_step.trace(state, batches, 0.0, True, remat=remat, **options)
 
 

@@ -68,6 +68,7 @@ class OptimizerConfig:
     clip_norm: PositiveFloat | None = 1.0
     qk_clip: PositiveFloat | None = 100.0
     balance_experts: bool | None = None  # None: on, but in tuning.
+    mtp_weight: NonNegativeFloat = 0.3
     offload: bool = False
 
 
@@ -112,6 +113,7 @@ class RLConfig:
     sandbox_url: str | None = None
     sandbox_template: str = "base"
     cache_tokens: PositiveInt | None = None
+    speculate: Literal["ngram", "mtp"] | None = None
     warm_up_episodes: PositiveInt = 1500
     warm_up_steps: PositiveInt = 400
     warm_up_learning_rate: Fraction = 5e-3

@@ -88,9 +88,15 @@ def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) 
         asked.lora_rank or asked.lora_targets == ModelConfig.lora_targets,
         "model.lora_targets does nothing without model.lora_rank; set that too.",
     )
-    if not config.init_from:
+    source = source or (Checkpoint(config.init_from) if config.init_from else None)
+    require(
+        config.rl.speculate != "mtp"
+        or not config.rl.tasks
+        or (source.config if source else asked).mtp,
+        "rl.speculate=mtp needs a model trained with model.mtp=true; ngram works with any.",
+    )
+    if not source:
         return asked
-    source = source or Checkpoint(config.init_from)
     tuning = {key: getattr(asked, key) for key in TUNING_KEYS}
     if asked.lora_rank:
         stored = source.config.uses_mxfp4 or source.is_packed(by_config=True)
@@ -202,6 +208,10 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
         and among("optimizer.momentum", "optimizer.offload", "optimizer.qk_clip")
         + ["optimizer.weight_decay"] * (type(decay) is float and decay > 0)
         + among("optimizer.balance_experts") * bool(config.optimizer.balance_experts),
+        "the model has no multi-token prediction layer, or LoRA or RL leaves it as it is": (
+            not model.mtp or model.lora_rank or (is_rl and config.init_from and not is_warmed_up)
+        )
+        and among("optimizer.mtp_weight"),
         "profile.steps is 0": not config.profile.steps and among("profile.start"),
     }
     return [f"Not used, since {why}: {', '.join(keys)}." for why, keys in reasons.items() if keys]

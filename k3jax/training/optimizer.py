@@ -48,6 +48,7 @@ class UpdateRule:
     clip_norm: float | None = None
     qk_clip: float | None = None
     balance_experts: bool = False
+    mtp_weight: float = 0.0
     offload: bool = False
 
     @classmethod

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 CHANGEABLE = (
     *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
     *("async_collectives", "eval.", "checkpoint.", "profile.", "mesh."),
-    *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens"),
+    *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens", "rl.speculate"),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
 # The settings that a new stage may change, besides those that any resumed run may.

@@ -12,11 +12,13 @@ from jax import Array
 
 from k3jax.errors import UserError, require
 from k3jax.model.model import Model
+from k3jax.model.mtp import PREFIX
 from k3jax.model.sublayer import KINDS, Sublayer, UpdateOptions, empty_statistics, merge_statistics
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.model.types import Arrays, Batch, Output, Statistics
 from k3jax.model.weights import differentiated_leaves
 from k3jax.parallel.sharding import mesh_of, per_replica, shard, spec_of, summed_over_replicas
+from k3jax.training.mtp_loss import mtp_loss
 from k3jax.training.optimizer import OptimizerState, UpdateRule, apply_gradients
 from pallas_kernels.scopes import repeated
 
@@ -99,22 +101,31 @@ class Gradients(NamedTuple):
 
 
 def loss_and_gradients(
-    model: Model, batches: Arrays, loss_fn: LossFn = next_token_loss
+    model: Model, batches: Arrays, loss_fn: LossFn = next_token_loss, mtp_weight: float = 0.0
 ) -> Gradients:
-    """Accumulates over [A, B, T] micro-batches. Each counts by its share of the weights."""
+    """Accumulates over [A, B, T] micro-batches. Each counts by its share of the weights.
+
+    The gradients are also of multi-token prediction's loss, by `mtp_weight`. The loss is not.
+    """
     config, total = model.config, batches["weights"].sum()
     trained = differentiated_leaves(model, config)
+    has_mtp = config.mtp and mtp_weight > 0 and not config.lora_rank
 
-    def share_of_loss(trained: Arrays, arrays: Arrays) -> tuple[Array, tuple[Statistics, Arrays]]:
-        loss, output = _call_checked(loss_fn, with_leaves(model, trained), packed_batch(arrays))
+    def share_of_loss(trained: Arrays, arrays: Arrays) -> tuple[Array, Gradients]:
+        own, batch = with_leaves(model, trained), packed_batch(arrays)
+        loss, output = _call_checked(loss_fn, own, batch)
         share = arrays["weights"].sum() / jnp.where(total > 0, total, 1) if count > 1 else 1.0
         metrics = jax.tree.map(jnp.asarray, output.losses | output.metrics)
+        objective, statistics = loss, output.statistics
+        if has_mtp:
+            metrics["mtp_loss"], its_own = mtp_loss(own, batch, output.hidden)
+            objective, statistics = loss + mtp_weight * metrics["mtp_loss"], statistics | its_own
         shares = {name: x if x.ndim else share * x for name, x in metrics.items()}
-        return share * loss, (output.statistics, shares)
+        return share * objective, Gradients(share * loss, {}, statistics, shares)
 
     def compute(trained: Arrays, arrays: Arrays) -> Gradients:
-        (loss, others), gradients = jax.value_and_grad(share_of_loss, has_aux=True)(trained, arrays)
-        return Gradients(loss, gradients, *others)
+        gradients, others = jax.grad(share_of_loss, has_aux=True)(trained, arrays)
+        return others._replace(gradients=gradients)
 
     def accumulate(totals: Gradients, arrays: Arrays) -> tuple[Gradients, Arrays]:
         # Or XLA tries to move the gradients' scatters out of the loop, which would hold them whole.
@@ -128,9 +139,12 @@ def loss_and_gradients(
         return only._replace(metrics={k: x[None] if x.ndim else x for k, x in only.metrics.items()})
     replicas = per_replica(trained)
     zeros = jax.tree.map(jnp.zeros_like, replicas)
+    nothing = empty_statistics(config)
+    if has_mtp:
+        nothing |= {PREFIX + kind: x for kind, x in empty_statistics(config.mtp_layer).items()}
     with repeated("batch", count):
         totals, metrics = jax.lax.scan(
-            accumulate, Gradients(jnp.zeros(()), zeros, empty_statistics(config), {}), batches
+            accumulate, Gradients(jnp.zeros(()), zeros, nothing, {}), batches
         )
     return totals._replace(
         gradients=summed_over_replicas(totals.gradients),
@@ -188,11 +202,15 @@ def _adjusted_weights(model: Model, statistics: Statistics, options: UpdateOptio
         require(not unknown, f"{type(body).__name__}.after_update has no weight named {unknown}.")
         return new
 
+    stacks = [("", model.stack, model.config)]
+    if any(kind.startswith(PREFIX) for kind in statistics):
+        stacks.append((PREFIX, model.mtp.stack, model.config.mtp_layer))
     with mesh_of(model):
         return {
-            f"stack.{kind}.body.{name}": x
-            for kind in model.config.layers_of
-            for name, x in jax.vmap(one_layer)(model.stack[kind].body, statistics[kind]).items()
+            f"{prefix}stack.{kind}.body.{name}": x
+            for prefix, stack, config in stacks
+            for kind in config.layers_of
+            for name, x in jax.vmap(one_layer)(stack[kind].body, statistics[prefix + kind]).items()
         }
 
 
@@ -213,7 +231,9 @@ def train_step(
     `remat` takes the place of the model's own, for this step.
     """
     as_run = state.model.replace(remat=remat) if remat else state.model
-    loss, gradients, statistics, own_metrics = loss_and_gradients(as_run, batches, loss_fn)
+    loss, gradients, statistics, own_metrics = loss_and_gradients(
+        as_run, batches, loss_fn, rule.mtp_weight
+    )
     norm = optax.tree.norm(gradients)
     is_finite = jnp.isfinite(loss) & jnp.isfinite(norm)
     applies = is_finite & is_wanted
@@ -227,8 +247,8 @@ def train_step(
 
     metrics = {"loss": loss, "grad_norm": norm, "learning_rate": jnp.asarray(rate)}
     metrics["skipped"] = ~is_finite
-    for kind, arrays in statistics.items():
-        metrics |= KINDS[kind].metrics(arrays)
+    for kind in model.config.layers_of:
+        metrics |= KINDS[kind].metrics(statistics[kind])
     taken = sorted(own_metrics.keys() & {*metrics, *OTHER_METRICS})
     require(not taken, f"The trainer records {', '.join(taken)} itself; give yours another name.")
     return TrainState(model, optimizer), metrics | own_metrics

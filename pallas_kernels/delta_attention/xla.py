@@ -21,6 +21,7 @@ from pallas_kernels.delta_attention.inputs import (
     clear_padding,
     documents_by_chunk,
 )
+from pallas_kernels.devices import target_platform
 from pallas_kernels.recomputation import kept_from
 
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
@@ -57,14 +58,30 @@ def _invert_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
     return inverse, -_exact_matmul(inverse, _exact_matmul(*tangents, inverse))
 
 
-def _sum_decay(terms: Array | np.ndarray, log_decay: Array) -> Array:
+def _sum_decay(terms: Array | np.ndarray, log_decay: Array, dtype: jnp.dtype) -> Array:
     """Row t sums log_decay [..., C, K] over the tokens that terms[t] marks.
 
     Exponents are summed directly: differences of running sums would lose the small ones.
     """
     # With one `terms` for the whole batch, XLA would transpose the decays, which costs more.
     terms = jnp.broadcast_to(terms, (*log_decay.shape[:-1], terms.shape[-1]))
+    if dtype == jnp.bfloat16 and target_platform() != "cpu":
+        return _sum_in_two_passes(terms, log_decay)
     return _exact_matmul(terms.astype(log_decay.dtype), log_decay)
+
+
+@jax.custom_vjp
+def _sum_in_two_passes(terms: Array, x: Array) -> Array:
+    """The terms are 0 or 1, so only x needs more bits than bfloat16 has. Two parts hold 16 of them,
+    where a product in float32 would take six passes of the matrix unit."""
+    high = round_to(x, jnp.dtype(jnp.bfloat16))
+    return matmul(terms, high, high.dtype) + matmul(terms, x - high, high.dtype)
+
+
+_sum_in_two_passes.defvjp(
+    lambda terms, x: (_sum_in_two_passes(terms, x), terms),
+    lambda terms, d_sums: (None, _sum_in_two_passes(terms.mT, d_sums)),
+)
 
 
 def _tile_size(chunk: int, lower_bound: float | None) -> int:
@@ -130,12 +147,12 @@ def _scores(
         # A constant centres the factors. Anchoring them on the tile's middle token would let
         # rounding carry later gates into earlier outputs.
         inside = t // tile == s // tile
-        exponent = _sum_decay(same & inside & (s <= t), log_decay) - lower_bound * tile / 2
+        exponent = _sum_decay(same & inside & (s <= t), log_decay, dtype) - lower_bound * tile / 2
         parts.append(product(exponent, -exponent, inside & (s < t)))
     for half in _powers_of_two(tile, chunk):
         # Anchored on the border between two halves, neither factor exceeds 1, whatever the decay.
         towards_border = (t // half == s // half) & np.where(t // half % 2, s <= t, s > t)
-        exponent = _sum_decay(towards_border, log_decay)
+        exponent = _sum_decay(towards_border, log_decay, dtype)
         parts.append(product(exponent, exponent, _level(chunk, half)))
     p, n = jnp.split(functools.reduce(jnp.add, parts), 2, axis=-2)
     # The diagonal has no decay. Apart, it adds no cancelling terms to the decay's gradient.
@@ -167,9 +184,9 @@ def chunked_kda(
         q, k, log_decay = activate(q, k, gate, a_log[:, None, None], dt_bias[:, None], lower_bound)
         log_decay = jnp.where(real, log_decay, 0)
         p, n = _scores(q, k, log_decay, document == document.mT, lower_bound, dtype)
-        since_start = jnp.where(document == 0, jnp.exp(_sum_decay(s <= t, log_decay)), 0)
+        since_start = jnp.where(document == 0, jnp.exp(_sum_decay(s <= t, log_decay, dtype)), 0)
         survives = document == document[..., -1:, :]
-        until_end = jnp.where(survives, jnp.exp(_sum_decay(s > t, log_decay)), 0)
+        until_end = jnp.where(survives, jnp.exp(_sum_decay(s > t, log_decay, dtype)), 0)
 
         readers = jnp.concatenate([q * since_start, k * since_start], axis=-2)
         recalled, predicted = jnp.split(matmul(readers, state, dtype), 2, axis=-2)

@@ -7,11 +7,10 @@ group's matrix, and inside a training step it aborts the compiler for TPU v6e (l
 import functools
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.devices import Kernel, choose, resolve
-from pallas_kernels.experts import gpu, reference, tpu, tpu_packed, xla
+from pallas_kernels.experts import gpu, reference, tpu, tpu_stored, xla
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 
 KERNELS = {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel()}  # The TPU's is JAX's megablox.
@@ -65,9 +64,6 @@ def layer_matmul(
     first = layer * len(sizes) if jax.tree.leaves(weights)[0].ndim == 4 else 0
     weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
     sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.
-    if implementation == "tpu" and not isinstance(weights, Packed):
-        every = jax.lax.dynamic_update_slice(jnp.zeros(len(weights), sizes.dtype), sizes, [first])
-        return tpu.megablox_matmul(x, weights.astype(x.dtype), every, len(sizes), interpret)
     return _multiply(implementation, interpret, len(sizes), x, weights, sizes, first)
 
 
@@ -83,9 +79,8 @@ def _multiply(
     """The groups' matrices begin at `first`. Only those that have rows are read, or decoded."""
     if implementation == "gpu":
         return gpu.multiply(x, weights, sizes, first, interpret=interpret)
-    is_tpu = implementation == "tpu"
-    if is_tpu and isinstance(weights, Packed) and (interpret or tpu_packed.supports(weights)):
-        return tpu_packed.packed_matmul(x, weights, sizes, groups, interpret, first)
+    if implementation == "tpu" and (interpret or tpu_stored.supports(weights)):
+        return tpu_stored.stored_matmul(x, weights, sizes, groups, interpret, first)
     return xla.multiply(x, weights, sizes, first)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 GROUP = 32
+LARGEST_SCALE = 252  # Above it, a group's largest value is past the range of float32.
 
 
 class Packed(NamedTuple):
@@ -29,7 +30,7 @@ def power_of_two(biased: Array) -> Array:
 
 
 def even_and_odd_rows(weights: Packed) -> tuple[Array, Array]:
-    """Each float32 [..., K / 2, M], and exact in bfloat16. Integer ops only, for Mosaic."""
+    """Each float32 [..., K / 2, M], and exact in bfloat16."""
     codes, scales = (x.astype(jnp.int32) for x in weights)
     factor = jnp.where(scales == 255, jnp.nan, power_of_two(scales))
     *leading, groups, columns = factor.shape
@@ -43,6 +44,31 @@ def even_and_odd_rows(weights: Packed) -> tuple[Array, Array]:
         return values * factor.reshape(codes.shape)
 
     return decode(codes), decode(codes >> 4)
+
+
+def row_pairs(weights: Packed) -> Array:
+    """The matrix in bfloat16, as words [K / 2, M] that hold an even row and then an odd one.
+
+    Both halves of a word are decoded by the same 13 integer ops, with the scale added to their
+    exponents. That is exact for scales up to `LARGEST_SCALE`, and means nothing above it.
+    """
+    codes, scales = (x.astype(jnp.int32).astype(jnp.uint32) for x in weights)
+
+    def halves(bits: int) -> Array:
+        return jnp.uint32(bits * 0x10001)
+
+    def by_row(x: Array) -> Array:
+        groups, columns = x.shape
+        return jnp.broadcast_to(x[:, None], (groups, GROUP // 2, columns)).reshape(codes.shape)
+
+    half_scale = jnp.where(scales == 0, 0, scales - 1) << 7
+    both = codes | (codes << 12)
+    size = both & by_row(jnp.where(scales == 0, 0, halves(7)))
+    # A subtraction that borrows fills the bits above with ones, which makes a mask. Size 0 takes
+    # no exponent, 1 takes that of half the scale, and from 2 up the size's bits are added to that.
+    exponent = by_row(half_scale | (half_scale << 16)) & (halves(0x8000) - size)
+    steps = size & ((halves(0x8001) - size) >> 3)
+    return (exponent + (steps << 6)) | ((both << 12) & halves(0x8000))
 
 
 def unpack(weights: Packed, dtype: Any) -> Array:

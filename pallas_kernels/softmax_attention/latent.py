@@ -54,6 +54,50 @@ def latent_attention(
     return out, jax.lax.stop_gradient(peak)
 
 
+def prefill_attention(
+    q: Array,
+    positions: Array,
+    latents_of: Callable[[Array], Array],
+    blocks: Array,
+    weights: tuple[Array, Array],
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Array:
+    """The same for a chunk of a prompt and a cache of any length. It has no gradient.
+
+    Args:
+        q: [B, T, H, K + E], already scaled.
+        positions: [B, T]: each query sees the tokens up to here. -1 is padding.
+        latents_of: Gives a block's latents [B, S, L + E]. Those that no query sees may be any bits.
+        blocks: How many blocks to read.
+        weights: `key_up` and `value_up`.
+        implementation: As for `latent_attention`. With no derivative, "reference" is XLA's form.
+        interpret: Whether to run a kernel in the interpreter.
+
+    Returns:
+        The output [B, T, H, V].
+    """
+    q, value_size = q.swapaxes(1, 2), weights[1].shape[1] // q.shape[2]
+    kernels = attention_kernels(q.shape[-1], value_size, q.dtype)
+    implementation = resolve("prefill_attention", kernels, implementation, interpret)
+    kernel = Flash(implementation.replace("reference", "xla"), interpret)
+
+    def add(block: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
+        latents = latents_of(block)
+        size = latents.shape[1]
+        last = jnp.minimum(positions - block * size, size - 1)
+        is_seen = jnp.arange(size) <= last.max(1, keepdims=True)
+        k, v = _expand(q.shape[1], jnp.where(is_seen[..., None], latents, 0), weights)
+        ranges = Ranges(jnp.int32(last < 0), jnp.maximum(last, 0), is_causal=False)
+        out, _, own_total = kernel.forward(q, k, v, ranges)
+        log_total = jnp.logaddexp(before[1], own_total)
+        old, new = (jnp.exp(x - log_total)[..., None] for x in (before[1], own_total))
+        return before[0] * old + out * new, log_total
+
+    start = jnp.zeros((*q.shape[:3], value_size)), jnp.full(q.shape[:3], -jnp.inf)
+    return jax.lax.fori_loop(0, blocks, add, start)[0].astype(q.dtype).swapaxes(1, 2)
+
+
 def _expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[Array, Array]:
     """One block's keys and values, each [B, H, T, ...]."""
     latent, shared_key = jnp.split(latents, [len(weights[0])], axis=-1)

@@ -109,7 +109,7 @@ def forward(
     q: Array, k: Array, v: Array, ranges: Ranges, interpret: Interpret
 ) -> tuple[Array, Array, Array]:
     """See `xla.forward`."""
-    heads, block, given = q.shape[1], _block_size(k.shape[2]), q
+    heads, block, given = q.shape[1], _block_size(min(q.shape[2], k.shape[2])), q
     q, k, v = (_by_head(x, block) for x in (q, k, v))
     ranges, blocks = ranges.padded(block), q.shape[1] // block
 

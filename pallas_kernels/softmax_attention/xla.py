@@ -13,12 +13,13 @@ from pallas_kernels.softmax_attention.ranges import MASKED, Ranges
 
 
 def forward(q: Array, k: Array, v: Array, ranges: Ranges) -> tuple[Array, Array, Array]:
-    """Takes q [B, H, T, K], already scaled, k [B, H, T, K] and v [B, H, T, V].
+    """Takes q [B, H, T, K], already scaled, k [B, H, S, K] and v [B, H, S, V].
 
     Returns the output [B, H, T, V], and each query's largest logit and log-sum-exp [B, H, T]. Those
     two are hugely negative if it sees no key.
     """
-    keys, values = _blocks(k), _blocks(v)
+    size = _block_size(min(q.shape[2], k.shape[2]))
+    keys, values = _blocks(k, size), _blocks(v, size)
 
     def update(block: Array, logits: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         out, peak, total = carry
@@ -35,8 +36,8 @@ def forward(q: Array, k: Array, v: Array, ranges: Ranges) -> tuple[Array, Array,
             out, peak, total = _over_key_blocks(q, keys, own, update, start)
         return (out / total).astype(v.dtype), peak[..., 0], (peak + jnp.log(total))[..., 0]
 
-    whole = ranges.padded(keys.shape[-2])
-    out, peak, log_total = jax.lax.map(query_block, (_blocks(q), _range_blocks(whole, k)))
+    whole = ranges.padded(size)
+    out, peak, log_total = jax.lax.map(query_block, (_blocks(q, size), _range_blocks(whole, size)))
     return _joined(out, q), _joined(peak, q), _joined(log_total, q)
 
 
@@ -48,7 +49,8 @@ def backward(
     That and `log_total` may be of a softmax over more keys than these. The result is then these
     keys' share.
     """
-    keys, values, dtype = _blocks(k), _blocks(v), q.dtype
+    size, dtype = _block_size(k.shape[2]), q.dtype
+    keys, values = _blocks(k, size), _blocks(v, size)
 
     def query_block(grads: tuple[Array, Array], arguments: tuple[Any, ...]) -> tuple[Any, Array]:
         own, q, log_total, mean, d_out = arguments
@@ -68,9 +70,9 @@ def backward(
             d_q, d_k, d_v = _over_key_blocks(q, keys, own, update, start)
         return (d_k, d_v), d_q
 
-    whole = ranges.padded(keys.shape[-2])
+    whole = ranges.padded(size)
     start = (jnp.zeros(keys.shape, jnp.float32), jnp.zeros(values.shape, jnp.float32))
-    blocks = (_range_blocks(whole, k), *map(_blocks, (q, log_total, mean, d_out)))
+    blocks = (_range_blocks(whole, size), *(_blocks(x, size) for x in (q, log_total, mean, d_out)))
     (d_k, d_v), d_q = jax.lax.scan(query_block, start, blocks)
     d_q, d_k, d_v = (_joined(d.astype(dtype), q) for d in (d_q, d_k, d_v))
     return d_q, d_k, d_v
@@ -80,15 +82,13 @@ def _block_size(length: int) -> int:
     return min(length, 128 if target_platform() == "cpu" else 1024)
 
 
-def _blocks(x: Array) -> Array:
+def _blocks(x: Array, size: int) -> Array:
     """Cuts the tokens of x [B, H, T, ...] into blocks, which become the leading axis."""
-    size = _block_size(x.shape[2])
     x = pad_to_multiple(x, size, axis=2)
     return jnp.moveaxis(x.reshape(*x.shape[:2], -1, size, *x.shape[3:]), 2, 0)
 
 
-def _range_blocks(ranges: Ranges, k: Array) -> Ranges:
-    size = _block_size(k.shape[2])
+def _range_blocks(ranges: Ranges, size: int) -> Ranges:
     return jax.tree.map(lambda x: x.reshape(len(x), -1, size).swapaxes(0, 1), ranges)
 
 

@@ -1,7 +1,8 @@
 """The engine against the same model with no cache at all."""
 
 import collections
-import contextlib
+import functools
+import itertools
 
 import hypothesis
 import jax
@@ -14,31 +15,37 @@ from hypothesis import strategies as st
 import k3jax
 from k3jax import Request
 from k3jax.errors import UserError
-from k3jax.inference.config import EngineConfig, choose_sizes
-from k3jax.inference.programs import lower_programs
+from k3jax.inference.config import EngineConfig, choose_sizes, unit_bytes
+from k3jax.inference.programs import compile_programs
+from k3jax.inference.shapes import Shape, step_shapes
 from k3jax.model.trees import with_leaves
 from tests.helpers import GOLDEN, golden, toy_model
 from tests.inference.test_scheduler import check_books
-
-BLOCK, CONTEXT = 4, 96
-SIZES = {"hash_block_size": BLOCK, "page_size": 16, "prefill_chunk": 16, "context": CONTEXT}
-
-
-def ids(length, seed=0):
-    return np.random.default_rng(seed).integers(1, 64, size=length).tolist()
+from tests.inference.toy_engine import (
+    BLOCK,
+    CONTEXT,
+    SIZES,
+    ScriptedDrafts,
+    assert_right,
+    compiles,
+    ids,
+    model_with_a_nan,
+    plain_logits,
+    plain_reply,
+    request,
+)
 
 
 @pytest.fixture(scope="module")
 def model():
-    """Id 0 makes a NaN."""
-    model = toy_model()
-    return with_leaves(model, {"embedding": model.embedding[...].at[0].set(jnp.nan)})
+    return model_with_a_nan()
 
 
 @pytest.fixture(scope="module")
 def shared(model):
-    # A snapshot takes 5 of these 16 blocks.
-    return k3jax.Engine(model, slots=4, cache_tokens=256, host_cache_gib=3e-5, **SIZES)
+    """A snapshot takes 5 of its 16 blocks. A generation with no drafter is decoded plainly."""
+    sizes = SIZES | {"prefill_chunk": 32, "cache_tokens": 256, "host_cache_gib": 3e-5}
+    return k3jax.Engine(model, slots=4, speculate="ngram", **sizes)
 
 
 @pytest.fixture
@@ -49,67 +56,74 @@ def engine(shared, model):
     check_books(shared.replicas[0])
 
 
-def request(prompt, new=4, **options):
-    return Request(prompt, max_new_tokens=new, logit_bias={0: -100}, **options)
+def submit(engine, asked, reply=(), is_wrong=None):
+    """With drafts of this `reply`, if `is_wrong` says which of them to spoil."""
+    generation = engine.prepare(asked)
+    generation.drafter = is_wrong and ScriptedDrafts(generation, list(reply), is_wrong)
+    return engine.submit(generation)
 
 
-def plain_logits(model, tokens):
-    return np.asarray(model([tokens + [1] * (CONTEXT - len(tokens))]))[0, : len(tokens)]
+def finish(engine):
+    while engine.is_busy:
+        engine.step()
 
 
-def assert_right(model, generation):
-    assert generation.finish_reason == "length"
-    logprobs = np.asarray(jax.nn.log_softmax(plain_logits(model, generation.tokens)))
-    want = logprobs[np.arange(len(logprobs) - 1), generation.tokens[1:]]
-    got = [score.logprob for score in generation.prompt_scores + generation.scores]
-    np.testing.assert_allclose(got, want[-len(got) :], atol=2e-4, rtol=0)
-
-
-@contextlib.contextmanager
-def compiles():
-    events = []
-
-    def listener(name, *_, **__):
-        events.extend([name] if "/compile/" in name else [])
-
-    jax.monitoring.register_event_duration_secs_listener(listener)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listener)
+DRAFTS = {
+    "none": None,
+    "right": lambda position: False,
+    "wrong": lambda position: True,
+    "partly right": lambda position: position % 7 in (2, 3) or position % 11 == 0,
+}
 
 
 def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monkeypatch):
     seen, rows, pick, move = collections.Counter(), [], engine.runner.pick, engine.runner.move
 
-    def spy_on_logits(batch, params):
-        for place, (sequence, count) in batch.by_place.items():
-            rows.append((sequence, sequence.computed + count - 1, np.asarray(batch.logits)[place]))
-        return pick(batch, params)
+    def spy_on_logits(step, *arguments):
+        logits = np.asarray(step.forwarded.logits)
+        for place, row in step.by_place.items():
+            if row.is_live:
+                rows.append((row.sequence, row.end - len(row.drafts), row.drafts, logits[place]))
+                seen.update([step.shape])
+        return pick(step, *arguments)
 
     monkeypatch.setattr(engine.runner, "pick", spy_on_logits)
     monkeypatch.setattr(engine.runner, "move", lambda *x: (seen.update([x[1].kind]), move(*x)))
+    reply_to = functools.cache(lambda prompt, new: plain_reply(model, sampled(prompt, new)))
+
+    def sampled(prompt, new):
+        penalty = 0.5 * (len(prompt) % 2)
+        return request(list(prompt), new, temperature=1.0, seed=0, frequency_penalty=penalty)
 
     class Traffic(stateful.RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
             engine.set_weights(model)
-            self.histories, self.generations = [ids(40), ids(60, 1)], []
+            self.histories, self.generations = [ids(40), ids(60, 1)], {}
 
-        @stateful.rule(data=st.data(), tail=st.integers(1, 20), new=st.sampled_from([1, 9, 30]))
-        def arrive(self, data, tail, new):
+        def add(self, prompt, new, drafts="none"):
+            reply = reply_to(tuple(prompt), new)
+            generation = submit(engine, sampled(prompt, new), reply, DRAFTS[drafts])
+            self.generations[generation] = reply
+            return generation
+
+        @stateful.rule(
+            data=st.data(),
+            tail=st.integers(1, 20),
+            new=st.sampled_from([1, 9, 30]),
+            drafts=st.sampled_from(list(DRAFTS)),
+        )
+        def arrive(self, data, tail, new, drafts):
             earlier = data.draw(st.sampled_from(self.histories))
             kept = len(earlier) - data.draw(st.integers(0, len(earlier)))
             prompt = (earlier[:kept] + ids(tail, len(self.histories)))[: CONTEXT - new]
-            self.generations.append(engine.submit(request(prompt, new, temperature=1.0, seed=0)))
-            self.histories.append(self.generations[-1].tokens)
+            self.histories.append(self.add(prompt, new, drafts).tokens)
 
-        @stateful.rule(count=st.integers(2, 4))
-        def crowd_in(self, count):
+        @stateful.rule(count=st.integers(2, 4), drafts=st.sampled_from(list(DRAFTS)))
+        def crowd_in(self, count, drafts):
             """These all fit at first, but not as they grow."""
             for _ in range(count):
-                prompt = ids(50, len(self.generations))
-                self.generations.append(engine.submit(request(prompt, 20)))
+                self.add(ids(50, len(self.generations)), 20, drafts)
 
         @stateful.rule(steps=st.integers(1, 20))
         def work(self, steps):
@@ -120,17 +134,25 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
         @stateful.precondition(lambda self: self.generations)
         @stateful.rule(data=st.data())
         def cancel(self, data):
-            engine.cancel(data.draw(st.sampled_from(self.generations)))
+            engine.cancel(data.draw(st.sampled_from(list(self.generations))))
 
         def teardown(self):
-            while engine.is_busy:
-                engine.step()
+            finish(engine)
             check_books(engine.replicas[0])
             want = {x: plain_logits(model, x.tokens) for x in self.generations}
             while rows:
-                sequence, position, logits = rows.pop()
-                np.testing.assert_allclose(logits, want[sequence][position], atol=2e-4, rtol=0)
-            seen.update(x.finish_reason for x in self.generations)
+                sequence, known, drafts, logits = rows.pop()
+                for count, own in enumerate(logits[: 1 + len(drafts)]):
+                    if sequence.tokens[known : known + count] == drafts[:count]:
+                        wanted = want[sequence][known + count - 1]
+                        np.testing.assert_allclose(own, wanted, atol=2e-4, rtol=0)
+            for generation, reply in self.generations.items():
+                is_whole = generation.finish_reason == "length"
+                assert generation.ids == reply[: None if is_whole else len(generation.ids)]
+                assert_right(model, generation, generation.finish_reason)
+                seen.update([generation.finish_reason])
+                seen["accepted"] += generation.accepted_tokens
+                seen["rejected"] += generation.drafted_tokens - generation.accepted_tokens
 
     settings = hypothesis.settings(
         max_examples=20, stateful_step_count=15, deadline=None, derandomize=True
@@ -139,12 +161,86 @@ def test_any_traffic_gives_the_logits_of_a_run_with_no_cache(engine, model, monk
     # Random traffic seldom returns to a prefix while that is on the host, so this does.
     scripted = Traffic()
     for prompt in (ids(41), ids(80, 1), ids(80, 2), ids(41)):
-        scripted.generations += engine.generate([request(prompt, 1)])
+        scripted.add(prompt, 1)
+        finish(engine)
+    for length in (3, 8, 5):  # Nor does it often have several short prompts at once.
+        scripted.add(ids(length, length), 9, "partly right")
     scripted.teardown()
     assert seen["fetch"]
     stateful.run_state_machine_as_test(Traffic, settings=settings)
-    assert seen.keys() == {"copy", "spill", "fetch", "save", "restore", "length", "cancelled"}
+    events = {"copy", "spill", "fetch", "save", "restore", "length", "cancelled"}
+    assert (+seen).keys() == {*events, "accepted", "rejected", *step_shapes(engine.sizes)}
     assert engine.replicas[0].preemptions > preemptions
+
+
+@pytest.mark.parametrize("accepted", range(4))
+def test_rejected_drafts_leave_nothing_in_the_states(engine, model, accepted):
+    """Three drafts fill a hash block, and then come steps with none."""
+    asked, states = request(ids(2 * BLOCK), BLOCK + 3), []
+    reply = plain_reply(model, asked)
+    for first_wrong in (None, 2 * BLOCK + 1 + accepted):
+        generation = submit(engine, asked, reply, first_wrong and first_wrong.__le__)
+        slot = None
+        while not generation.finish_reason:
+            engine.step()
+            slot = generation.slot if slot is None else slot
+            generation.drafter = None if generation.ids else generation.drafter
+        assert generation.ids == reply
+        assert_right(model, generation)
+        states.append(
+            [np.array(engine.runner.cache[x][:, slot]) for x in ("kda.state", "kda.history")]
+        )
+        engine.set_weights(model)
+    assert (generation.drafted_tokens, generation.accepted_tokens) == (3, accepted)
+    for plain, drafted in zip(*states, strict=True):
+        np.testing.assert_allclose(drafted, plain, atol=2e-5, rtol=0)
+
+
+def test_a_stop_id_among_accepted_drafts_ends_the_reply_and_its_cache_there(engine, model):
+    prompt = ids(2 * BLOCK)
+    reply = plain_reply(model, request(prompt, 12, temperature=1.0, seed=1))
+    for last in range(4, 9):
+        asked = request(prompt, 12, temperature=1.0, seed=1, stop_ids=[reply[last]])
+        found = []
+        for drafts in ("none", "right"):
+            engine.set_weights(model)
+            generation = submit(engine, asked, reply, DRAFTS[drafts])
+            finish(engine)
+            [later] = engine.generate([request(prompt + reply)])
+            assert_right(model, later)
+            found.append((generation.ids, generation.finish_reason, later.cached_tokens))
+        assert found[0] == found[1] and found[0][:2] == (plain_reply(model, asked), "stop")
+
+
+def test_a_step_is_launched_before_the_last_is_read_and_holds_streams_and_prompts(
+    engine, monkeypatch
+):
+    calls = []
+    for name in ("forward", "read"):
+
+        def spy(name, call, *arguments):
+            result = call(*arguments)
+            calls.append((name, result if name == "forward" else arguments[0]))
+            return result
+
+        own = getattr(engine.runner, name)
+        monkeypatch.setattr(engine.runner, name, functools.partial(spy, name, own))
+    submit(engine, request(ids(3), 12, presence_penalty=1.0))
+    engine.step()
+    engine.generate([request(ids(length, length), 2) for length in (5, 6)])
+    finish(engine)
+    steps = [step for name, step in calls if name == "forward"]
+    assert len(steps) == 12 and (steps[2].shape, len(steps[2].by_place)) == (Shape(4, 1, 4, 8), 3)
+    for earlier, later in itertools.pairwise(steps):
+        assert calls.index(("forward", later)) < calls.index(("read", earlier))
+
+
+def test_ngram_drafts_speed_up_a_reply_that_repeats_and_no_other(engine, model):
+    looping = Request(ids(3), max_new_tokens=60, logit_bias={7: 100})
+    varied = request(ids(3), 60, temperature=9.0, seed=0)
+    [fast], [plain] = engine.generate([looping]), engine.generate([varied])
+    assert fast.ids == [7] * 60 and fast.accepted_tokens > 30
+    assert plain.ids == plain_reply(model, varied) and not plain.drafted_tokens
 
 
 def test_a_hit_restores_the_state_of_its_own_position(engine, model):
@@ -163,8 +259,7 @@ def test_a_long_prompt_holds_up_a_stream_by_one_chunk_at_most(engine):
     while not long.finish_reason:
         before = len(stream.ids), long.computed
         engine.step()
-        engine.step()
-        assert len(stream.ids) > before[0] and long.computed - before[1] <= 16
+        assert len(stream.ids) > before[0] and long.computed - before[1] <= 32
     engine.cancel(stream)
 
 
@@ -195,7 +290,6 @@ def test_a_nan_fails_its_own_request_and_nothing_else(engine, model, where):
     prompt = ids(23)
     if where == "snapshot":
         engine.generate([request(prompt, 1)])
-        engine.generate([request([1], 1)])  # Only now has the snapshot been written.
         engine.runner.cache["pool"] |= np.uint32(0x7FC00000)
     mate = engine.submit(request(ids(9, 1), 20))
     victim = engine.submit(request([*prompt, 0] if where == "prompt" else prompt, 20))
@@ -207,7 +301,7 @@ def test_a_nan_fails_its_own_request_and_nothing_else(engine, model, where):
     while engine.is_busy:
         engine.step()
     assert victim.finish_reason == "error" and "not finite" in victim.error
-    assert len(victim.ids) == (where == "state")
+    assert len(victim.ids) == 2 * (where == "state")  # The second was in flight.
     later = engine.generate([request(prompt), *(request(ids(2, i)) for i in range(4))])
     for generation in [mate, *later]:
         assert_right(model, generation)
@@ -250,7 +344,7 @@ def test_new_weights_empty_the_cache_and_nothing_compiles(engine, model):
         [again] = engine.generate([request(ids(50, 50), 10)])
     assert not events
     assert again.cached_tokens == 0
-    del running.scores[0]
+    del running.scores[0]  # The second token was in flight, and is sampled again.
     for generation in (again, running):
         assert_right(other, generation)
     with compiles() as events:
@@ -260,13 +354,14 @@ def test_new_weights_empty_the_cache_and_nothing_compiles(engine, model):
         engine.set_weights(toy_model(width=16))
 
 
-def test_no_program_copies_the_pool(model):
-
-    options = EngineConfig(slots=2, cache_tokens=2**22, **SIZES)
-    for name, lowered in lower_programs(
-        model, choose_sizes(options, model.config, None, 0)
-    ).items():
-        assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**22, name
+def test_no_program_copies_the_pool_or_the_slots():
+    model = toy_model(kda_head_size=64, mtp=True)
+    options = EngineConfig(slots=64, cache_tokens=2**22, speculate="mtp", **SIZES)
+    sizes = choose_sizes(options, model.config, None, 0)
+    programs = compile_programs(model, sizes, [Shape(1), Shape(4, 2), Shape(64, 1, 1, 16)])
+    states = sizes.slots * unit_bytes(model.config, sizes.page_size)[0]
+    for name, program in programs.items():
+        assert program.memory_analysis().temp_size_in_bytes < states / 2, name
 
 
 @pytest.mark.parametrize(
@@ -291,6 +386,10 @@ def test_a_bad_request_is_refused_with_its_whole_batch(engine, options, message)
     [
         ({"slot": 2}, "no engine option slot"),
         ({"slots": 0}, "1 or more"),
+        ({"speculate": "eagle"}, "speculate must be ngram or mtp"),
+        ({"speculate": "mtp"}, "trained with model.mtp=true"),
+        ({"draft_tokens": 3}, "nothing without speculate"),
+        ({"speculate": "ngram", "draft_tokens": 99}, "15 or less"),
         ({"page_size": 100}, "multiple of 64"),
         ({"context": 1000, "cache_tokens": 500}, "does not fit"),
     ],

@@ -12,22 +12,28 @@ from hypothesis import stateful
 from hypothesis import strategies as st
 
 from k3jax.inference.prefix import extend_hashes
-from k3jax.inference.scheduler import PATIENCE, Scheduler, SequenceState, Sizes
+from k3jax.inference.scheduler import PATIENCE, Scheduler
+from k3jax.inference.sequences import SequenceState, Sizes
 
 SMALL = {"slots": 3, "blocks": 12, "host_blocks": 8, "snapshot_blocks": 2, "page_size": 6}
 SMALL |= {"hash_block_size": 2, "prefill_chunk": 5, "context": 48, "prefix_cache": True}
 
 
+def digest_of(tokens):
+    return hash(tuple(tokens))
+
+
 class Replica:
+    """Steps as the engine does, with one step always in flight."""
+
     def __init__(self, **sizes):
         self.sizes = Sizes(**SMALL | sizes)
         self.scheduler = Scheduler(self.sizes)
         self.blocks, self.host, self.slots = collections.defaultdict(dict), {}, {}
-        self.limits, self.moves = {}, collections.Counter()
+        self.moves, self.in_flight = collections.Counter(), {}
 
     def add(self, tokens, new=1, **options):
-        sequence = SequenceState(list(tokens), **options)
-        self.limits[sequence] = len(tokens) + new
+        sequence = SequenceState(list(tokens), len(tokens) + new, **options)
         self.scheduler.add(sequence)
         return sequence
 
@@ -48,41 +54,54 @@ class Replica:
             for a, b in zip(source, target, strict=True):
                 written[b] = dict(read[a])
 
-    def run(self, rows):
-        for move in self.scheduler.take_moves():
-            self.move(*move)
+    def run(self, row, accepted):
+        """Returns the tokens that the row gives. Its drafts are written, whether right or not."""
+        sequence, given = row.sequence, []
+        assert not row.start or self.slots[sequence.slot] == digest_of(sequence.tokens[: row.start])
+        tokens = sequence.tokens[: row.end - len(row.drafts)]
+        for number in range(row.samples * (1 + min(accepted, len(row.drafts)))):
+            tokens += given[-1:] * (number > 0)
+            given.append(digest_of(tokens) % 2)
+        self.slots[sequence.slot], digest = digest_of(tokens), 0
+        for position, token in enumerate(tokens + [-1] * (row.end - len(tokens))):
+            page, offset = divmod(position, self.sizes.page_size)
+            block, digest = self.blocks[sequence.pages[page].blocks[0]], hash((digest, token))
+            if position >= row.start:
+                block[offset] = digest
+            assert block.get(offset) == digest
+        return given
+
+    def step(self, prompts=1, drafts=0, accepted=0):
+        """Returns the new step's chunks of prompts."""
+        scheduler = self.scheduler
+        rows = scheduler.plan_decoding()
         for row in rows:
-            sequence, end = row.sequence, row.sequence.computed + row.count
-            digest = hash(tuple(sequence.tokens[: sequence.computed]))
-            assert not sequence.computed or self.slots[sequence.slot] == digest
-            digest = 0
-            for position, token in enumerate(sequence.tokens[:end]):
-                page, offset = divmod(position, self.sizes.page_size)
-                block, digest = self.blocks[sequence.pages[page].blocks[0]], hash((digest, token))
-                if position >= sequence.computed:
-                    block[offset] = digest
-                assert block.get(offset) == digest
-            self.slots[sequence.slot] = hash(tuple(sequence.tokens[:end]))
-            self.scheduler.advance(row)
-            if not sequence.remaining:
-                sequence.tokens.append(digest % 2)
-                if len(sequence.tokens) == self.limits[sequence]:
-                    self.scheduler.remove(sequence)
-
-    def prefill(self):
-        row = self.scheduler.next_prefill(lambda _: self.sizes.prefill_chunk)
-        self.run([row] if row else [])
-        return row
-
-    def decode(self):
-        self.run(self.scheduler.next_decode())
+            may_start_earlier = row.sequence.in_flight[0].drafts
+            room = drafts if may_start_earlier else scheduler.room_for_drafts(row)
+            row.set_drafts([0] * min(drafts, room))
+        chosen = scheduler.choose_prompts(prompts, lambda x: x.remaining <= 8) if prompts else []
+        chunks = [scheduler.plan_prefill(x, self.sizes.prefill_chunk) for x in chosen]
+        for move in scheduler.take_moves():
+            self.move(*move)
+        for row, given in self.in_flight.items():
+            if row.is_live:
+                row.sequence.tokens += given
+                scheduler.commit(row, row.count - len(row.drafts) - row.samples + len(given))
+                if len(row.sequence.tokens) == row.sequence.most_tokens:
+                    scheduler.remove(row.sequence)
+        self.in_flight = {}
+        for row in rows + chunks:
+            if row.is_live:
+                scheduler.locate(row)
+                self.in_flight[row] = self.run(row, accepted)
+                scheduler.settle(row)
+        return chunks
 
     def drain(self):
         for _ in range(5000):
             if not self.scheduler.sequences:
                 return
-            self.prefill()
-            self.decode()
+            self.step(prompts=4)
         pytest.fail("The sequences never ended.")
 
     def cached(self, tokens, new=1, **options):
@@ -103,6 +122,8 @@ def check_books(scheduler):
         in_use = [block for entry in held for block in entry.blocks]
         assert sorted(tier.free + idle + in_use) == list(range(tier.size))
         assert tier.available == len(tier.free) + len(idle)
+    unnamed = {x for name, x in scheduler.cache.snapshots.items() if len(name) < 32}
+    assert unnamed <= {row.snapshot for x in scheduler.sequences for row in x.in_flight}
     assert all(
         x in pool.device.idle or x in pool.host.idle for x in scheduler.cache.snapshots.values()
     )
@@ -117,7 +138,7 @@ class Traffic(stateful.RuleBasedStateMachine):
         prefix_cache=st.sampled_from([True, True, True, False]),
     )
     def start(self, **sizes):
-        self.replica, self.seen = Replica(**sizes), [SequenceState([0] * 20)]
+        self.replica, self.seen = Replica(**sizes), [SequenceState([0] * 20, 20)]
 
     @stateful.rule(data=st.data(), tail=st.lists(st.integers(0, 1), min_size=1, max_size=12))
     def arrive(self, data, tail):
@@ -126,10 +147,10 @@ class Traffic(stateful.RuleBasedStateMachine):
         ends = tuple(data.draw(st.lists(st.integers(0, len(tokens)), max_size=2)))
         self.seen.append(self.replica.add(tokens, data.draw(st.integers(1, 12)), turn_ends=ends))
 
-    @stateful.rule(prefills=st.integers(0, 8), decodes=st.integers(0, 8))
-    def work(self, prefills, decodes):
-        for step in [self.replica.prefill] * prefills + [self.replica.decode] * decodes:
-            step()
+    @stateful.rule(steps=st.integers(1, 8), prompts=st.integers(0, 3), rng=st.randoms())
+    def work(self, steps, prompts, rng):
+        for _ in range(steps):
+            self.replica.step(prompts, drafts=rng.randrange(4), accepted=rng.randrange(4))
             check_books(self.replica.scheduler)
 
     @stateful.precondition(lambda self: self.replica.scheduler.sequences)
@@ -213,8 +234,7 @@ def test_the_newest_sequence_gives_way_and_resumes():
     replica = Replica(blocks=8, host_blocks=30)
     old, new = replica.add([0] * 5, new=40), replica.add([1] * 5, new=40)
     while not replica.scheduler.preemptions:
-        replica.prefill()
-        replica.decode()
+        replica.step()
     assert old.slot is not None and new.slot is None
     replica.drain()
     assert len(new.tokens) == 45
@@ -226,9 +246,30 @@ def test_short_prompts_go_first_but_never_starve_a_long_one():
     while long.remaining > 1:
         if len(replica.scheduler.sequences) == 1:
             replica.add([100 + len(order)] * 4)
-        order.append(replica.prefill().sequence is long)
+        order.append(any(row.sequence is long for row in replica.step()))
         assert len(order) < 1000
     assert 0 < order.index(True) <= 4 * PATIENCE
+
+
+def test_short_prompts_share_a_step_and_a_long_one_takes_only_a_spare_row():
+    replica = Replica(slots=8, blocks=40, prefill_chunk=8)
+    long, first = replica.add(range(100, 140)), replica.add([1] * 3)
+    assert [row.sequence for row in replica.step(prompts=4)] == [first]
+    second, third = replica.add([2] * 8), replica.add([3] * 5)
+    assert [row.sequence for row in replica.step(prompts=4)] == [third, second, long]
+
+
+@pytest.mark.parametrize("accepted", range(4))
+def test_drafts_leave_the_snapshots_that_plain_decoding_does(accepted):
+    found = []
+    for drafts in (0, 3):
+        replica = Replica(blocks=40, hash_block_size=6)
+        sequence = replica.add(range(9), new=25)
+        while replica.scheduler.sequences:
+            replica.step(drafts=drafts, accepted=accepted)
+        found.append((sequence.tokens, replica.scheduler.cache.snapshots.keys()))
+        assert replica.cached(sequence.tokens) == 30
+    assert found[0] == found[1]
 
 
 def test_a_hash_vouches_for_its_whole_prefix():

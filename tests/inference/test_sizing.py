@@ -34,7 +34,7 @@ def test_a_tiny_model_takes_no_more_of_a_large_gpu_than_its_slots_can_use():
 @pytest.mark.parametrize("needed", [UNIT, 12 * UNIT])
 def test_the_pool_takes_what_the_programs_leave(needed, monkeypatch):
     model = toy_model(layers="M")
-    monkeypatch.setattr(sizing, "compile_programs", lambda model, sizes, **_: {"of": sizes})
+    monkeypatch.setattr(sizing, "compile_programs", lambda model, sizes, *_: {"of": sizes})
     monkeypatch.setattr(sizing, "working_space", lambda _: needed)
     options = EngineConfig(slots=256)
     sizes, programs = fit_cache(model, options, Room(5 * GIB, GIB))

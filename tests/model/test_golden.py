@@ -71,7 +71,9 @@ def test_any_way_of_feeding_the_cache_gives_the_same_states_and_logits(name):
         (cache, places), done = private_cache(model.config, 2, 200), np.zeros(2, int)
         for lengths in np.array([plan, plan[::-1]]).T:  # The rows advance at different paces.
             tokens = ids[rows[:, None], np.minimum(done[:, None] + np.arange(64), 136)]
-            logits, _, cache = extend(model, cache, places._replace(cached=done), tokens, lengths)
+            info = BatchInfo.after_cache(places._replace(cached=done), lengths, 64)
+            hidden, cache = extend(model, cache, tokens, info)
+            logits = model.logits(hidden[rows, lengths - 1])
             done += lengths
             want = expected["logits"][rows, done - 1]
             np.testing.assert_allclose(logits[lengths > 0], want[lengths > 0], atol=1e-3, rtol=0)

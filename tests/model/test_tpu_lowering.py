@@ -9,6 +9,7 @@ import pytest
 
 from k3jax.model.accounting import abstract_model
 from k3jax.model.cache import private_cache
+from k3jax.model.types import BatchInfo
 from k3jax.training.presets import freeze
 
 CONFIG = dataclasses.replace(freeze("small").model, layers="KM", vocab_size=1024)
@@ -32,7 +33,10 @@ def test_the_gradient():
 @pytest.mark.parametrize(("length", "kda"), [(128, "kda_forward"), (1, "kda_step")])
 def test_prefill_and_decode_with_packed_experts(length, kda):
     def extend(model, tokens):
-        return model.extend(*private_cache(model.config, 2, 512), tokens, jnp.full(2, length))
+        cache, index = private_cache(model.config, 2, 512)
+        return model.extend(
+            cache, tokens, BatchInfo.after_cache(index, jnp.full(2, length), length)
+        )
 
     found = kernels(extend, dataclasses.replace(CONFIG, packed_experts=True), length)
     assert found >= {kda, "paged_attention", "packed_matmul"}

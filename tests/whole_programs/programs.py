@@ -9,7 +9,7 @@ from jax.interpreters import partial_eval
 
 from k3jax.inference.config import EngineConfig, choose_sizes
 from k3jax.inference.placement import resident, serving_mesh
-from k3jax.inference.programs import trace_programs
+from k3jax.inference.programs import largest_shapes, trace_programs
 from k3jax.model.accounting import abstract_model
 from k3jax.model.trees import on_devices
 from k3jax.planning.meshes import planned_mesh
@@ -48,11 +48,12 @@ def engine_programs(model, **options):
     sizes = choose_sizes(EngineConfig(**options), model, 2**33, 0)
     sizes = dataclasses.replace(sizes, context=2**20)
     weights = on_devices(jax.eval_shape(resident, abstract_model(model, model.dtype)))
-    programs = trace_programs(weights, sizes, only_largest=True)
-    return {
-        "prefill": programs["forward", 1, sizes.prefill_chunk],
-        "decode": programs["forward", sizes.slots, 1],
-    }
+    decode, *drafts, prefill = shapes = largest_shapes(sizes)
+    programs = trace_programs(weights, sizes, shapes)
+    found = {"prefill": programs["forward", prefill], "decode": programs["forward", decode]}
+    for shape in drafts:
+        found |= {"verify": programs["forward", shape], "commit": programs["pick", shape]}
+    return found
 
 
 class Op(NamedTuple):

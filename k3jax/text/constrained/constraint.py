@@ -87,7 +87,7 @@ def _check(matcher: llguidance.LLMatcher) -> None:
 
 
 class Constraint:
-    """One reply's state. Call `allowed` and `accept` in turn."""
+    """One reply's state."""
 
     def __init__(
         self,
@@ -106,10 +106,33 @@ class Constraint:
             self._text_deadline = (limit - shortest) * 2 // 3
             self._lost_deadline = (limit - 2 * shortest) * 3 // 4
         self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
-        self._mask = np.zeros(0, np.int32)
+        self._mask = np.zeros(0, np.int32)  # The grammar's, for the next token.
+        self._allowed: np.ndarray | None = None  # And what is left of it, once that is known.
 
     def allowed(self) -> np.ndarray:
         """Id `i` is allowed if bit `i % 32` of word `i // 32` is set."""
+        if self._allowed is None:
+            self._allowed = self._find_allowed()
+        return self._allowed
+
+    def allowed_along(self, drafts: list[int]) -> list[np.ndarray]:
+        """What `allowed` gives now, and would after each of the drafts, as far as it takes them.
+
+        They stop where the reply may have to be ended, which depends on what the model preferred.
+        """
+        masks = [self.allowed()]
+        deadline = self._text_deadline if self._markers else self._lost_deadline
+        drafts = drafts[: max(min(deadline, self._lost_deadline) - self._length - 1, 0)]
+        for token in drafts:
+            if token == self._shared.end or not has(masks[-1], token):
+                break
+            self._matcher.consume_token(token)
+            masks.append(self._shared.mask(self._matcher)[0])
+        if len(masks) > 1:
+            self._matcher.rollback(len(masks) - 1)
+        return masks
+
+    def _find_allowed(self) -> np.ndarray:
         self._mask, _ = self._shared.mask(self._matcher)
         if self._markers:  # It is still in free text.
             must_end = self._length >= self._text_deadline
@@ -126,6 +149,8 @@ class Constraint:
 
     def accept(self, token: int, likeliest: int) -> bool:
         """Takes the chosen id, and the one that the model preferred. Returns whether it ended."""
+        self.allowed()
+        self._allowed = None
         if self._shared.endings.is_markup(self._mask):
             self._overruled.append(not has(self._mask, likeliest))
         self._length += 1

@@ -7,7 +7,11 @@ array here has a leading axis G, for a few heads that go through the chain side 
 from pallas_kernels.delta_attention.tpu.blocks import Blocks
 from pallas_kernels.delta_attention.tpu.call import BACKWARD, FORWARD, fused_kda, unsupported
 from pallas_kernels.delta_attention.tpu.piece import fused_piece
-from pallas_kernels.delta_attention.tpu.step import fused_step, unsupported_step
+from pallas_kernels.delta_attention.tpu.step import (
+    fused_step,
+    fused_step_in_slots,
+    unsupported_step,
+)
 
 __all__ = [
     "BACKWARD",
@@ -16,6 +20,7 @@ __all__ = [
     "fused_kda",
     "fused_piece",
     "fused_step",
+    "fused_step_in_slots",
     "unsupported",
     "unsupported_step",
 ]

@@ -10,10 +10,12 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
+from pallas_kernels.arrays import divisor_for_cores
 from pallas_kernels.delta_attention.inputs import LOWEST_BOUND, inverse_length, log_decay
 from pallas_kernels.delta_attention.tpu.call import unsupported
 from pallas_kernels.delta_attention.tpu.registers import HEAD_SIZE, keep
-from pallas_kernels.devices import Interpret
+from pallas_kernels.devices import Interpret, tpu_cores
+from pallas_kernels.scopes import repeated
 
 STATES_A_STEP = 64
 
@@ -73,31 +75,29 @@ def _kernel(
     )
 
 
-def fused_step(
-    q: Array,
-    k: Array,
-    v: Array,
-    gate: Array,
-    beta: Array,
-    a_log: Array,
-    dt_bias: Array,
-    state: Array,
-    reset: Array,
-    active: Array,
-    lower_bound: float | None,
-    interpret: Interpret,
-) -> tuple[Array, Array]:
-    """See `pallas_kernels.kda_step`. Rows and heads are one axis here."""
-    count, square = beta.size, (HEAD_SIZE, HEAD_SIZE)
-    block = min(count, STATES_A_STEP)
-    gate = gate.astype(jnp.float32) + dt_bias
-    tokens = tuple(x.reshape(count, HEAD_SIZE) for x in (q, k, v, gate))
+def _kernel_inputs(
+    inputs: tuple[Array, ...], reset: Array, active: Array
+) -> tuple[tuple[Array, ...], Array]:
+    """The tokens' vectors and their scalars, each [B, H, K]."""
+    q, k, v, gate, beta, a_log, dt_bias = inputs
     # Each state's scalars go in the first lanes of a row: XLA is slow to make a narrow array.
     scalars = jnp.zeros(q.shape, jnp.float32)
     for lane, x in enumerate((beta, a_log, reset[:, None], active[:, None])):
         scalars = jnp.where(
             jnp.arange(HEAD_SIZE) == lane, x[..., None].astype(jnp.float32), scalars
         )
+    return (q, k, v, gate.astype(jnp.float32) + dt_bias), scalars
+
+
+def fused_step(
+    *arrays: Array, lower_bound: float | None, interpret: Interpret
+) -> tuple[Array, Array]:
+    """Takes the arrays of `pallas_kernels.kda_step`. Rows and heads are one axis here."""
+    *inputs, state, reset, active = arrays
+    v, square = inputs[2], (HEAD_SIZE, HEAD_SIZE)
+    count = v.size // HEAD_SIZE
+    block = min(count, STATES_A_STEP)
+    operands = _kernel_inputs(tuple(inputs), reset, active)
     vectors = pl.BlockSpec((block, HEAD_SIZE), lambda i: (i, 0))
     states = pl.BlockSpec((block, *square), lambda i: (i, 0, 0))
     out, new_state = pl.pallas_call(
@@ -116,8 +116,54 @@ def fused_step(
         ),
         interpret=interpret,
     )(
-        tokens,
-        scalars.reshape(count, HEAD_SIZE),
+        *jax.tree.map(lambda x: x.reshape(count, HEAD_SIZE), operands),
         state.astype(jnp.float32).reshape(count, *square),
     )
     return out.reshape(v.shape), new_state.reshape(state.shape)
+
+
+def fused_step_in_slots(
+    inputs: tuple[Array, ...],
+    states: Array,
+    layer: Array | int,
+    slots: Array,
+    reset: Array,
+    active: Array,
+    lower_bound: float | None,
+    interpret: Interpret,
+) -> tuple[Array, Array]:
+    """See `step_in_slots`. The same kernel, on a grid over the active rows alone."""
+    v = inputs[2]
+    rows, heads, _ = v.shape
+    block = divisor_for_cores(heads, STATES_A_STEP, tpu_cores())
+    shape = (rows, heads // block, block, HEAD_SIZE)
+    operands = _kernel_inputs(inputs, reset & active, active)
+    order = jnp.argsort(~active)
+    vectors = pl.BlockSpec((None, None, block, HEAD_SIZE), lambda j, i, row, *_: (row[i], j, 0, 0))
+    in_slots = pl.BlockSpec(
+        (None, None, block, HEAD_SIZE, HEAD_SIZE),
+        lambda j, i, _, layer, slots: (layer[0], slots[i], j, 0, 0),
+    )
+    call = pl.pallas_call(
+        lambda *refs: _kernel(*refs[3:], lower_bound=lower_bound),
+        name="kda_step",
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=3,
+            grid=(heads // block, jnp.maximum(active.sum(), 1)),
+            in_specs=((vectors,) * 4, vectors, in_slots),
+            out_specs=(vectors, in_slots),
+        ),
+        out_shape=(
+            jax.ShapeDtypeStruct(shape, v.dtype),
+            jax.ShapeDtypeStruct(states.shape, states.dtype),
+        ),
+        input_output_aliases={8: 1},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "arbitrary"), vmem_limit_bytes=32 * 2**20
+        ),
+        interpret=interpret,
+    )
+    tables = (order, jnp.reshape(layer, 1), slots[order])
+    with repeated("tiles", rows):
+        out, states = call(*tables, *jax.tree.map(lambda x: x.reshape(shape), operands), states)
+    return jnp.where(active[:, None, None], out.reshape(v.shape), 0), states
