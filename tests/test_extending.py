@@ -159,6 +159,8 @@ def test_the_engine_caches_own_states_and_entries_beside_mlas(page):
         logprobs = jax.nn.log_softmax(model([prompt + done.ids]))[0, 69:-1]
         assert done.ids == logprobs.argmax(-1).tolist()
         np.testing.assert_allclose([x.logprob for x in done.scores], logprobs.max(-1), atol=1e-4)
+    with pytest.raises(UserError, match=r"\['sum'\] cannot be rolled back"):
+        k3jax.Engine(toy_model(layers="A", experts=0), slots=1, context=64, speculate="ngram")
 
 
 def test_a_sublayers_loss_has_autodiffs_gradient_on_a_mesh_too(page):

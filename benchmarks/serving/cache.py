@@ -94,15 +94,18 @@ def time_next_turns(clients: dict[str, Any], rounds: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--speculate", choices=["ngram"], help="in the servers that have a cache")
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    drafts = [f"--speculate={options.speculate}"] if options.speculate else []
+    caches = {name: flags + drafts * (name != "Off") for name, flags in CACHES.items()}
     with benchmark_model() as model, contextlib.ExitStack() as stack:
         servers = {
             name: stack.enter_context(
                 started(f"--model={model}", *COMMON, *flags, environment=environment)
             ).wait()
-            for name, flags in CACHES.items()
+            for name, flags in caches.items()
         }
         clients = {name: server.client() for name, server in servers.items()}
         requests, wanted = zip(*record(clients["Off"], conversations=4, turns=6), strict=True)

@@ -108,9 +108,11 @@ async def floods(client: Any, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--speculate", choices=["ngram"])
     options = parser.parse_args()
     jax.config.update("jax_platforms", "cpu")
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    flags = ["--dtype=float32", *[f"--speculate={options.speculate}"] * bool(options.speculate)]
 
     async def run(server: Server, model: k3jax.Model) -> None:
         async with server.async_client() as client:
@@ -119,7 +121,7 @@ def main() -> None:
 
     with (
         benchmark_model() as folder,
-        started(f"--model={folder}", "--dtype=float32", environment=environment) as server,
+        started(f"--model={folder}", *flags, environment=environment) as server,
     ):
         asyncio.run(run(server.wait(), k3jax.load(folder, jnp.float32)))
 

@@ -64,10 +64,12 @@ def kernels() -> list[Kernel]:
         Kernel("KDA", kda, jobs.kda_with_states, jobs.kda_benchmark, has_gpu_kernel=True),
         Kernel("KDA in pieces", kda, jobs.kda_in_pieces, None),
         Kernel("KDA in decode", plain, jobs.kda_decoding, jobs.kda_decoding),
+        Kernel("KDA in slots", plain, jobs.kda_in_slots, jobs.kda_in_slots),
         Kernel("convolution", plain, jobs.convolution, jobs.convolution),
         Kernel("norm", plain, jobs.norm, jobs.norm),
         Kernel("MLA", mla, jobs.mla, jobs.mla, has_gpu_kernel=True),
         Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None, has_gpu_kernel=True),
+        Kernel("MLA in prefill", mla, jobs.mla_in_prefill, None, has_gpu_kernel=True),
         *(
             Kernel(name, choose_grouped_matmul()[0], job, job, has_gpu_kernel=True)
             for name, job in experts.items()

@@ -15,12 +15,13 @@ from k3jax.checking.kda_job import LOWER_BOUND, KdaJob
 from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.delta_attention.pieces import kda_piece
+from pallas_kernels.delta_attention.slots import Slots, step_in_slots
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, unpack
 from pallas_kernels.gated_norm.api import gated_norm
 from pallas_kernels.paged_attention.api import paged_attention, pool_dtype
 from pallas_kernels.softmax_attention.api import causal_attention
-from pallas_kernels.softmax_attention.latent import latent_attention
+from pallas_kernels.softmax_attention.latent import latent_attention, prefill_attention
 
 
 class Size(enum.IntEnum):
@@ -141,6 +142,27 @@ def kda_decoding(size: Size) -> KernelJob:
     return KernelJob(summary, flags, inputs, run, reference, has_gradients=False, is_in_place=True)
 
 
+def kda_in_slots(size: Size) -> KernelJob:
+    """The same as a server runs it: the rows' states lie in a stack, in another order."""
+    job = kda_decoding(size)
+    *inputs, states = job.inputs
+    slots = np.arange(len(states), 0, -1, dtype=np.int32)
+    at = Slots(np.int32(1), slots, **job.constants)  # type: ignore[arg-type]
+    stack = noise(2, len(states) + 1, *states.shape[1:]).astype(np.float32)
+
+    def run(at: Slots, *inputs: Any, **options: Any) -> tuple[Array, ...]:
+        out, stack = step_in_slots(inputs[:-1], inputs[-1], at, LOWER_BOUND, **options)
+        return jnp.where(at.active[:, None, None], out, 0), stack
+
+    def reference(at: Slots, *inputs: Any) -> tuple[Array, ...]:
+        states = inputs[-1].at[at.layer, at.slots]
+        out, new = job.reference(at._asdict(), *inputs[:-1], states.get())
+        return out, states.set(new)
+
+    changes = {"constants": at, "inputs": [*inputs, stack], "run": run, "reference": reference}
+    return dataclasses.replace(job, **changes)  # type: ignore[arg-type]
+
+
 def convolution(size: Size) -> KernelJob:
     rows, tokens, channels = size.pick((2, 150, 128), (2, 2200, 1536), (1, 8192, 4096))
     taps = noise(4, channels, scale=0.5).astype(np.float32)
@@ -182,6 +204,13 @@ def mla(size: Size) -> KernelJob:
     return KernelJob(f"{tokens:,} tokens, {heads} heads", ids, inputs, run, _dense_attention)
 
 
+def _keys_and_values(latents: Array, ups: Sequence[Array], heads: int) -> tuple[Array, Array]:
+    """Each [H, T, ...], from one row's blocks."""
+    latent, shared_key = jnp.split(latents.reshape(-1, latents.shape[-1]), [len(ups[0])], axis=-1)
+    k, v = ((latent @ up).reshape(len(latent), heads, -1).swapaxes(0, 1) for up in ups)
+    return jnp.concatenate([k, jnp.stack([shared_key] * heads)], axis=-1), v
+
+
 def mla_in_blocks(size: Size) -> KernelJob:
     """Context parallelism's op, on all three blocks of a row."""
     blocks, heads, rank, tokens = 3, 2, 128, size.pick(128, 1024)
@@ -194,14 +223,32 @@ def mla_in_blocks(size: Size) -> KernelJob:
         return latent_attention(q, places, latents, key_up, value_up, ids, **options)
 
     def reference(ids: Array, q: Array, latents: Array, *ups: Array) -> tuple[Array, ...]:
-        latent, shared_key = jnp.split(latents.reshape(blocks * tokens, -1), [rank], axis=-1)
-        k, v = ((latent @ up).reshape(len(latent), heads, -1).swapaxes(0, 1) for up in ups)
-        k = jnp.concatenate([k, jnp.stack([shared_key] * heads)], axis=-1)
+        k, v = _keys_and_values(latents, ups, heads)
         results = _dense_attention(ids, jnp.concatenate(list(q), axis=2), k[None], v[None])
         return tuple(jnp.stack(jnp.split(x, blocks, axis=2)) for x in results)
 
     inputs = [q, noise(blocks, 1, tokens, rank + 64), *ups]
     return KernelJob("", _documents(1, blocks * tokens), inputs, run, reference)
+
+
+def mla_in_prefill(size: Size) -> KernelJob:
+    """A chunk of a prompt, which begins in the second of a cache's three blocks."""
+    heads, rank, (tokens, block) = 2, 128, size.pick((128, 128), (512, 1024))
+    ups = [noise(rank, heads * 128, scale=rank**-0.5, seed=seed) for seed in range(2)]
+    positions = 2 * block - tokens // 3 + np.arange(tokens, dtype=np.int32)[None]
+
+    def run(positions: Array, q: Array, latents: Array, *ups: Any, **options: Any) -> Any:
+        blocks = jnp.int32(len(latents))
+        return (prefill_attention(q, positions, latents.__getitem__, blocks, ups, **options),)
+
+    def reference(positions: Array, q: Array, latents: Array, *ups: Array) -> tuple[Array, ...]:
+        k, v = _keys_and_values(latents, ups, heads)
+        is_seen = jnp.arange(k.shape[1]) <= positions[0, :, None]
+        logits = jnp.where(is_seen, q[0].swapaxes(0, 1) @ k.mT, -jnp.inf)
+        return ((jax.nn.softmax(logits) @ v).swapaxes(0, 1)[None],)
+
+    inputs = [noise(1, tokens, heads, 192, scale=0.1), noise(3, 1, block, rank + 64), *ups]
+    return KernelJob("", positions, inputs, run, reference, has_gradients=False)
 
 
 def _uneven_groups(rows: int, experts: int) -> np.ndarray:

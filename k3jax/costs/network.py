@@ -10,6 +10,8 @@ from k3jax.parallel.chips import GPUS_A_HOST, Chip
 
 BETWEEN_GROUPS = "network"  # Between TPU slices, or between hosts of GPUs.
 WITHIN_CHIP = 6  # The link between a tpu7x chip's two devices is this many times any other.
+# Estimates of the seconds that the smallest transfer takes.
+TORUS_HOP, NVLINK_COLLECTIVE, NETWORK_COLLECTIVE = 1e-6, 5e-6, 25e-6
 
 
 class Transfer(NamedTuple):
@@ -59,6 +61,18 @@ class Network:
         elif len(near) > 1:
             times |= self._on_torus(kind, near, size, pairs)
         return Transfer(max(times.values(), default=0), frozenset(times))
+
+    def latency(self, kind: str, axes: Sequence[str]) -> float:
+        """What a collective takes besides `transfer`. An all-reduce goes there and back."""
+        devices = self.group(axes)
+        if len({self._home(device) for device in devices}) > 1:
+            return NETWORK_COLLECTIVE
+        if self.chip.platform == "gpu":
+            return NVLINK_COLLECTIVE
+        coords = np.array([device.coords for device in devices])
+        sides = filter(None, (self._side(coords, i) for i in range(len(self._sides))))
+        hops = sum(x.stride * (x.chips // 2 if x.directions == 2 else x.chips - 1) for x in sides)
+        return TORUS_HOP * max(hops, 1) * (2 if kind == "all-reduce" else 1)
 
     def _home(self, device: Any) -> int:
         return getattr(device, "slice_index", 0) if self._sides else device.id // GPUS_A_HOST

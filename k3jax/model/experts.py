@@ -23,6 +23,7 @@ from pallas_kernels.devices import target_platform
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed
 from pallas_kernels.recomputation import kept_from
+from pallas_kernels.scopes import part
 
 LEAST_WINDOW = 1024  # Rows. Fewer cost too little to be worth a loop.
 
@@ -98,7 +99,9 @@ class Experts(nnx.Module):
 
         def window(start: Array | int) -> Array:
             own = sorting.window(start, size)
-            rows = self._compute(multiply, own.spread(x), None, self._matrices(), own.sizes)
+            rows = own.spread(x)
+            with part("chosen_experts"):
+                rows = self._compute(multiply, rows, None, self._matrices(), own.sizes)
             is_inside = is_own & (start <= sorting.place) & (sorting.place < start + size)
             terms = jnp.where(is_inside[..., None], own.by_token(rows) * weights[..., None], 0)
             # A CPU's reduction over a middle axis takes many times as long as adding its slices.

@@ -35,6 +35,7 @@ from pallas_kernels.delta_attention.slots import (
     verify_in_slots,
 )
 from pallas_kernels.gated_norm.api import gated_norm
+from pallas_kernels.scopes import part
 
 
 def _initial_decay_bias(key: Array, size: int, lower_bound: float | None) -> Array:
@@ -133,7 +134,7 @@ class KDA(Sublayer):
     def _mix_with_cache(
         self, info: BatchInfo, cache: Arrays, decay: Array, beta: Array, *inputs: Array
     ) -> tuple[Array, Arrays]:
-        bound, options = self.config.decay_lower_bound, info.kernel_options
+        bound, options = self.config.decay_lower_bound, dict[str, Any](info.kernel_options)
         history = read_state(cache, "history", info)
         # A row is one document here, and what its padding gives is never used.
         operands = self._operands(inputs, jnp.split(history, 3, axis=1), decay, beta, None, info)
@@ -143,19 +144,19 @@ class KDA(Sublayer):
             return out, cache | {k: cache[k].at[info.layer].set(x) for k, x in drafts.items()}
 
         # Without the barrier, XLA reads the old history after this write, from a copy of it all.
-        held = (operands, _new_history(history, inputs, info), cache["history"])
-        operands, history, histories = jax.lax.optimization_barrier(held)
+        operands, history, histories = jax.lax.optimization_barrier(
+            (operands, _new_history(history, inputs, info), cache["history"])
+        )
         cache = write_states(cache | {"history": histories}, {"history": history}, info)
         if decay.shape[1] > 1:
-            state = read_state(cache, "state", info)
-            out, state = kda(
-                *operands, bound, initial_state=state, segment_ids=info.segment_ids, **options
-            )
+            options |= {"lower_bound": bound, "initial_state": read_state(cache, "state", info)}
+            out, state = kda(*operands, segment_ids=info.segment_ids, **options)
             return out, write_states(cache, {"state": state}, info)
         if options["implementation"] == "gpu":  # One token has no GPU kernel.
             options["implementation"] = "xla"
         token = (*(x[:, 0] for x in operands[:5]), *operands[5:])
-        out, states = step_in_slots(token, cache["state"], _slots(info), bound, **options)
+        with part("states"):
+            out, states = step_in_slots(token, cache["state"], _slots(info), bound, **options)
         return out[:, None], cache | {"state": states}
 
     def _operands(

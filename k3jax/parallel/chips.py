@@ -28,6 +28,7 @@ class Chip:
     peak_flops: float  # Dense bfloat16 FLOP/s.
     hbm_gib: float  # What the runtime, or a GPU's driver, leaves to a process.
     hbm_bytes_per_s: float
+    vector_ops_per_s: float  # On 32-bit integers. An estimate: lanes, times ALUs, times the clock.
     ici_bytes_per_s: float  # All its links to other chips of the slice or host, together.
     dcn_bytes_per_s: float  # Its share of the network between slices or hosts.
     host_bytes_per_s: float = 16e9  # Over PCIe. For TPUs this is an estimate.
@@ -71,6 +72,7 @@ _H100 = Chip(
     peak_flops=989e12,
     hbm_gib=79.1,
     hbm_bytes_per_s=3350e9,
+    vector_ops_per_s=16.7e12,
     ici_bytes_per_s=450e9,
     dcn_bytes_per_s=50e9,
     host_bytes_per_s=64e9,
@@ -87,6 +89,7 @@ CHIPS = {
         peak_flops=197e12,
         hbm_gib=15.75,
         hbm_bytes_per_s=819e9,
+        vector_ops_per_s=6.1e12,
         ici_bytes_per_s=200e9,
         dcn_bytes_per_s=3.125e9,
         most_chips=256,
@@ -98,6 +101,7 @@ CHIPS = {
         peak_flops=459e12,
         hbm_gib=95,
         hbm_bytes_per_s=2765e9,
+        vector_ops_per_s=14.3e12,
         ici_bytes_per_s=600e9,
         dcn_bytes_per_s=6.25e9,
         most_chips=6144,
@@ -110,6 +114,7 @@ CHIPS = {
         peak_flops=918e12,
         hbm_gib=31.25,
         hbm_bytes_per_s=1640e9,
+        vector_ops_per_s=7.2e12,
         ici_bytes_per_s=400e9,
         dcn_bytes_per_s=12.5e9,
         matmul_side=256,
@@ -121,6 +126,7 @@ CHIPS = {
         peak_flops=2307e12 / 2,
         hbm_gib=94.75,
         hbm_bytes_per_s=3690e9,
+        vector_ops_per_s=9e12,
         ici_bytes_per_s=300e9,
         dcn_bytes_per_s=6.25e9,
         matmul_side=256,
@@ -136,6 +142,7 @@ CHIPS = {
         peak_flops=312e12,
         hbm_gib=79.1,
         hbm_bytes_per_s=2039e9,
+        vector_ops_per_s=9.7e12,
         ici_bytes_per_s=300e9,
         dcn_bytes_per_s=25e9,
         host_bytes_per_s=32e9,
@@ -149,6 +156,7 @@ CHIPS = {
         peak_flops=121e12,
         hbm_gib=21.9,
         hbm_bytes_per_s=300e9,
+        vector_ops_per_s=7.6e12,
         ici_bytes_per_s=32e9,  # PCIe.
         dcn_bytes_per_s=1.5e9,
         host_bytes_per_s=32e9,

@@ -22,6 +22,7 @@ from k3jax.parallel.sharding import (
 from pallas_kernels.arrays import largest_divisor, pad_to_multiple
 from pallas_kernels.devices import target_platform
 from pallas_kernels.paged_attention.api import paged_attention
+from pallas_kernels.scopes import part
 from pallas_kernels.softmax_attention.latent import prefill_attention
 
 # The cached tokens of a row whose keys and values exist at once, in a prefill that expands them.
@@ -55,15 +56,12 @@ def attend_to_pages(
     width = pool.shape[-1]
     every = pad_to_multiple(all_gather(q, "tensor", axis=2), width, axis=3)
     batch, length, heads, _ = every.shape
-    out, log_total = paged_attention(
-        every.reshape(batch, -1, width),
-        pool,
-        layer,
-        pages,
-        jnp.repeat((positions - stripe) // stripes + 1, heads, axis=1).clip(0),
-        value_size,
-        **kernel_options,
-    )
+    visible = jnp.repeat((positions - stripe) // stripes + 1, heads, axis=1).clip(0)
+    every = every.reshape(batch, -1, width)
+    with part("cached_entries"):
+        out, log_total = paged_attention(
+            every, pool, layer, pages, visible, value_size, **kernel_options
+        )
     if stripes > 1:
         weight = jnp.exp(log_total - max_over_shards(log_total, SEQUENCE))
         out *= (weight / sum_over_shards(weight, SEQUENCE))[..., None]
@@ -92,9 +90,8 @@ def attend_to_expanded_pages(
         def read(pages: Array, piece: Array) -> Array:
             page, start = divmod(piece * piece_size, size)
             corner = (layer, pages.at[page].get(mode="clip"), start, 0)
-            return jax.lax.dynamic_slice(pool, corner, (1, 1, piece_size, width))[
-                0, 0, :, :channels
-            ]
+            bits = jax.lax.dynamic_slice(pool, corner, (1, 1, piece_size, width))
+            return bits[0, 0, :, :channels]
 
         pieces = block * count + jnp.arange(count)
         own = jax.vmap(jax.vmap(read, (None, 0)), (0, None))(pages, pieces)

@@ -9,6 +9,7 @@ from k3jax.parallel.mesh import describe_mesh
 from k3jax.planning.collectives import Collective
 from k3jax.planning.plan import Plan
 from k3jax.planning.serving import ServingPlan
+from k3jax.planning.token_time import TokenTime
 
 SMALL_PART = 0.004  # Of a step's time.
 
@@ -89,6 +90,31 @@ def _part_rows(parts: list[Part]) -> list[tuple[str, ...]]:
     return rows
 
 
+def _token_rows(times: list[TokenTime]) -> list[tuple[str, ...]]:
+    """A column for each number of streams. All of a part's collectives are put together."""
+    by_part: dict[tuple[str, str], list[float]] = {}
+    for column, time in enumerate(times):
+        for part in time.parts:
+            key = (part.name, "collectives" if part.is_transfer else part.kind)
+            by_part.setdefault(key, [0] * len(times))[column] += 1000 * part.seconds
+    totals = [time.ms_per_token for time in times]
+    shown = {
+        key: each
+        for key, each in sorted(by_part.items(), key=lambda item: -item[1][-1])
+        if any(ms > 5 * SMALL_PART * total for ms, total in zip(each, totals, strict=True))
+    }
+    rest = [total - sum(each[i] for each in shown.values()) for i, total in enumerate(totals)]
+    rows = shown | {("", "the rest"): rest, ("total", "ms a token"): totals}
+    return [
+        ("In", "What", *(f"{time.streams} stream(s)" for time in times)),
+        *(
+            (*key, *(f"{ms:#.3g}" if ms > 1e-9 else "" for ms in each))
+            for key, each in rows.items()
+        ),
+        ("", "tokens/s", *(f"{time.tokens_per_second:,.0f}" for time in times)),
+    ]
+
+
 def describe(plan: Plan) -> str:
     tokens, total = plan.batch_size * plan.sequence_length, sum(plan.memory.values())
     lines = [
@@ -137,6 +163,12 @@ def describe_serving(plan: ServingPlan) -> str:
         rows: list[tuple[str, ...]] = [(k, _size(x)) for k, x in plan.working_space.items()]
         lines += _table("Working space, by program", rows)
     lines += ["", plan.cache] if plan.cache else []
+    if plan.decoding and plan.fits is not False:
+        title = (
+            "Parts of a decoding step, in ms at peak rates, with no drafts and "
+            f"{plan.decoding[0].context:,} tokens in each stream"
+        )
+        lines += _table(title, _token_rows(plan.decoding), labels=2)
     return "\n".join([*lines, "", verdict(plan), *(f"  - {line}" for line in plan.advice)])
 
 

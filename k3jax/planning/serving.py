@@ -1,25 +1,30 @@
 """Compiles the engine's real programs for devices that are not here, and sizes its cache."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 
+from k3jax.costs.network import Network
 from k3jax.errors import UserError
 from k3jax.inference.config import EngineConfig, choose_sizes, describe_sizes, unit_bytes
 from k3jax.inference.placement import resident, serving_mesh
 from k3jax.inference.programs import ProgramKey
 from k3jax.inference.sequences import Sizes
+from k3jax.inference.shapes import Shape
 from k3jax.inference.sizing import SPARE, Room, fit_cache, step_bytes, working_space
 from k3jax.model.accounting import abstract_model, count_parameters, describe_kernels
 from k3jax.model.config import ModelConfig
+from k3jax.model.model import Model
 from k3jax.model.sublayer import check_mesh
 from k3jax.model.trees import bytes_per_device, on_devices
 from k3jax.parallel.chips import Chip
 from k3jax.parallel.sharding import BATCH, shards
 from k3jax.planning.memory import WORKING
-from k3jax.planning.meshes import is_on_paper, planned_mesh
+from k3jax.planning.meshes import is_on_paper, planned_mesh, planned_network
+from k3jax.planning.token_time import TokenTime, time_tokens
 from k3jax.training.fitting import needed_bytes
 
 ANY_HOST = 2**60  # A plan does not know the host's memory, which only limits the host's pool.
@@ -43,14 +48,19 @@ class ServingPlan:
     checkpoint_tokens: int = 0  # How many of those one snapshot of KDA's state displaces.
     context: int = 0
     cache: str = ""
+    decoding: list[TokenTime] = dataclasses.field(default_factory=list)
 
 
 def _label(key: ProgramKey) -> str:
     match key:
-        case ("forward", rows, 1):
+        case ("forward", Shape(rows, 1, 0)):
             return f"decode, {rows} row(s) a replica"
-        case ("forward", _, length):
-            return f"prefill, {length:,} tokens a replica"
+        case ("forward", Shape(_, _, 0)):
+            return "verifying drafts"
+        case ("forward", Shape(_, _, prompts, chunk)):
+            return f"decode and prefill, {prompts * chunk:,} tokens a replica"
+        case ("predict", _):
+            return "multi-token prediction"
     return "sampling, scoring and copying"
 
 
@@ -65,7 +75,9 @@ def make_serving_plan(
     with planned_mesh(devices, axes or serving_mesh(config, devices)):
         mesh = jax.sharding.get_abstract_mesh()
         check_mesh(config)
-        model = on_devices(jax.eval_shape(resident, abstract_model(config, config.dtype)))
+        served = functools.partial(resident, with_mtp=options.speculate == "mtp")
+        model = on_devices(jax.eval_shape(served, abstract_model(config, config.dtype)))
+        config, network = model.config, planned_network(devices, chip)
         slot_bytes = unit_bytes(config, mesh.size)[0]
         memory = {"weights": bytes_per_device(model), "KDA's slots": options.slots * slot_bytes}
         plan = ServingPlan(
@@ -85,7 +97,8 @@ def make_serving_plan(
             return plan
         if is_on_paper(devices):
             guess = min(int(GUESSED_WORKING_SHARE * chip.hbm_bytes), beside_slots // 2)
-            plan = _with_cache(plan, choose_sizes(options, config, free - guess, ANY_HOST), config)
+            sizes = choose_sizes(options, config, free - guess, ANY_HOST)
+            plan = _with_cache(plan, sizes, model, network)
             if sum(plan.memory.values()) > chip.hbm_bytes:
                 return dataclasses.replace(plan, advice=["Lower --cache_tokens."])
             return dataclasses.replace(plan, fits=None, advice=[])
@@ -99,7 +112,7 @@ def make_serving_plan(
         except jax.errors.JaxRuntimeError as error:
             memory[WORKING] = max(needed_bytes(str(error)) - sum(memory.values()), 0)
             return dataclasses.replace(plan, advice=advice)
-        plan = _with_cache(plan, sizes, config)
+        plan = _with_cache(plan, sizes, model, network)
         by_label: dict[str, int] = {}
         for key, program in programs.items():
             by_label[_label(key)] = max(step_bytes(program), by_label.get(_label(key), 0))
@@ -110,7 +123,8 @@ def make_serving_plan(
         )
 
 
-def _with_cache(plan: ServingPlan, sizes: Sizes, config: ModelConfig) -> ServingPlan:
+def _with_cache(plan: ServingPlan, sizes: Sizes, model: Model, network: Network) -> ServingPlan:
+    config = model.config
     return dataclasses.replace(
         plan,
         memory=plan.memory | {"pool": sizes.blocks * unit_bytes(config, sizes.page_size)[1]},
@@ -118,4 +132,5 @@ def _with_cache(plan: ServingPlan, sizes: Sizes, config: ModelConfig) -> Serving
         checkpoint_tokens=sizes.snapshot_blocks * sizes.page_size,
         context=sizes.context,
         cache=describe_sizes(sizes, config),
+        decoding=time_tokens(model, sizes, network),
     )

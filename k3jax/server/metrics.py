@@ -29,6 +29,10 @@ class Metrics(prometheus.registry.Collector):
             prometheus.Counter(f"k3jax_{kind}_tokens", "As in usage.", registry=registry)
             for kind in ("prompt", "cached", "completion")
         ]
+        self._drafted, self._accepted = (
+            prometheus.Counter(f"k3jax_{kind}_tokens", "With --speculate.", registry=registry)
+            for kind in ("drafted", "accepted")
+        )
         prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
@@ -38,6 +42,9 @@ class Metrics(prometheus.registry.Collector):
         counts = (usage["prompt_tokens"], cached, usage["completion_tokens"])
         for counter, count in zip(self._tokens, counts, strict=True):
             counter.inc(count)
+        for choice in answer.choices:
+            self._drafted.inc(choice.generation.drafted_tokens)
+            self._accepted.inc(choice.generation.accepted_tokens)
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, about: str, label: str, values: dict[str, int]) -> Metric:

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from k3jax.costs.vectors import mxfp4_ops_per_weight
+from k3jax.parallel.chips import CHIPS
 from pallas_kernels.arrays import matmul
 from pallas_kernels.experts import gpu, xla
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
-from pallas_kernels.experts.mxfp4 import Packed, unpack
+from pallas_kernels.experts.mxfp4 import LARGEST_SCALE, Packed, row_pairs, unpack
 from tests.helpers import assert_trees_close, tpu_devices
 
 
@@ -92,6 +94,26 @@ def packed_matrices(count, inputs, outputs):
     values = codes.view(jnp.float4_e2m1fn).astype(np.float32)
     values *= scales.view(jnp.float8_e8m0fnu).astype(np.float32).repeat(32, axis=1)
     return Packed(codes[:, ::2] | codes[:, 1::2] << 4, scales), values
+
+
+def test_a_tpu_decodes_every_byte_under_every_scale_exactly_and_in_half_the_ops():
+    codes, scales = np.meshgrid(*(np.arange(n, dtype=np.uint8) for n in (256, LARGEST_SCALE + 1)))
+    words = jax.jit(row_pairs)(Packed(codes.repeat(16, axis=0), scales))[::16]
+    got = np.asarray(words).view(jnp.bfloat16).reshape(*codes.shape, 2).astype(np.float64)
+    want = np.stack([codes & 15, codes >> 4], -1).view(jnp.float4_e2m1fn).astype(np.float64)
+    want *= scales.view(jnp.float8_e8m0fnu).astype(np.float64)[..., None]
+    # A TPU has no subnormal numbers: the scale 2^-127 is one, and so is half of the next.
+    want[(scales == 0)[..., None] | (np.abs(want) < 2.0**-126)] = 0
+    np.testing.assert_array_equal(got, want)
+    tpu_ops, gpu_ops = (2 * mxfp4_ops_per_weight(CHIPS[name]) for name in ("v5p", "h100"))
+    assert tpu_ops < 14 and gpu_ops > 24
+
+
+def test_a_scale_past_the_range_of_float32_gives_nans_in_its_own_column():
+    packed, _ = packed_matrices(1, 128, 128)
+    packed.scales[0, 2, :3] = [253, 254, 255]
+    got = grouped_matmul(np.ones((1, 128), np.float32), packed, jnp.array([1]), "tpu", True)
+    assert np.isnan(got[0]).tolist() == [True] * 3 + [False] * 125
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,11 @@
 import json
 import math
 
+import numpy as np
 import pytest
 
 from k3jax.cli.main import main
+from k3jax.planning.token_time import WORKED_OUT, busiest_share
 
 K3_PARAMETERS = 2_779_484_476_000
 K3_RELEASED_BYTES = 1_560_860_324_864  # The `total_size` in the index of Moonshot's checkpoint.
@@ -64,6 +66,34 @@ def test_a_servers_cache_takes_all_but_a_guess_at_the_working_space(capsys):
     assert 0.85 < sum(result["memory"].values()) / result["memory_limit"] < 0.95
     # Seven MLA layers keep 576 channels of a token, which a TPU pads to 640, over eight chips.
     assert result["memory"]["pool"] == result["cache_tokens"] * 7 * 640 * 2 // 8
+    one, many = result["decoding"]
+    assert (one["streams"], many["streams"], one["context"]) == (1, 32, 8192)
+    for time in (one, many):
+        seconds = sum(part["seconds"] for part in time["parts"])
+        assert time["tokens_per_second"] == pytest.approx(time["streams"] / seconds)
+        assert time["ms_per_token"] == pytest.approx(1000 * seconds)
+    # One token reads the 3.1 billion weights that it uses and the head, an eighth on each chip.
+    read = {x["name"]: x["bytes"] for x in one["parts"] if x["name"] in WORKED_OUT}
+    assert read["chosen_experts"] == pytest.approx(26 * 8 * 3 * 2304 * 1024 * 2 / 8)
+    assert read["cached_entries"] == 8192 * 7 * 640 * 2 // 8
+    assert 1 < sum(x["bytes"] for x in one["parts"]) / (3.1e9 * 2 / 8) < 1.3
+
+
+def test_k3_keeps_no_large_matrix_whole_and_waits_for_its_vector_units(capsys):
+    options = "--config=k3 --config.model.packed_experts=true --serve --topology=v5p:2x4x4"
+    result = json.loads(plan(capsys, f"{options} --json"))
+    routed = 92 * 896 * 3 * 3584 * 3072
+    evenly = routed * 17 / 32 / 32 + (result["parameters"] - routed) * 2 / 8
+    assert 1 < result["memory"]["weights"] / evenly < 1.02
+    slowest = result["decoding"][1]["parts"][0]
+    assert (slowest["name"], slowest["kind"]) == ("chosen_experts", "decoding MXFP4")
+
+
+@pytest.mark.parametrize(("tokens", "devices"), [(1, 1), (4, 4), (64, 4)])
+def test_the_busiest_devices_experts_are_as_many_as_random_routing_gives(tokens, devices):
+    ranks = np.random.default_rng(0).random((200, tokens, 896)).argsort(-1)
+    used = (ranks < 16).any(1).reshape(200, devices, -1).sum(-1).max(-1).mean()
+    assert 0.99 < busiest_share(896, 16, tokens, devices) / used < 1.08
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def models():
 @pytest.fixture(scope="module")
 def engine(models):
     options = {"slots": 2, "context": CONTEXT, "prefill_chunk": 64, "hash_block_size": BLOCK}
-    return k3jax.Engine(models[0], **options)
+    return k3jax.Engine(models[0], speculate="ngram", **options)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ FLAGS += (
     "--long_prompt=4096",
     "--long_budget=20000",
     "--default_max_tokens=300",
+    "--speculate=ngram",  # Which must change no reply.
 )
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {

@@ -168,6 +168,20 @@ def test_equal_prompts_with_no_seed_get_their_own_samples(server):
     assert len({tuple(choice["token_ids"]) for choice in choices}) == 4
 
 
+def test_drafts_are_counted_and_a_stop_string_may_end_among_them(server, client):
+    def complete(**options):
+        options |= {"temperature": 0, "logit_bias": {"97": 100}, "max_tokens": 60, "logprobs": 0}
+        return client.completions.create(model="toy", prompt="b", **options)
+
+    before = server.metric("k3jax_accepted_tokens_total")
+    assert complete().choices[0].text == "a" * 60
+    eventually(lambda: server.metric("k3jax_accepted_tokens_total") > before + 30)
+    for length in range(20, 24):
+        response = complete(stop=["a" * length])
+        assert (response.choices[0].text, response.usage.completion_tokens) == ("", length)
+        assert len(response.choices[0].logprobs.tokens) == length
+
+
 def test_a_stop_string_ends_the_content_and_frees_the_request(server, client):
     options = {"reasoning_effort": "none", "temperature": 1, "seed": 0}
     options["logit_bias"] = dict.fromkeys(map(str, b"abcd"), 50)
