@@ -33,7 +33,8 @@ MEMBERS = {
     k3jax.layers.Sublayer: "__call__ splits losses states entry_width statistics metrics "
     "after_update mixing_multiplies idle_parameters",
     k3jax.Engine: "generate stream submit step cancel set_weights is_busy",
-    k3jax.Generation: "ids scores prompt_scores cached_tokens finish_reason error",
+    k3jax.Generation: "ids scores prompt_scores cached_tokens finish_reason error drafted_tokens "
+    "accepted_tokens",
     Score: "logprob top",
     k3jax.Probe: "residual_weights expert_load",
     k3jax.TrainResult: "model tokenizer eval_loss eval_success",

@@ -149,8 +149,9 @@ class KDA(Sublayer):
         )
         cache = write_states(cache | {"history": histories}, {"history": history}, info)
         if decay.shape[1] > 1:
-            options |= {"lower_bound": bound, "initial_state": read_state(cache, "state", info)}
-            out, state = kda(*operands, segment_ids=info.segment_ids, **options)
+            options |= {"lower_bound": bound, "segment_ids": info.segment_ids}
+            options["initial_state"] = read_state(cache, "state", info)
+            out, state = kda(*operands, **options)
             return out, write_states(cache, {"state": state}, info)
         if options["implementation"] == "gpu":  # One token has no GPU kernel.
             options["implementation"] = "xla"

@@ -12,7 +12,7 @@ from jax import P
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import choose_kda, kda
-from pallas_kernels.delta_attention import gpu, tpu
+from pallas_kernels.delta_attention import gpu, tpu, xla
 from pallas_kernels.delta_attention.inputs import number_documents
 from pallas_kernels.delta_attention.tpu import registers
 from pallas_kernels.delta_attention.xla import chunked_kda
@@ -289,6 +289,20 @@ def test_xla_with_the_chunk_size_of_accelerators(lower_bound):
             function=_with_long_chunks,
             lower_bound=lower_bound,
         )
+
+
+def test_unbounded_decays_in_bfloat16_are_summed_in_two_passes_with_little_loss(monkeypatch):
+    monkeypatch.setattr(xla, "target_platform", lambda: "tpu")
+    terms, decays = np.tri(64, dtype=bool), -np.random.default_rng(0).exponential(size=(2, 64, 8))
+
+    def sums(x):
+        return xla._sum_decay(terms, x, jnp.bfloat16)
+
+    got, pullback = jax.vjp(sums, np.float32(decays))
+    np.testing.assert_allclose(got, terms @ decays, rtol=2**-16)
+    np.testing.assert_allclose(pullback(got)[0], terms.T @ terms.astype(int) @ decays, rtol=2**-15)
+    traced = str(jax.make_jaxpr(sums)(got))
+    assert traced.count("dot_general") == 2 and "HIGHEST" not in traced
 
 
 def _with_blocks(initial_state, implementation, **arguments):
