@@ -79,9 +79,12 @@ def main() -> None:
             k3jax.Request(tokenizer.encode(prompt), seed=seed, **settings)  # type: ignore[arg-type]
             for seed, prompt in enumerate(prompts)
         ]
-        calls = {way: functools.partial(x.generate, requests) for way, x in engines.items()}
-        done = {way: call() for way, call in calls.items()}
-        seconds = median_seconds(calls, options.rounds)
+        done = {way: engine.generate(requests) for way, engine in engines.items()}
+        seconds = dict.fromkeys(engines, 0.0)
+        for request in requests:  # Short turns, since the machine's speed drifts within a second.
+            calls = {way: functools.partial(x.generate, [request]) for way, x in engines.items()}
+            for way, median in median_seconds(calls, options.rounds).items():
+                seconds[way] += median
         for way, generations in done.items():
             saved = sum(x.accepted_tokens for x in generations)
             pairs = zip(generations, done[None], strict=True)

@@ -99,7 +99,7 @@ class NGramDrafts(Drafter):
         self._source = self._enter_suffixes()  # Where the next token is to be copied from, or 0.
 
     def guess(self, count: int) -> list[int]:
-        if not self._source:
+        if not (self._source and count):
             return []
         # A copy that runs into the end of the text goes on by copying itself.
         known = self.tokens[self._source : self._source + count]
@@ -107,8 +107,8 @@ class NGramDrafts(Drafter):
 
     def observe(self) -> None:
         super().observe()
-        is_right, found = self.guess(1) == self.tokens[-1:], self._enter_suffixes()
-        self._source = self._source + 1 if is_right else found
+        source, found = self._source, self._enter_suffixes()
+        self._source = source + 1 if source and self.tokens[source] == self.tokens[-1] else found
 
     def _enter_suffixes(self) -> int:
         """Returns where the longest of them ended when it last occurred, or 0."""
