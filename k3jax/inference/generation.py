@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from k3jax.errors import UserError
 from k3jax.inference import picking
 from k3jax.inference.drafting import Drafter
 from k3jax.inference.requests import Request
@@ -93,8 +94,12 @@ class Generation(SequenceState):
         self.ids.append(token)
         if token in self._stop_ids:
             return "stop"
-        if self._constraint and self._constraint.accept(token, result.item(picking.LIKELIEST)):
-            return "stop"
+        try:
+            if self._constraint and self._constraint.accept(token, result.item(picking.LIKELIEST)):
+                return "stop"
+        except UserError as error:
+            self.error = str(error)
+            return "error"
         if self.drafter:
             self.drafter.observe()
         return "length" if len(self.ids) == self.request.max_new_tokens else None

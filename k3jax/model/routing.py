@@ -15,6 +15,7 @@ from pallas_kernels.devices import target_platform
 from pallas_kernels.recomputation import kept_from
 
 HISTOGRAM_BINS = 1000
+FEW_TOKENS = 128  # So many take less time in six passes than their weight takes to be split.
 
 
 def histogram_range(bias: Array) -> tuple[Array, Array]:
@@ -66,7 +67,7 @@ def _exact_product(x: Array, weight: Array) -> Array:
 
     The gradients take one each, as any other matrix's do.
     """
-    if x.dtype != jnp.bfloat16:
+    if x.dtype != jnp.bfloat16 or len(x) <= FEW_TOKENS:
         return wide_product(x.astype(jnp.float32), weight.astype(jnp.float32))
     high = round_to(weight, x.dtype)
     middle = round_to(weight - high, x.dtype)

@@ -18,11 +18,11 @@ def _tile_height(rows: int, groups: int) -> int:
     half = max(4, 1 << max(rows // groups // 2, 1).bit_length() - 1)
     if target_platform() != "cpu":
         return min(half, 4096)
-    # A CPU copies the matrix for each tile, and its matmul is slow below 128 rows. Above 256 a tile
-    # leaves its cache.
-    if rows // groups < 32:
+    # A CPU copies the matrix for each tile, which for a small group takes longer than the product.
+    if rows // groups < 16:
         return max(4, 1 << (rows // groups).bit_length())
-    return min(256, 2 * half if half < 128 else half)
+    # Its matmul is slow below 128 rows, and above 256 a tile leaves its cache.
+    return min(256, 2 * half if half < 128 and rows // groups >= 32 else half)
 
 
 def multiply(

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import k3jax
+from k3jax.errors import require
 from k3jax.inference import placement, unstacking
 from k3jax.inference.drafting import NGramDrafts, PredictedDrafts
 from k3jax.inference.sequences import Sizes
@@ -18,8 +19,18 @@ from k3jax.model.types import BatchInfo
 from k3jax.parallel import stripes
 from k3jax.parallel.sharding import mesh_of
 from tests.helpers import toy_model
-from tests.inference.toy_engine import CONTEXT, SIZES, assert_right, ids, plain_reply, request
-from tests.text.test_grammar import BYTES, SCHEMAS, bits, start, tool
+from tests.inference.toy_engine import (
+    CONTEXT,
+    SIZES,
+    ScriptedDrafts,
+    assert_right,
+    ids,
+    plain_reply,
+    request,
+)
+from tests.text.test_grammar import BYTES, HI, SCHEMAS, bits, start, tool
+
+REQUIRED = {"tool_choice": "required", "thinking": False}
 
 
 @pytest.mark.parametrize(("lengths", "want"), [((2, 3), [4, 9, 2]), ((2,), [5, 1, 2])])
@@ -73,6 +84,43 @@ def test_a_grammar_gives_drafts_the_masks_that_it_would_give_them_in_turn(limit,
         assert len(drafted.allowed_along(refused)) == 1
         drafted.accept(token, 0)
     assert max(counts) == (4 if limit > 150 else 1)  # The shortest is being ended all along.
+
+
+def test_drafts_change_no_reply_under_a_grammar_nor_where_it_fails(monkeypatch):
+    model, tools = toy_model(vocab_size=BYTES.vocab_size), [tool("f", SCHEMAS[0])]
+    engine = k3jax.Engine(model, BYTES, slots=1, prefix_cache=False, speculate="ngram", context=512)
+    grammar = BYTES.reply_grammar(HI, tools, **REQUIRED)
+
+    def run(seed, reply=None, is_wrong=None):
+        asked = k3jax.Request([1], max_new_tokens=330, temperature=1.0, seed=seed, grammar=grammar)
+        generation = engine.prepare(asked)
+        generation.drafter = reply and ScriptedDrafts(generation, reply, is_wrong)
+        engine.submit(generation)
+        while engine.is_busy:
+            engine.step()
+        return generation
+
+    for seed in range(3):
+        plain = run(seed)
+        for is_wrong in (lambda _: False, lambda position: position % 5 == 0):
+            drafted = run(seed, plain.ids, is_wrong)
+            assert (drafted.ids, drafted.finish_reason) == (plain.ids, "stop")
+            assert drafted.accepted_tokens > 20
+
+    # A schema can outgrow the matcher's limits in the middle of a reply.
+    mask, fatal = engine.constraints.mask, start(BYTES, 330, tools=tools, **REQUIRED)
+    for token in plain.ids[:12]:
+        fatal.accept(token, 0)
+
+    def failing(matcher):
+        result = mask(matcher)
+        require(not np.array_equal(result[0], fatal.allowed()), "Too complex.")
+        return result
+
+    monkeypatch.setattr(engine.constraints, "mask", failing)
+    alone, drafted = run(seed), run(seed, plain.ids, lambda _: False)
+    assert (alone.finish_reason, alone.error) == ("error", "Too complex.")
+    assert (drafted.finish_reason, drafted.error, drafted.ids) == ("error", alone.error, alone.ids)
 
 
 def second_guesses(model, tokens):

@@ -109,6 +109,8 @@ def test_close_router_biases_still_decide_in_bfloat16():
     want = np.argsort(-(scores + np.asarray(router.bias[...])))[:, :2]
     np.testing.assert_array_equal(cast(router, jnp.bfloat16)(x)[0], want)
     assert len(np.unique(want)) > 4
+    for rows in (4, 200):  # Few tokens are multiplied in another way.
+        np.testing.assert_allclose(router.scores(x[:rows]), scores[:rows], atol=2e-7, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -123,13 +123,17 @@ class Constraint:
         masks = [self.allowed()]
         deadline = self._text_deadline if self._markers else self._lost_deadline
         drafts = drafts[: max(min(deadline, self._lost_deadline) - self._length - 1, 0)]
+        trial = None
         for token in drafts:
             if token == self._shared.end or not has(masks[-1], token):
                 break
-            self._matcher.consume_token(token)
-            masks.append(self._shared.mask(self._matcher)[0])
-        if len(masks) > 1:
-            self._matcher.rollback(len(masks) - 1)
+            # A copy, since after a rollback llguidance can allow ids that it then refuses.
+            trial = trial or self._matcher.deep_copy()
+            trial.consume_token(token)
+            try:
+                masks.append(self._shared.mask(trial)[0])
+            except UserError:  # That is the request's error only if the model writes this draft.
+                break
         return masks
 
     def _find_allowed(self) -> np.ndarray:
