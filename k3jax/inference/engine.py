@@ -143,11 +143,13 @@ class Engine:
         """Finishes one batch, and returns the generations that got a token or ended.
 
         The next batch is launched first, so the devices have work while the host does its own.
+        The exception is a batch of long prompts alone, while short ones keep arriving: with a
+        second such batch launched, a new request would have to wait for both.
         """
         current = self._in_flight
         if not (current and any(row.is_live for row in current.by_place.values())):
             current = self._settle(self._launch())
-        self._in_flight = self._launch()
+        self._in_flight = None if self._planner.gives_way else self._launch()
         changed = self._commit(current) if current else []
         self._in_flight = self._settle(self._in_flight)
         return changed

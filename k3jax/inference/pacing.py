@@ -27,11 +27,15 @@ class Pacer:
         if not self._is_long(sequence):
             self._quiet_steps = 0
 
+    def gives_way(self, sequence: SequenceState) -> bool:
+        """Whether it is long, and a short one may arrive at any moment."""
+        return self._is_long(sequence) and self._quiet_steps < MEMORY_STEPS
+
     def limit(self, sequence: SequenceState) -> int:
-        whole, is_long = self._sizes.prefill_chunk, self._is_long(sequence)
-        if not (self._is_decoding or (is_long and self._quiet_steps < MEMORY_STEPS)):
+        whole = self._sizes.prefill_chunk
+        if not (self._is_decoding or self.gives_way(sequence)):
             return whole
-        cost = (1 + sequence.launched // self._break_even) * (2 if is_long else 1)
+        cost = (1 + sequence.launched // self._break_even) * (2 if self._is_long(sequence) else 1)
         short = short_chunk(self._sizes) or whole
         return whole if cost == 1 else min(short, max(whole // cost, short // 4))
 

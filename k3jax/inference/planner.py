@@ -11,10 +11,14 @@ from k3jax.inference.shapes import Shape, most_drafts, short_chunk, step_shapes
 
 
 class Planner:
-    """`break_even` is for the `Pacer`."""
+    """`break_even` is for the `Pacer`.
+
+    Attributes:
+        gives_way: Whether all of the latest step is long prompts that give way to short ones.
+    """
 
     def __init__(self, sizes: Sizes, break_even: int):
-        self.pacer = Pacer(sizes, break_even)
+        self.pacer, self.gives_way = Pacer(sizes, break_even), False
         self._sizes, self._shapes = sizes, step_shapes(sizes)
         self._most_prompts = max(shape.prompts for shape in self._shapes)
         self._most_drafts = 0  # For a batch as large as the latest.
@@ -27,6 +31,7 @@ class Planner:
         self.pacer.begin_step(is_decoding=rows > 0)
         chosen = [x.choose_prompts(self._most_prompts, self._is_short) for x in replicas]
         prompts, width, chunk = max(map(len, chosen)), 1, 0
+        self.gives_way = not rows and all(self.pacer.gives_way(x) for each in chosen for x in each)
         if prompts:
             longest = max(shape.chunk for shape in self._shapes if shape.prompts >= prompts)
             for replica, sequences, work in zip(replicas, chosen, by_replica, strict=True):

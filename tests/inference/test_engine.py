@@ -263,6 +263,18 @@ def test_a_long_prompt_holds_up_a_stream_by_one_chunk_at_most(engine):
     engine.cancel(stream)
 
 
+def test_a_short_prompt_finds_no_chunk_of_a_long_one_queued(engine, model, monkeypatch):
+    monkeypatch.setattr("k3jax.inference.pacing.SHORT_CHUNKS", 1)
+    engine.generate([request(ids(3))])
+    long = engine.submit(request(ids(90, 1), 1))
+    engine.step()
+    short = engine.submit(request(ids(3, 2), 1))
+    assert engine.step() == [short]
+    while engine.is_busy:
+        engine.step()
+    assert_right(model, long)
+
+
 def test_a_seed_gives_the_same_ids_in_any_company_and_through_preemption(engine):
     requests = [request(ids(9, i), 80, temperature=1.0, top_p=0.9, seed=i // 2) for i in range(4)]
     alone = [engine.generate([each])[0].ids for each in requests]
