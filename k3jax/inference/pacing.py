@@ -6,7 +6,7 @@ takes longer for each later token.
 """
 
 from k3jax.inference.sequences import SequenceState, Sizes
-from k3jax.inference.shapes import short_chunk
+from k3jax.inference.shapes import MOST_PROMPTS, short_chunk
 
 SHORT_CHUNKS = 4  # A sequence with more than this many chunks left to read is long.
 MEMORY_STEPS = 256  # For this long after a short sequence has come, another is expected.
@@ -36,8 +36,11 @@ class Pacer:
         if not (self._is_decoding or self.gives_way(sequence)):
             return whole
         cost = (1 + sequence.launched // self._break_even) * (2 if self._is_long(sequence) else 1)
+        if cost == 1:
+            return whole
+        # Only these lengths are compiled. One between them would be padded, and take as long.
         short = short_chunk(self._sizes) or whole
-        return whole if cost == 1 else min(short, max(whole // cost, short // 4))
+        return short if 2 * (whole // cost) >= short else max(short // MOST_PROMPTS, 1)
 
     def _is_long(self, sequence: SequenceState) -> bool:
         return sequence.remaining > SHORT_CHUNKS * self._sizes.prefill_chunk

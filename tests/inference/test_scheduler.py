@@ -5,15 +5,18 @@ have been computed from. So a block that is stale, shared by mistake or never wr
 """
 
 import collections
+import dataclasses
 
 import hypothesis
 import pytest
 from hypothesis import stateful
 from hypothesis import strategies as st
 
+from k3jax.inference.pacing import Pacer
 from k3jax.inference.prefix import extend_hashes
 from k3jax.inference.scheduler import PATIENCE, Scheduler
 from k3jax.inference.sequences import SequenceState, Sizes
+from k3jax.inference.shapes import step_shapes
 
 SMALL = {"slots": 3, "blocks": 12, "host_blocks": 8, "snapshot_blocks": 2, "page_size": 6}
 SMALL |= {"hash_block_size": 2, "prefill_chunk": 5, "context": 48, "prefix_cache": True}
@@ -277,3 +280,14 @@ def test_a_hash_vouches_for_its_whole_prefix():
     extend_hashes(a, [1, 2, 3, 4, 5], 2)
     extend_hashes(b, [2, 1, 3, 4], 2)
     assert len({*a, *b}) == 4
+
+
+def test_a_paced_chunk_fills_a_compiled_shape():
+    sizes = dataclasses.replace(Replica().scheduler.sizes, slots=32, prefill_chunk=256)
+    pacer, long = Pacer(sizes, break_even=2000), SequenceState([1] * 50_000, 50_001)
+    pacer.begin_step(is_decoding=True)
+    limits = []
+    for long.computed in range(0, 40_000, 500):
+        limits.append(pacer.limit(long))
+    assert limits == sorted(limits, reverse=True)
+    assert set(limits) == {16, 64} <= {shape.chunk for shape in step_shapes(sizes)}
