@@ -23,6 +23,8 @@ ROWS = {  # A preset, a topology, and any other options.
     "k3_tpu7x": "k3_tpu7x tpu7x:8x8x16",
     "k3_1m": "k3_1m v5p:8x8x16",
     "k3_lora": "k3_lora v5p:2x4x4",
+    "k31": "k31 v5p:8x8x16",
+    "k31_lora": "k31_lora v5p:2x4x4",
     "kimi_linear": "kimi_linear v5p:2x2x2",
     "kimi_linear_h100": "kimi_linear h100:16 --config.data.batch_size=16 --config.mesh.data=1 "
     "--config.mesh.fsdp=2",

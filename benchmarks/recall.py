@@ -53,17 +53,18 @@ def make_batch(rng: np.random.Generator, length: int) -> dict[str, np.ndarray]:
 
 
 def train(length: int, steps: int, seed: int) -> k3jax.Model:
-    rng, model = np.random.default_rng(seed), k3jax.create_model(MODEL, seed)
-    state, config = (
-        TrainState(model, jax.jit(init_optimizer)(model)),
-        OptimizerConfig(learning_rate=1e-2),
-    )
+    return fit(k3jax.create_model(MODEL, seed), np.random.default_rng(seed), length, steps)
+
+
+def fit(model: k3jax.Model, rng: np.random.Generator, length: int, steps: int) -> k3jax.Model:
+    state = TrainState(model, jax.jit(init_optimizer)(model))
+    config = OptimizerConfig(learning_rate=1e-2)
     for step in range(1, steps + 1):
         batch = {name: x[None] for name, x in make_batch(rng, length).items()}
         rate = learning_rate(config, step, steps)
         state, metrics = train_step(state, batch, rate, rule=UpdateRule.of(config))
         if step % 100 == 0:
-            print(f"Seed {seed}, step {step}: loss {metrics['loss']:.3f}", file=sys.stderr)
+            print(f"Step {step}: loss {metrics['loss']:.3f}", file=sys.stderr)
     return state.model
 
 

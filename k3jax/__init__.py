@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from k3jax.model.config import ModelConfig
     from k3jax.model.model import Model, create_model
     from k3jax.model.probing import Probe, probe
+    from k3jax.model.selections import selections
     from k3jax.model.types import Batch, Output
     from k3jax.parallel.launch import connect_hosts
     from k3jax.parallel.mesh import make_mesh
@@ -50,6 +51,7 @@ __all__ = [
     "next_token_loss",
     "probe",
     "save",
+    "selections",
     "train",
     "weighted_mean",
 ]
@@ -79,6 +81,7 @@ _HOMES = {
     "next_token_loss": "training.step",
     "probe": "model.probing",
     "save": "checkpoints.export",
+    "selections": "model.selections",
     "train": "trainer",
     "weighted_mean": "training.step",
 }

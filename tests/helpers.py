@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from safetensors.numpy import load_file
 
 import k3jax
 from k3jax.checking.whole_model import seeded_model
+from k3jax.checkpoints.hf_names import place_of
 from k3jax.model.trees import named_leaves
 
 ROOT = Path(__file__).parent.parent
@@ -50,11 +52,34 @@ def golden(name):
     return model, load_file(GOLDEN / name / "expected.safetensors")
 
 
+def as_weight(place, tensor):
+    if place.part:
+        size, stride, offset = place.part
+        tensor = tensor.reshape(-1, stride, tensor.shape[-1])[:, offset : offset + size]
+    return tensor.reshape(place.shape[::-1]).T if place.transposed else tensor.reshape(place.shape)
+
+
+def assert_golden_gradients(grads, expected, prefix="grad."):
+    """Every stored gradient under this prefix is compared with the model's."""
+    wanted = {
+        key.removeprefix(prefix).removeprefix("language_model."): x
+        for key, x in expected.items()
+        if key.startswith(prefix)
+    }
+    compared = set()
+    for path, grad in named_leaves(jax.device_get(grads)).items():
+        place = place_of(path, grad.shape, grads.config)
+        for index, tensor in np.ndenumerate(place.names):
+            if tensor in wanted:
+                assert relative_error(grad[index], as_weight(place, wanted[tensor])) <= 2e-3, tensor
+                compared.add(tensor)
+    assert compared == set(wanted) != set()
+
+
 def tensors_in(folder):
     """As the safetensors library reads them."""
     files = folder.glob("model*.safetensors")
-    every = {name: x for file in files for name, x in load_file(file).items()}
-    return {k: x for k, x in every.items() if not k.startswith(("vision_tower.", "mm_projector."))}
+    return {name: x for file in files for name, x in load_file(file).items()}
 
 
 def bits(tensors):

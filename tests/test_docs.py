@@ -41,7 +41,7 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
 
 
 def test_the_config_reference_has_every_key_with_its_default():
-    rows = re.findall(r"^\| `(\S+)` \| `(\S+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(\S+)` \| `([^`]+)` \|", (ROOT / "docs/config.md").read_text(), re.M)
     assert dict(rows) == {key: repr(value) for key, value in DEFAULTS.items()}
 
 

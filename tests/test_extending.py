@@ -207,7 +207,7 @@ def test_a_loop_of_ones_own_gives_the_trainers_losses_and_a_sweep_compiles_once(
 
 
 def test_a_sublayers_constants_get_no_gradient_whatever_their_dtype(page):
-    @layers.register("shuffle", letter="S", role="attention")
+    @layers.register("shuffle", letter="U", role="attention")
     class Shuffle(layers.Sublayer):
         def __init__(self, config, key):
             self.order = nnx.Variable(jnp.arange(config.width)[::-1])
@@ -221,7 +221,7 @@ def test_a_sublayers_constants_get_no_gradient_whatever_their_dtype(page):
         def statistics(cls, config):
             return {"peak": layers.Statistic((), jnp.float32, "max")}
 
-    model = jax.eval_shape(lambda: k3jax.create_model(k3jax.ModelConfig(**TOY | {"layers": "S"})))
+    model = jax.eval_shape(lambda: k3jax.create_model(k3jax.ModelConfig(**TOY | {"layers": "U"})))
     batches = {name: x[None] for name, x in toy_batch().items()}
     names = jax.eval_shape(loss_and_gradients, model, batches).gradients
     assert [name for name in names if "shuffle.body" in name] == ["stack.shuffle.body.bias"]

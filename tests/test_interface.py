@@ -40,7 +40,7 @@ MEMBERS = {
     k3jax.TrainResult: "model tokenizer eval_loss eval_success",
     k3jax.Tokenizer: "encode decode vocab_size eos_id special_ids stop_ids encode_chat "
     "encode_batch encode_padded pad decode_batch "
-    "parse_reply reply_parser reply_grammar turn_ends",
+    "encode_chat_with_images parse_reply reply_parser reply_grammar turn_ends",
     ReplyParser: "feed finish message finish_reason",
     k3jax.agents.Agent: "add_tool rewrite instructions before_turn history fullness "
     "sandbox episode",
@@ -79,7 +79,7 @@ def interface():
             yield f"{package.__name__}.{name}{'' if is_bare else signature(getattr(package, name))}"
     for kind, names in MEMBERS.items():
         yield from (f"{kind.__name__}.{member(kind, name)}" for name in names.split())
-    yield f"Chat options: {' '.join(list(inspect.signature(xtml.render).parameters)[2:])}"
+    yield f"Chat options: {' '.join(list(inspect.signature(xtml.render).parameters)[2:-1])}"
     fields = {"Engine options": EngineConfig, "A plan": Plan, "A server's plan": ServingPlan}
     for name, kind in fields.items():
         yield f"{name}: {' '.join(field.name for field in dataclasses.fields(kind))}"

@@ -20,6 +20,7 @@ EXPECTED = {
     "2_bounded_decay": (3, [r"Linear\): overflows at [1-9]", r"K3\): overflows at 0 "]),
     "3_sharding": (3, [r"(?s)(gradients off by \de-0[5-9].*){3}", "It may fit"]),
     "4_serving_an_agent": (1, ['lights {"room": "kitchen"} -> done', "stopped with status 0"]),
+    "5_pictures_and_sparse_attention": (3, [r"Right: (2\d|30) of 30", "sparse, k = 16"]),
 }
 
 

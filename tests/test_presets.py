@@ -23,10 +23,12 @@ def test_the_released_models_have_their_published_sizes(preset, total, active):
 
 
 @pytest.mark.parametrize(
-    ("preset", "folder"), [("k3", "kimi-k3"), ("kimi_linear", "kimi-linear-48b-a3b")]
+    ("preset", "folder"),
+    [("k3", "kimi-k3"), ("k31", "kimi-k3.1-pro"), ("kimi_linear", "kimi-linear-48b-a3b")],
 )
 def test_the_released_configs_give_the_presets(preset, folder, outside_data):
-    assert read_config(outside_data / "golden" / "released" / folder) == model_of(preset)
+    released = read_config(outside_data / "golden" / "released" / folder)
+    assert released.without_tower() == model_of(preset)
 
 
 def test_shakespeare_char_keeps_to_nanogpts_budget():

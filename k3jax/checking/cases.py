@@ -70,6 +70,7 @@ def kernels() -> list[Kernel]:
         Kernel("MLA", mla, jobs.mla, jobs.mla, has_gpu_kernel=True),
         Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None, has_gpu_kernel=True),
         Kernel("MLA in prefill", mla, jobs.mla_in_prefill, None, has_gpu_kernel=True),
+        Kernel("sparse MLA", plain, jobs.sparse_mla, None),
         *(
             Kernel(name, choose_grouped_matmul()[0], job, job, has_gpu_kernel=True)
             for name, job in experts.items()

@@ -22,6 +22,8 @@ from pallas_kernels.gated_norm.api import gated_norm
 from pallas_kernels.paged_attention.api import paged_attention, pool_dtype
 from pallas_kernels.softmax_attention.api import causal_attention
 from pallas_kernels.softmax_attention.latent import latent_attention, prefill_attention
+from pallas_kernels.sparse_attention.api import Selection, sparse_attention
+from pallas_kernels.sparse_attention.scores import IndexQueries
 
 
 class Size(enum.IntEnum):
@@ -231,6 +233,32 @@ def mla_in_blocks(size: Size) -> KernelJob:
     return KernelJob("", _documents(1, blocks * tokens), inputs, run, reference)
 
 
+def sparse_mla(size: Size) -> KernelJob:
+    """With the indexer's loss. Its inputs are small whole numbers, so that its scores are exact in
+    any precision, and often tie."""
+    heads, rank, (tokens, k) = 2, 128, size.pick((128, 24), (1536, 300))
+    ups = [noise(rank, heads * 128, scale=rank**-0.5, seed=seed) for seed in range(2)]
+    index = [np.round(noise(1, 1, tokens, *shape)) for shape in [(4, 128), (4,), (128,)]]
+
+    def run(ids: Array, q: Array, *others: Array, **options: Any) -> tuple[Array, ...]:
+        latents, key_up, value_up, index_heads, weights, keys = others
+        inputs = (q, jnp.zeros(1, jnp.int32), latents, key_up, value_up, ids[None])
+        queries = IndexQueries(index_heads, weights.astype(jnp.float32) / 32)
+        out, peak, loss = sparse_attention(*inputs, queries, keys, Selection(k, True), **options)
+        assert loss is not None
+        return out, peak, loss
+
+    inputs = [
+        noise(1, 1, heads, tokens, 192, scale=0.1),
+        noise(1, 1, tokens, rank + 64),
+        *ups,
+        *index,
+    ]
+    return KernelJob(
+        "", _documents(1, tokens), inputs, run, Partial(run, implementation="reference")
+    )
+
+
 def mla_in_prefill(size: Size) -> KernelJob:
     """A chunk of a prompt, which begins in the second of a cache's three blocks."""
     heads, rank, (tokens, block) = 2, 128, size.pick((128, 128), (512, 1024))
@@ -239,7 +267,9 @@ def mla_in_prefill(size: Size) -> KernelJob:
 
     def run(positions: Array, q: Array, latents: Array, *ups: Any, **options: Any) -> Any:
         blocks = jnp.int32(len(latents))
-        return (prefill_attention(q, positions, latents.__getitem__, blocks, ups, **options),)
+        return (
+            prefill_attention(q, positions, lambda i: (latents[i], None), blocks, ups, **options),
+        )
 
     def reference(positions: Array, q: Array, latents: Array, *ups: Array) -> tuple[Array, ...]:
         k, v = _keys_and_values(latents, ups, heads)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from k3jax.model import lora
@@ -13,14 +14,15 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model, create_model
 from k3jax.model.quantization import pack
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
-from k3jax.model.weights import trained_leaves
+from k3jax.model.weights import cast
 from k3jax.parallel.sharding import shard, shard_map, spec, spec_of
 from pallas_kernels.experts.mxfp4 import Packed, unpack
 
 
 def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
     """The same model under `config`: its adapters are merged, its experts packed or decoded as
-    `config` asks, and any adapters of `config` are new. Unchanged weights are not copied."""
+    `config` asks, and any adapters of `config` are new. So is any other part that it did not
+    have. Unchanged weights are not copied."""
     if config == model.config and not config.lora_rank:
         return model
     target = abstract_model(config, dtype)
@@ -39,9 +41,38 @@ def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Mod
             packed = Packed(have[f"{name}.codes"], have[f"{name}.scales"])
             decode = functools.partial(unpack, dtype=like.dtype)
             arrays[name] = _by_layer(decode, split, (_spec(like),), packed)
-    if config.lora_rank:
-        arrays |= jax.jit(lambda: trained_leaves(create_model(config, seed), config))()
+    if config.layers != model.config.layers:
+        arrays |= _made_sparse(model, config, dtype, seed)
+    if new := sorted(wanted.keys() - arrays.keys()):
+        arrays |= _initial(config, dtype, seed, new)
     return with_leaves(target, arrays).with_origin(model.origin)
+
+
+def _initial(config: ModelConfig, dtype: Any, seed: int, names: list[str]) -> dict[str, Array]:
+    def create() -> dict[str, Array]:
+        leaves = named_leaves(cast(create_model(config, seed), dtype))
+        return {name: leaves[name] for name in names}
+
+    return jax.jit(create)()
+
+
+def _made_sparse(model: Model, config: ModelConfig, dtype: Any, seed: int) -> dict[str, Array]:
+    """The stacks of both kinds of MLA, once some dense layers have become sparse."""
+    have, before = named_leaves(model), model.config.layers_of
+    wanted = named_leaves(abstract_model(config, dtype))
+    initial = _initial(config, dtype, seed, [name for name in wanted if ".body.indexer." in name])
+
+    def stack(name: str, have: dict[str, Array], initial: dict[str, Array]) -> Array:
+        _, kind, rest = name.split(".", 2)
+        layers = []
+        for number, layer in enumerate(config.layers_of[kind]):
+            was = "mla" if layer in before["mla"] else "sparse"
+            old = have.get(f"stack.{was}.{rest}")
+            layers.append(initial[name][number] if old is None else old[before[was].index(layer)])
+        return jnp.stack(layers)
+
+    names = [name for name in wanted if name.startswith(("stack.mla.", "stack.sparse."))]
+    return jax.jit(lambda *sources: {name: stack(name, *sources) for name in names})(have, initial)
 
 
 def _spec(stack: Array) -> jax.P:

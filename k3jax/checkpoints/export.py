@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from tqdm.auto import tqdm
 
-from k3jax.checkpoints import hf_config
+from k3jax.checkpoints import hf_config, hf_vision
 from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_names import places_of
 from k3jax.checkpoints.hf_origin import FLOAT32, LAYOUT, TRAINING, training_of
@@ -93,8 +93,8 @@ def save(
                 if place:
                     write_atomically(place / file, data)
             stack.close()
-    if original and "vision_config" in original and is_first_host():
-        log.warning("%s has the text model only: k3jax keeps no vision tensors.", folder)
+    if original and hf_vision.SECTION in original and not config.vision_layers and is_first_host():
+        log.warning("%s has no vision tensors, since this model was made without them.", folder)
 
 
 def _round_keeping_changes(model: Model, lora_targets: Sequence[str]) -> Model:
@@ -131,6 +131,12 @@ def _small_files(
         before = parse_json(files[name], name)
         if (after := hf_config.with_stop_ids(before, model.config.stop_ids)) != before:
             files[name] = json_bytes(after)
+    if model.config.vision_layers:
+        name, config = hf_vision.PREPROCESSOR_FILE, model.config
+        settings = parse_json(files[name], name) if name in files else None
+        stated = settings and hf_vision.preprocessing_fields(settings, config)
+        if not stated or dataclasses.replace(config, **stated) != config:
+            files[name] = json_bytes(hf_vision.describe_preprocessing(config, settings))
     if tokenizer is not None:
         check_tokenizer(tokenizer, model.config)
         files.pop("special_tokens_map.json", None)  # It names the old tokenizer's.

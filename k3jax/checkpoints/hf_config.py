@@ -1,10 +1,11 @@
-"""Reads and writes a Hugging Face config.json, of Kimi K3 or Kimi Linear."""
+"""Reads and writes a Hugging Face config.json, of Kimi K3, K3.1 or Kimi Linear."""
 
 import copy
 import dataclasses
 from pathlib import Path
 from typing import Any
 
+from k3jax.checkpoints import hf_sparse, hf_vision
 from k3jax.checkpoints.hf_options import (
     FIXED,
     MXFP4,
@@ -23,6 +24,7 @@ GENERATION_FILE = "generation_config.json"
 CHAT_DEFAULTS = "default_chat_template_kwargs"  # Ours, named after the option of vLLM's server.
 # A model that Moonshot's layout cannot describe has a type that other libraries will not open.
 OWN_TYPE, OWN_LAYERS, OWN_FEED_FORWARD = "k3jax", "k3jax_layers", "k3jax_feed_forward"
+_TYPES = ("kimi_k3", "kimi_k31", "kimi_linear", OWN_TYPE)
 MTP_LAYERS = "num_nextn_predict_layers"
 _NEEDED = object()
 _LINEAR = "linear_attn_config."
@@ -64,6 +66,7 @@ _KEYS: dict[str, tuple[str, Any]] = {
 _OTHER_KEYS = (
     *("model_type", "text_config", "eos_token_id", "dtype", "torch_dtype", CHAT_DEFAULTS),
     *(OWN_LAYERS, OWN_FEED_FORWARD, MTP_LAYERS),
+    *(hf_sparse.SECTION, hf_vision.SECTION, hf_vision.PLACEHOLDER),
     *("num_hidden_layers", _LINEAR[:-1], f"{_LINEAR}kda_layers", f"{_LINEAR}full_attn_layers"),
 )
 # The switches that K3 added to Kimi Linear.
@@ -85,6 +88,12 @@ def read_config(folder: Path) -> ModelConfig:
         says_thinking(outer)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    if config.vision_layers and (path := folder / hf_vision.PREPROCESSOR_FILE).is_file():
+        settings = read_json(path)
+        try:
+            config = dataclasses.replace(config, **hf_vision.preprocessing_fields(settings, config))
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
     if not (folder / GENERATION_FILE).is_file():
         return config
     # Chat models often name the end of a turn only there.
@@ -119,12 +128,12 @@ def _flattened(outer: dict[str, Any]) -> dict[str, Any]:
 def _translate(outer: dict[str, Any]) -> ModelConfig:
     kind = outer.get("model_type")
     require(
-        kind in ("kimi_k3", "kimi_linear", OWN_TYPE),
-        f"model_type is {kind!r}, but k3jax reads only kimi_k3 and kimi_linear.",
+        kind in _TYPES,
+        f"model_type is {kind!r}, but k3jax reads only kimi_k3, kimi_k31 and kimi_linear.",
     )
     text = _flattened(outer)
     require(
-        text["model_type"] in ("kimi_k3", "kimi_linear", OWN_TYPE),
+        text["model_type"] in _TYPES,
         f"text_config.model_type is {text['model_type']!r}, but k3jax reads only kimi_linear.",
     )
     check_options(text)
@@ -139,7 +148,12 @@ def _translate(outer: dict[str, Any]) -> ModelConfig:
     extra_layers = text.get(MTP_LAYERS, 0)
     require(extra_layers in (0, 1), f"{MTP_LAYERS} must be 0 or 1, not {extra_layers}.")
     fields["mtp"] = bool(extra_layers)
-    fields["layers"] = text.get(OWN_LAYERS) or _layers(text)
+    require(
+        kind != "kimi_k31" or hf_sparse.SECTION in text,
+        f"model_type is kimi_k31, but {hf_sparse.SECTION} is missing.",
+    )
+    fields |= hf_sparse.indexer_fields(text, text.get(OWN_LAYERS) or _layers(text))
+    fields |= hf_vision.tower_fields(text)
     return from_dict(ModelConfig, fields | {"feed_forward": text.get(OWN_FEED_FORWARD)}, "model.")
 
 
@@ -180,7 +194,7 @@ def describe(
 
     `context` is the longest sequence that the model was trained on here, if it was.
     """
-    outer = copy.deepcopy(original) if original else _from_scratch(config)
+    outer = _with_new_parts(copy.deepcopy(original) if original else _from_scratch(config), config)
     sections = [outer, *filter(None, [outer.get("text_config")])]
     before = _translate(outer)
     for section in sections:
@@ -201,6 +215,40 @@ def describe(
         outer["architectures"] = _architectures(config)
     outer.pop(CHAT_DEFAULTS, None)
     return outer if thinking else outer | {CHAT_DEFAULTS: {"thinking": False}}
+
+
+def is_nested(config: ModelConfig) -> bool:
+    """Whether it needs the layout of K3's release, with the text model as one part of the whole.
+
+    Under Kimi Linear's name, other libraries would run sparse layers as dense ones.
+    """
+    return bool(config.vision_layers) or "S" in config.layers
+
+
+def _with_new_parts(outer: dict[str, Any], config: ModelConfig) -> dict[str, Any]:
+    """Adds the tower and the indexers that `outer` does not describe yet."""
+    if not is_nested(config):
+        return outer
+    if "text_config" not in outer:
+        shared = {key: outer.get(key) for key in ("dtype", "eos_token_id", "pad_token_id")}
+        kind = OWN_TYPE if outer["model_type"] == OWN_TYPE else "kimi_k3"
+        text = {key: value for key, value in outer.items() if key != CHAT_DEFAULTS}
+        outer = {"model_type": kind, **shared, "text_config": text}
+        if kind != OWN_TYPE:
+            outer["architectures"] = ["KimiK3ForConditionalGeneration"]
+    before, text = _translate(outer), outer["text_config"]
+    if config.vision_layers and not before.vision_layers:
+        outer |= hf_vision.describe_tower(config)
+    if "S" in config.layers and hf_sparse.describe(before) != hf_sparse.describe(config):
+        text[hf_sparse.SECTION] = hf_sparse.describe(config)
+        for section in (outer, text):  # The code that it names has no indexer.
+            section.pop("auto_map", None)
+        if outer["model_type"] != OWN_TYPE:
+            outer |= {
+                "model_type": "kimi_k31",
+                "architectures": ["KimiK31ForConditionalGeneration"],
+            }
+    return outer
 
 
 def _state_context(text: dict[str, Any], trained: int | None) -> None:
@@ -225,13 +273,15 @@ def _architectures(config: ModelConfig) -> list[str]:
 
 
 def _from_scratch(config: ModelConfig) -> dict[str, Any]:
+    layers = config.layers.replace("S", "M")  # `_with_new_parts` says which are sparse.
+
     def numbers(letter: str) -> list[int]:
-        return [number for number, each in enumerate(config.layers, 1) if each == letter]
+        return [number for number, each in enumerate(layers, 1) if each == letter]
 
     values = {key: getattr(config, field) for field, (key, _) in _KEYS.items()}
     linear = {k.removeprefix(_LINEAR): values.pop(k) for k in list(values) if k.startswith(_LINEAR)}
-    own = {OWN_LAYERS: config.layers, OWN_FEED_FORWARD: config.feed_forward}
-    is_own = config.feed_forward or not set(config.layers) <= {"K", "M"}
+    own = {OWN_LAYERS: layers, OWN_FEED_FORWARD: config.feed_forward}
+    is_own = config.feed_forward or not set(layers) <= {"K", "M"}
     return {
         **({"model_type": OWN_TYPE, **own} if is_own else {"model_type": "kimi_linear"}),
         "dtype": config.dtype,

@@ -7,7 +7,7 @@ import math
 import os
 
 from k3jax import hub
-from k3jax.checkpoints.hf_tensors import Tensors
+from k3jax.checkpoints.hf_tensors import VISION_PREFIXES, Tensors
 from k3jax.checkpoints.shard_files import DTYPES, Files, Stored
 from k3jax.files import read_json
 
@@ -26,7 +26,8 @@ def content_id(source: str | os.PathLike[str]) -> str:
     if hub.is_id(source):
         return hub.Repository(str(source)).commit
     files = Files(source)
-    tensors = dict(sorted(Tensors(files).stored.items()))
+    every = sorted(Tensors(files).stored.items())
+    tensors = {name: x for name, x in every if not name.startswith(VISION_PREFIXES)}
     shapes = [(name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()]
     config = read_json(files.folder / "config.json")
     digest = hashlib.sha256(json.dumps([config, shapes], sort_keys=True).encode())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from k3jax.checkpoints.hf_tensors import CODES, SCALES
+from k3jax.model import vision
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.mtp import PREFIX
@@ -29,6 +30,20 @@ _MTP = {
     "mtp.join.hidden_norm": "hnorm",
     "mtp.join.projection": "eh_proj",
     "mtp.read.norm": "shared_head.norm",
+}
+_TOWER = {
+    "patch": "vision_tower.patch_embed.proj",
+    "positions": "vision_tower.patch_embed.pos_emb",
+    "blocks.attention_norm": "vision_tower.encoder.blocks.{}.norm0",
+    "blocks.qkv": "vision_tower.encoder.blocks.{}.wqkv",
+    "blocks.output": "vision_tower.encoder.blocks.{}.wo",
+    "blocks.mlp_norm": "vision_tower.encoder.blocks.{}.norm1",
+    "blocks.up": "vision_tower.encoder.blocks.{}.mlp.fc0",
+    "blocks.down": "vision_tower.encoder.blocks.{}.mlp.fc1",
+    "norm": "vision_tower.encoder.final_layernorm",
+    "projector.up": "mm_projector.proj.0",
+    "projector.down": "mm_projector.proj.2",
+    "projector.norm": "mm_projector.post_norm",
 }
 _ATTENTION_READ = {
     "norm": "input_layernorm",
@@ -81,9 +96,18 @@ _BODIES = {
         **{f"experts.{ours}": f"experts.{{expert}}.{theirs}" for ours, theirs in _EXPERT.items()},
     },
 }
-_MODULES = {"kda": "self_attn", "mla": "self_attn", "dense": "mlp", "moe": "block_sparse_moe"}
+_BODIES["sparse"] = _BODIES["mla"] | {
+    "indexer.query": "indexer.wq_b",
+    "indexer.head_weights": "indexer.weights_proj",
+    "indexer.key": "indexer.wk",
+    "indexer.key_norm": "indexer.k_norm",
+    "indexer.key_bias": "indexer.k_norm.bias",
+}
+_ATTENTION = ("kda", "mla", "sparse")
+_MODULES = dict.fromkeys(_ATTENTION, "self_attn") | {"dense": "mlp", "moe": "block_sparse_moe"}
 _PACKED = {"codes": CODES, "scales": SCALES}
-_BARE = ("A_log", "dt_bias", "gate.e_score_correction_bias")  # The names with no ".weight".
+# The names with no ".weight".
+_BARE = ("A_log", "dt_bias", "gate.e_score_correction_bias", "indexer.k_norm.bias")
 
 
 class Part(NamedTuple):
@@ -126,6 +150,8 @@ class Place:
 
 def layers_of(path: str, config: ModelConfig) -> list[int]:
     """The layers of a stacked weight. Any other counts as one past the last."""
+    if path.startswith(f"{vision.PREFIX}blocks."):
+        return [len(config.layers)] * config.vision_layers
     is_in_stack = path.startswith("stack.")
     return config.layers_of[path.split(".")[1]] if is_in_stack else [len(config.layers)]
 
@@ -136,6 +162,8 @@ def places_of(model: Model) -> dict[str, Place]:
 
 def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     """Takes a weight's dotted path in the model, like `stack.kda.body.query`, and its shape."""
+    if path.startswith(vision.PREFIX):
+        return _place_in_tower(path.removeprefix(vision.PREFIX), shape, config)
     part, path_in_stack = None, path.removeprefix(PREFIX)
     if path in _TOP:
         names = np.array(_TOP[path], object)
@@ -146,7 +174,7 @@ def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     else:
         _, kind, module, name = path_in_stack.split(".", 3)
         if module == "read":
-            suffix = (_ATTENTION_READ if kind in ("kda", "mla") else _MLP_READ)[name] + ".weight"
+            suffix = (_ATTENTION_READ if kind in _ATTENTION else _MLP_READ)[name] + ".weight"
         else:
             matrix, _, last = name.rpartition(".")
             theirs = _BODIES[kind][matrix if last in _PACKED else name]
@@ -176,6 +204,18 @@ def place_of(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
     elif part:
         stored = (config.mla_heads * part.stride, config.kv_rank)
     return Place(names, stored, shape, transposed, part)
+
+
+def _place_in_tower(name: str, shape: tuple[int, ...], config: ModelConfig) -> Place:
+    pattern = f"{_TOWER[name]}.weight"
+    blocks = [pattern.format(number) for number in range(config.vision_layers)]
+    names = np.array(blocks if name.startswith("blocks.") else pattern, object)
+    shape, width = shape[names.ndim :], config.vision_width
+    stored = {
+        "patch": (width, 3, config.patch_size, config.patch_size),
+        "positions": (*config.position_table, width),
+    }
+    return Place(names, stored.get(name, shape[::-1]), shape, name != "positions")
 
 
 def _place_of_own_kind(path: str, shape: tuple[int, ...], config: ModelConfig) -> Place:

@@ -1,6 +1,6 @@
 """The keys of a config.json that set no field of ours: each is harmless, checked or refused.
 
-An unknown key is refused, since it may change what the model computes, as `dsa_config` does.
+An unknown key is refused, since it may change what the model computes.
 """
 
 from collections.abc import Collection
@@ -56,8 +56,8 @@ _HARMLESS = {
     *("max_position_embeddings", "model_max_length", "rope_theta", "head_dim"),
     # With all groups of experts chosen, which is checked, it changes nothing.
     "use_grouped_topk",
-    # The vision tower's. Loading says that its tensors are skipped.
-    *("vision_config", "image_placeholder", "media_placeholder_token_id"),
+    # The spelling that Moonshot's processor replaces by an image. Here a user's text stays text.
+    "image_placeholder",
 }
 _CHECKED = ("num_expert_group", "topk_group", "num_key_value_heads", "quantization_config")
 
@@ -125,7 +125,7 @@ def check_other_keys(text: dict[str, Any], used: Collection[str], config: ModelC
         kind = rope.get("rope_type", rope.get("type", "default"))
         require(kind == "default", f"{key} has the type {kind!r}, which is not supported.")
     known = {*used, *FIXED, *_CHECKED, *_HARMLESS, *implied, "rope_scaling", "rope_parameters"}
-    unknown = sorted(key for key in text.keys() - known if not _is_note(key))
+    unknown = sorted(key for key in text.keys() - known if not is_note(key))
     require(
         not unknown,
         f"k3jax does not implement {name_some(unknown, 6)}, so it could compute wrong results; "
@@ -133,14 +133,19 @@ def check_other_keys(text: dict[str, Any], used: Collection[str], config: ModelC
     )
 
 
-def _is_note(key: str) -> bool:
+def is_usual(key: str) -> bool:
+    """Whether transformers may write it into any section of a config."""
+    return key in {*_HARMLESS, *_OFF, *FIXED, "model_type", "dtype", "torch_dtype"}
+
+
+def is_note(key: str) -> bool:
     """Such as `_name_or_path` and `transformers_version`, which tools leave about themselves."""
     return key.startswith(("_", "unsloth_")) or key.endswith("_version")
 
 
 def _synonyms(config: ModelConfig) -> dict[str, Any]:
     """transformers 5 says some things twice, and takes these names too."""
-    kinds = {"K": "linear_attention", "M": "full_attention"}
+    kinds = {"K": "linear_attention", "M": "full_attention", "S": "full_attention"}
     sparse = config.layers_of.get("moe", ())
     return {
         "layer_types": [kinds.get(letter) for letter in config.layers],

@@ -6,7 +6,6 @@ A host holds its share of one weight at a time, and reads no other bytes of the 
 import collections
 import concurrent.futures
 import functools
-import logging
 import math
 import sys
 from collections.abc import Iterator
@@ -24,8 +23,6 @@ from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.parallel.hosts import is_first_host
 from k3jax.parallel.sharding import axis_names
-
-log = logging.getLogger(__name__)
 
 BLOCK_VALUES = 2**21  # The most that a thread reads at once.
 ALIGNMENT = 64  # A CPU device takes over a buffer that is aligned so, and copies any other.
@@ -59,8 +56,6 @@ def read_weights(tensors: Tensors, target: Model, by_rows: bool | None = None) -
     tensor reads as many bytes of whole rows instead, and the devices then trade.
     """
     places, leaves = check_tensors(tensors, target), named_leaves(target)
-    if count := tensors.vision_count:
-        log.warning("Skipped %d vision tensors: k3jax runs the text model only.", count)
     if jax.process_count() == 1:  # A pod's hosts have small disks, and need only their share.
         tensors.files.download(tensors.sizes)
     by_rows = jax.process_count() > 1 if by_rows is None else by_rows

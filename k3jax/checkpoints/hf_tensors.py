@@ -1,7 +1,8 @@
-"""The text tensors of a checkpoint in the Hugging Face layout, by name."""
+"""The tensors of a checkpoint in the Hugging Face layout, by name."""
 
 import concurrent.futures
 import functools
+import logging
 import re
 
 import numpy as np
@@ -10,6 +11,8 @@ from k3jax.checkpoints import mxfp4
 from k3jax.checkpoints.shard_files import DTYPES, Files, Stored, read_header, read_rows
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import read_json
+
+log = logging.getLogger(__name__)
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 ADAPTER = "adapter_config.json"
@@ -48,18 +51,20 @@ class Tensors:
         self.sizes: dict[str, int] = {}
         self.stored: dict[str, Stored] = {}
         index = _read_index(files)
-        vision = {name for name in index if name.startswith(VISION_PREFIXES)}
-        needed = sorted({file for name, file in index.items() if name not in vision}) or [SINGLE]
+        text_files = {file for name, file in index.items() if not name.startswith(VISION_PREFIXES)}
+        # Those who need no images may have downloaded only the text model's files.
+        present = (file for file in set(index.values()) if file in text_files or files.has(file))
+        needed = sorted(present) or [SINGLE]
         with concurrent.futures.ThreadPoolExecutor(1 if files.is_local else 16) as pool:
             headers = pool.map(functools.partial(read_header, files), needed)
             for file, (tensors, size) in zip(needed, headers, strict=True):
                 self.sizes[file] = size
                 for key, tensor in tensors.items():
-                    if key.startswith(VISION_PREFIXES):
-                        vision.add(key)
-                    else:
-                        self._add(key, tensor)
-        self.vision_count = len(vision)
+                    self._add(key, tensor)
+
+    @property
+    def has_tower(self) -> bool:
+        return any(name.startswith(VISION_PREFIXES) for name in self.stored)
 
     def _add(self, key: str, tensor: Stored) -> None:
         name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
@@ -85,9 +90,12 @@ class Tensors:
         return [codes, scales] if codes in self.stored or scales in self.stored else [name]
 
     def check_names(self, names: list[str]) -> None:
-        """Fails unless the checkpoint holds exactly these."""
+        """Fails unless the checkpoint holds exactly these, and perhaps a tower if they are text."""
         wanted = {part for name in names for part in self._part_names(name)}
         missing, unused = sorted(wanted - set(self.stored)), sorted(set(self.stored) - wanted)
+        if self.has_tower and not any(name.startswith(VISION_PREFIXES) for name in names):
+            log.warning("Skipped the vision tensors, since config.json has no vision_config.")
+            unused = [name for name in unused if not name.startswith(VISION_PREFIXES)]
         problems = [f"lacks {name_some(missing)}"] if missing else []
         problems += [f"has no use for {name_some(unused)}"] if unused else []
         require(

@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array
 
 from k3jax.checkpoints import mxfp4
+from k3jax.checkpoints.hf_config import is_nested
 from k3jax.checkpoints.hf_names import Place, layers_of, places_of
 from k3jax.checkpoints.hf_origin import FLOAT32, layout_of
-from k3jax.checkpoints.hf_tensors import CODES
+from k3jax.checkpoints.hf_tensors import CODES, TEXT_PREFIX, VISION_PREFIXES
 from k3jax.checkpoints.shard_files import DTYPES
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
@@ -34,14 +35,15 @@ def tensor_groups(model: Model, dtype: str, packed: bool) -> Iterator[list[Tenso
     """A list for each layer, and a last one for the rest. Unless `packed`, MXFP4 is decoded."""
     config, layout = model.config, layout_of(model.origin)
     leaves, places = named_leaves(model), places_of(model)
+    text_prefix = TEXT_PREFIX if is_nested(config) else layout.prefix
     by_layer = collections.defaultdict(list)
     for path, place in places.items():
         sources, shape, rename = [path], place.stored_shape, ""
         stored = {"bfloat16": "BF16", "float32": "F32"}[dtype]
         first = place.names.flat[0]
-        if path.endswith("stack.mla.body.value") or (path.endswith(".scales") and not packed):
+        if (place.part and path.endswith("value")) or (path.endswith(".scales") and not packed):
             continue
-        if path.endswith("stack.mla.body.key"):
+        if place.part:
             sources.append(path.removesuffix("key") + "value")
         elif path.endswith(".codes") and not packed:
             sources.append(path.replace(".codes", ".scales"))
@@ -59,7 +61,8 @@ def tensor_groups(model: Model, dtype: str, packed: bool) -> Iterator[list[Tenso
         for index, layer in enumerate(layers):
             names = np.ravel(place.names[index] if place.names.ndim else place.names)
             fetch = functools.partial(_fetch, stacks, place, index, shape)
-            renamed = [layout.prefix + name.removesuffix(rename) for name in names]
+            prefix = "" if first.startswith(VISION_PREFIXES) else text_prefix
+            renamed = [prefix + name.removesuffix(rename) for name in names]
             by_layer[layer].append(TensorGroup(renamed, stored, shape, fetch))
     return (by_layer[layer] for layer in sorted(by_layer))
 

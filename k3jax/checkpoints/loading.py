@@ -1,6 +1,8 @@
 """`k3jax.load`: a model from whichever kind of place holds one."""
 
 import dataclasses
+import functools
+import logging
 import os
 from pathlib import Path
 from typing import Any, Literal
@@ -24,6 +26,8 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.origin import Origin
 from k3jax.model.trees import on_devices
+
+log = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
 
@@ -75,6 +79,14 @@ class Checkpoint:
             return self.config.packed_experts
         return says_mxfp4(self._folder) if by_config else self._open().has_packed_experts
 
+    @functools.cached_property
+    def stored_config(self) -> ModelConfig:
+        """`config`, less a vision tower that it declares but has no tensors for."""
+        if self._manifest or not self.config.vision_layers or self._open().has_tower:
+            return self.config
+        log.warning("%s has no vision tensors, so it reads only text.", self._source)
+        return self.config.without_tower()
+
     def identity(self) -> str:
         """Stands for its contents, wherever it lies. It reads little."""
         return self._run.identity(self._step) if self._manifest else content_id(self._source)
@@ -101,7 +113,7 @@ class Checkpoint:
         if self._manifest:
             model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self._step)
         else:
-            stored = self.config.plain(config.packed_experts and self.is_packed())
+            stored = self.stored_config.plain(config.packed_experts and self.is_packed())
             model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
         return convert(model, config, dtype, seed)
 
@@ -143,7 +155,9 @@ def load(
     checkpoint = Checkpoint(source, step)
     dtype = dtype or checkpoint.config.dtype
     execution: dict[str, Any] = {"dtype": dtype, "kernels": kernels}
-    config = dataclasses.replace(checkpoint.config, scan_layers=True, remat="auto", **execution)
+    config = dataclasses.replace(
+        checkpoint.stored_config, scan_layers=True, remat="auto", **execution
+    )
     packed = config.quantize_experts or checkpoint.is_packed() if packed is None else packed
     # Quantised training used its experts as they are once packed, so even plain ones go that way.
     model = checkpoint.read(config.plain(packed or config.quantize_experts), dtype)

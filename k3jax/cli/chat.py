@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import dataclasses
+import os
 import re
+import shlex
 import signal
 import sys
 from collections.abc import Iterable, Iterator
@@ -14,11 +17,13 @@ from k3jax.errors import UserError, require
 from k3jax.files import as_path, parse_any_json
 from k3jax.inference.engine import Engine
 from k3jax.inference.requests import Request, check_sampling
+from k3jax.model.images import preprocess
 from k3jax.text.arguments import split_arguments
 from k3jax.text.messages import Message, effort_options
 from k3jax.text.reply import Delta
 from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 
+IMAGE_COMMAND = "/image"
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")  # A reply must not drive the terminal.
 
 
@@ -62,6 +67,34 @@ def _ask(label: str) -> str:
     return text
 
 
+def _unquoted(path: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    try:
+        return path if os.path.exists(path) else " ".join(shlex.split(path))
+    except ValueError:
+        return path
+
+
+def _ask_user(engine: Engine) -> str | list[Message]:
+    """A message's content. An image that cannot be used is reported, and the chat goes on."""
+    parts: list[Message] = []
+    while True:
+        command, _, path = (text := _ask("user")).strip().partition(" ")
+        if command == IMAGE_COMMAND:
+            try:
+                require(path, f"Give a file, as in {IMAGE_COMMAND} photo.jpg.")
+                image = preprocess(_unquoted(os.path.expanduser(path.strip())), engine.config)
+                used = len(image) + sum(len(part["image"]) for part in parts)
+                require(
+                    used < engine.sizes.context, "That is too large for the context; shrink it."
+                )
+                parts.append({"type": "image", "image": image})
+            except UserError as error:
+                print(f"[{error}]")
+        elif command:
+            return [*parts, {"type": "text", "text": text}] if parts else text
+
+
 def _read_tools(name: str) -> Any:
     path = as_path(name)
     require(path.is_file(), f"There is no file {name}; --tools takes a JSON list of tools.")
@@ -92,12 +125,12 @@ def _caught_interrupt() -> Iterator[list[int]]:
 
 
 def _reply(
-    engine: Engine, tokenizer: Tokenizer, prompt: list[int], options: argparse.Namespace
+    engine: Engine, tokenizer: Tokenizer, asked: Request, options: argparse.Namespace
 ) -> Message:
     parser, screen = tokenizer.reply_parser(options.thinking_effort != "none"), _Screen()
-    request = Request(
-        prompt,
-        max_new_tokens=min(options.max_new_tokens, max(engine.sizes.context - len(prompt), 1)),
+    request = dataclasses.replace(
+        asked,
+        max_new_tokens=min(options.max_new_tokens, max(engine.sizes.context - asked.length, 1)),
         temperature=options.temperature,
         top_p=options.top_p,
         seed=options.seed,
@@ -137,6 +170,8 @@ def run(options: argparse.Namespace) -> None:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Gives `input` its editing and history.
         print("Ctrl-C stops a reply, and Ctrl-D ends the chat.")
+        if engine.config.vision_layers:
+            print(f"{IMAGE_COMMAND} PATH adds an image to your next message.")
 
     with contextlib.suppress(EOFError):
         while True:
@@ -146,10 +181,10 @@ def run(options: argparse.Namespace) -> None:
                 result = _ask(f"result of {call['function']['name']}")
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": result})
             if not calls:
-                if not (text := _ask("user")).strip():
-                    continue
-                messages.append({"role": "user", "content": text})
-            prompt = tokenizer.encode_chat(messages, **template)
-            messages.append(_reply(engine, tokenizer, prompt, options))
+                messages.append({"role": "user", "content": _ask_user(engine)})
+            prompt, images = tokenizer.encode_chat_with_images(
+                messages, read=lambda x: x, **template
+            )
+            messages.append(_reply(engine, tokenizer, Request(prompt, images=images), options))
     if sys.stdin.isatty():
         print()

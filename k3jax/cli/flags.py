@@ -102,7 +102,11 @@ def _add_agent(command: argparse.ArgumentParser) -> None:
     add("--samples", type=int, default=1, help=f"attempts at a task under each harness {default}")
     add("--output", help="a new folder for the trajectories (default: one in trajectories/)")
     add("--temperature", type=float, default=1.0, help=default)
-    add("--thinking_effort", choices=["none", "low", "high", "max"], help="(default: the model's)")
+    add(
+        "--thinking_effort",
+        choices=["none", "low", "medium", "high", "max"],
+        help="(default: the model's)",
+    )
     add("--seed", type=int, default=0, help=f"of the sampling and the harnesses {default}")
     add("--context", type=int, help="the most tokens of a conversation (default: the model's)")
     add("--parallel", type=int, default=16, help=f"episodes at once {default}")
@@ -193,7 +197,7 @@ def make_parser() -> argparse.ArgumentParser:
     chat.add_argument("--tools", help="a JSON file with a list of tools, whose results you type")
     chat.add_argument(
         "--thinking_effort",
-        choices=["none", "low", "high", "max"],
+        choices=["none", "low", "medium", "high", "max"],
         help="none is instruct mode (default: max, or none for a model trained in that mode)",
     )
     _add_sampling(chat, max_new_tokens=2048, temperature=0.6)

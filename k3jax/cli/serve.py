@@ -76,6 +76,7 @@ def run(options: argparse.Namespace) -> None:
         _say(f"Kernels: {describe_kernels(model.config, serving=True)}")
         start = time.monotonic()
         engine = Engine(model, tokenizer, **engine_settings)
+        engine.runner.images.compile_all()
         _say(describe_sizes(engine.sizes, model.config))
     if tokenizer:
         _ = engine.constraints  # Or the first request with a grammar would wait for them.
@@ -88,6 +89,7 @@ def run(options: argparse.Namespace) -> None:
         thinks=thinks_by_default(source),
         context=engine.sizes.context,
         config=with_defaults(settings, engine.sizes, len(engine.replicas)),
+        model=engine.config if engine.config.vision_layers else None,
     )
     if not tokenizer:
         _say("There is no tokenizer, so only /v1/completions works, with token ids.")

@@ -12,7 +12,7 @@ import tensorstore as ts
 from k3jax.data.store import read_spans
 
 BATCH_DTYPES = {"tokens": "int32", "targets": "int32", "segment_ids": "int32", "weights": "float32"}
-Batch = dict[str, np.ndarray]  # Those arrays, each [B, T].
+Batch = dict[str, np.ndarray]  # Those arrays, each [B, T], and perhaps those of images.
 
 
 class Rows(Protocol):
@@ -106,6 +106,8 @@ def evaluation_batches(
 
     def row(step: int, place: int) -> Batch:
         index = step * batch_size + place
-        return source[index * len(source) // count] if index < count else empty_row(source.length)
+        if index >= count:
+            return {name: np.zeros_like(x) for name, x in source[0].items()}
+        return source[index * len(source) // count]
 
     return _read(row, range(math.ceil(count / batch_size)), rows or range(batch_size))

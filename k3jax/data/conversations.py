@@ -1,11 +1,13 @@
 """Reads conversations in OpenAI's form, and renders them for fine-tuning."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3jax.data.images import ImageFile, read_image_file
 from k3jax.data.kinds import kind_of
 from k3jax.data.readers import NO_TEXT
 from k3jax.data.records import Record, read_json_records
@@ -14,7 +16,7 @@ from k3jax.data.tally import Tally
 from k3jax.data.thinking import reasoning_of, stated_options, without_think_tags
 from k3jax.errors import UserError, require
 from k3jax.text.arguments import split_arguments
-from k3jax.text.messages import IMAGE_PARTS, Message, check_conversation, function_of, is_trained
+from k3jax.text.messages import Message, check_conversation, function_of, is_trained
 from k3jax.text.tokenizer import Tokenizer
 
 LONGEST_CONVERSATION = 16_000_000  # Characters. Unlike a document, it is tokenized in one piece.
@@ -31,6 +33,7 @@ _MESSAGE_FIELDS = {  # Besides the role, the content and a name.
 class Conversation(NamedTuple):
     ids: np.ndarray  # Up to the last that the model writes. Those have the bit `TRAINED` set.
     thinking: bool
+    images: list[ImageFile]  # One for each placeholder among the ids.
 
 
 def read_conversations(
@@ -48,7 +51,7 @@ def read_conversations(
         where = None
         for where, record in read_json_records(path, encoding, LONGEST_CONVERSATION):
             try:
-                conversation, remarks = _render(record, tokenizer, thinking)
+                conversation, remarks = _render(record, tokenizer, thinking, path.parent)
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
             for remark in remarks:
@@ -65,7 +68,9 @@ def encode_conversations(
     return (each.ids for each in read_conversations(files, tokenizer, thinking, encoding))
 
 
-def _render(record: Record, tokenizer: Tokenizer, thinking: bool) -> tuple[Conversation, list[str]]:
+def _render(
+    record: Record, tokenizer: Tokenizer, thinking: bool, folder: Path
+) -> tuple[Conversation, list[str]]:
     """The conversation, and sentences for the tally about what it was not taken to say."""
     _check_record(record)
     messages, template = record["messages"], tokenizer.chat_template
@@ -75,6 +80,8 @@ def _render(record: Record, tokenizer: Tokenizer, thinking: bool) -> tuple[Conve
     stated, has_reasoning = stated_options(record), any(map(reasoning_of, messages))
     wants_to_think = has_reasoning or stated.get("thinking_effort") is not None
     options: dict[str, Any] = {"thinking": thinking and wants_to_think} | stated
+    images: list[ImageFile] = []
+    options |= tokenizer.collecting(images, functools.partial(read_image_file, folder=folder))
     ids, mask = tokenizer.encode_for_training(messages, record.get("tools"), **options)
     require(any(mask[1:]), "there is no assistant message to learn from; mend or remove the line.")
     marked = np.array(ids, np.uint32) | np.array(mask, np.uint32) * TRAINED
@@ -98,7 +105,9 @@ def _render(record: Record, tokenizer: Tokenizer, thinking: bool) -> tuple[Conve
     }
     remarks = [sentence for sentence, is_so in happened.items() if is_so]
     remarks += _unused_fields(record) + _broken_calls(messages)
-    return Conversation(marked[: np.flatnonzero(mask)[-1] + 1], thinks), remarks
+    marked = marked[: np.flatnonzero(mask)[-1] + 1]
+    images = images and images[: np.count_nonzero(marked == tokenizer.image_id)]
+    return Conversation(marked, thinks, images), remarks
 
 
 def _unused_fields(record: Record) -> list[str]:
@@ -130,6 +139,11 @@ def _check_record(record: Record) -> None:
         not record.get("system") or any(x["role"] == "system" for x in messages),
         "a record has system; make it the first of messages, with the role system.",
     )
+    require(
+        not (record.get("images") or record.get("image")),
+        'a record has images beside its messages; put each where it belongs, as the part {"type": '
+        '"image_url", "image_url": {"url": "photo.jpg"}}.',
+    )
     for message in messages:
         _check_nothing_is_lost(message)
 
@@ -140,10 +154,6 @@ def _check_nothing_is_lost(message: Message) -> None:
     require(weight in (None, 0, 1), f"a weight must be 0 or 1, not {weight!r}.")
     for theirs, ours in _OTHER_NAMES.items():
         require(not message.get(theirs), f"a message has {theirs}; use {ours}.")
-    require(
-        not isinstance(content, list) or all(x.get("type") not in IMAGE_PARTS for x in content),
-        "there is an image, but k3jax runs the text model only; remove it.",
-    )
     says = content is not None or message.get("tool_calls") or message.get("tools")
     require(
         says or (message["role"] == "assistant" and not is_trained(message)),

@@ -6,7 +6,11 @@ import numpy as np
 import tensorstore as ts
 
 from k3jax.data.batches import Batch, empty_row
+from k3jax.data.images import HEIGHT, POSITION, WIDTH, StoredImages
 from k3jax.data.store import TRAINED, read_tokens
+from k3jax.model.config import ModelConfig
+from k3jax.model.images import expand, grid_of, image_arrays
+from k3jax.model.types import IMAGE_ARRAYS
 
 
 def pack(sizes: np.ndarray, capacity: int) -> list[list[int]]:
@@ -36,10 +40,18 @@ class PackedConversations:
     """Those that span `starts` to `ends` in the stream. One that no row can hold is left out,
     since cutting it would teach a turn with no end or no beginning."""
 
-    def __init__(self, stream: ts.TensorStore, starts: np.ndarray, ends: np.ndarray, length: int):
+    def __init__(
+        self,
+        stream: ts.TensorStore,
+        starts: np.ndarray,
+        ends: np.ndarray,
+        length: int,
+        images: "ImagesInRows | None" = None,
+    ):
         sizes = ends - starts - 1  # The last id is only a target.
+        sizes += images.added(starts, ends) if images else 0
         fits = sizes <= length
-        self.length = length
+        self.length, self._images = length, images
         self.count, self.too_long = len(sizes), int(np.sum(~fits))
         self.longest, self.tokens = int(sizes.max()), int(sizes[fits].sum())
         self._stream = stream
@@ -51,10 +63,42 @@ class PackedConversations:
 
     def __getitem__(self, index: int) -> Batch:
         row, used = empty_row(self.length), 0
+        if self._images:
+            shapes = image_arrays(self._images.model)
+            row |= {name: np.zeros((self.length, n), dtype) for name, (n, dtype) in shapes.items()}
         for number, (start, end) in enumerate(self._spans[self._rows[index]].tolist(), 1):
             marked = read_tokens(self._stream, start, end)
-            ids, place = marked & ~TRAINED, slice(used, used + end - start - 1)
+            if self._images:
+                marked = self._images.add_to(row, used, marked, start)
+            ids, place = marked & ~TRAINED, slice(used, used + len(marked) - 1)
             row["tokens"][place], row["targets"][place] = ids[:-1], ids[1:]
             row["segment_ids"][place], row["weights"][place] = number, marked[1:] >= TRAINED
             used = place.stop
         return row
+
+
+class ImagesInRows:
+    """A store's images, at the sizes that one model gives them."""
+
+    def __init__(self, stored: StoredImages, model: ModelConfig):
+        self._stored, self.model, self._positions = stored, model, stored.table[:, POSITION]
+        sizes = stored.table[:, [WIDTH, HEIGHT]].tolist()
+        grids = (grid_of(width, height, model) for width, height in sizes)
+        self._added = np.cumsum([0, *(rows * columns - 1 for rows, columns in grids)])
+
+    def added(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """How many tokens longer their images make these spans of the store."""
+        before, through = (self._added[self._positions.searchsorted(x)] for x in (starts, ends))
+        return through - before
+
+    def add_to(self, row: Batch, column: int, marked: np.ndarray, start: int) -> np.ndarray:
+        """Takes the conversation at `start` in the store. Returns it with room for its images."""
+        numbers = range(*self._positions.searchsorted([start, start + len(marked)]))
+        files = [read_tokens(self._stored.data, *self._stored.span(n)).tobytes() for n in numbers]
+        repeats, images = expand(marked, files, self.model)
+        for placed in images:
+            for name, x in zip(
+                IMAGE_ARRAYS, (placed.image.pixels, placed.image.places), strict=True
+            ):
+                row[name][column + placed.start : column + placed.end] = x
+        return np.repeat(marked, repeats)

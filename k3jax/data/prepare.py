@@ -11,6 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from k3jax.data.conversations import encode_conversations, read_conversations
+from k3jax.data.images import ImageSpool
 from k3jax.data.kinds import holds_conversations
 from k3jax.data.provenance import (
     Source,
@@ -91,7 +92,7 @@ class _Reading:
     def __init__(self, source: Source, tokenizer: Tokenizer, tally: Tally):
         self._source, self._tokenizer, self._tally = source, tokenizer, tally
         self._files = [Path(name) for name, *_ in source["files"]]
-        self._thinking = 0
+        self._thinking, self.images = 0, ImageSpool()
         self.has_conversations = "thinking" in source
 
     def ids(self) -> Iterator[np.ndarray]:
@@ -107,8 +108,14 @@ class _Reading:
     def _conversations(self) -> Iterator[np.ndarray]:
         options = (self._source["thinking"], self._source["encoding"], self._tally)
         read = read_conversations(self._files, self._tokenizer, *options)
+        count = 0
         for each in tqdm(read, "Tokenizing", unit=" conversations", disable=None, leave=False):
             self._thinking += each.thinking
+            if each.images:
+                places = count + np.flatnonzero(each.ids == self._tokenizer.image_id)
+                for place, image in zip(places.tolist(), each.images, strict=True):
+                    self.images.add(place, image)
+            count += len(each.ids)
             yield each.ids
 
     def findings(self) -> dict[str, Any]:
@@ -124,15 +131,15 @@ def make_store(location: str, source: Source, tokenizer: Tokenizer, tally: Tally
     """
     reading, existing = _Reading(source, tokenizer, tally), read_manifest(location)
     if not (existing and existing["complete"]):
-        conversations = reading.has_conversations
-        write_store(location, reading.ids(), tokenizer, source, conversations, reading.findings)
+        extras = (reading.has_conversations, reading.findings, reading.images)
+        write_store(location, reading.ids(), tokenizer, source, *extras)
         log_notes(tally.lines())
         return
     made_from = existing["source"]
-    if has_contents(made_from):
+    if has_contents(made_from) and "images" not in existing:
         is_same = is_same_source(made_from, source)
-    else:  # With no checksums of its files, only its tokens can tell.
-        digest = digest_of(reading.ids(), tokenizer, reading.has_conversations)
+    else:  # With no checksums of its files, or of images that they name, only its digest can tell.
+        digest = digest_of(reading.ids(), tokenizer, reading.has_conversations, reading.images)
         is_same = (existing["sha256"], made_from["tokenizer"]) == (digest, source["tokenizer"])
     require(
         is_same,

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from k3jax.data import synthetic
+from k3jax.data import synthetic, synthetic_pictures
 from k3jax.data.kinds import has_usable_record, holds_conversations, is_named_as_data, kind_of
 from k3jax.data.tally import Tally
 from k3jax.errors import require
@@ -17,7 +17,7 @@ from k3jax.files import is_clutter, is_remote
 from k3jax.text_files import NotTextError
 
 SAMPLE = "sample:shakespeare"
-SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out")
+SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out", "sample:pictures")
 _CORPUS = Path(__file__).parent / "corpus"
 _IN_RUNS = (
     *("run.json", "metrics.jsonl", "train.log", "groups.jsonl", "scripted.jsonl", "typical.json"),
@@ -78,7 +78,11 @@ def _sample(name: str) -> list[Path]:
         return sorted(_CORPUS.glob("*.txt"))
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    (folder / "synthetic.jsonl").write_text(synthetic.json_lines(name.endswith("held_out")))
+    is_held_out = name.endswith("held_out")
+    text = (
+        synthetic_pictures.json_lines() if "pictures" in name else synthetic.json_lines(is_held_out)
+    )
+    (folder / "synthetic.jsonl").write_text(text)
     return [folder / "synthetic.jsonl"]
 
 

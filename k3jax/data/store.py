@@ -11,11 +11,13 @@ import numpy as np
 import tensorstore as ts
 
 from k3jax.data.claim import MANIFEST, Claim, claimed
+from k3jax.data.images import ImageSpool, StoredImages
 from k3jax.errors import UserError, require
 from k3jax.files import LOCK, check_bucket, check_version, is_remote, json_bytes, parse_json
 from k3jax.text.tokenizer import FILES, RANKS_FILE, Tokenizer, parse_tokenizer
 
 FORMAT_VERSION = 1
+VERSION_WITH_IMAGES = 2  # So that a release which would pass over them refuses the store.
 FILE_TOKENS = 2**23  # Written at once, as one file.
 READ_TOKENS = 2**13  # The least that a read fetches.
 TRAINED = np.uint32(2**31)  # In a conversation, the bit that marks an id as the assistant's.
@@ -27,6 +29,7 @@ class TokenStore:
     ends: ts.TensorStore | None  # Where each conversation ends. None for documents.
     tokenizer: Tokenizer
     manifest: dict[str, Any]
+    images: StoredImages | None = None
 
 
 def _folder(location: str) -> ts.KvStore:
@@ -58,7 +61,7 @@ def read_manifest(location: str) -> dict[str, Any] | None:
     if result.state != "value":
         return None
     manifest = parse_json(result.value, f"{location}/{MANIFEST}")
-    check_version(manifest, FORMAT_VERSION, f"{location}/{MANIFEST}")
+    check_version(manifest, VERSION_WITH_IMAGES, f"{location}/{MANIFEST}")
     return manifest
 
 
@@ -71,7 +74,14 @@ def open_store(location: str) -> TokenStore:
         files = {name: folder.read(name).result().value for name in FILES}
         tokens = _open_array(folder / "tokens/")
         ends = _open_array(folder / "ends/") if "conversations" in manifest else None
-    return TokenStore(tokens, ends, parse_tokenizer(files, f"{location}/{RANKS_FILE}"), manifest)
+        images = None
+        if "images" in manifest:
+            table = _open_array(folder / "image_table/").read().result()
+            images = StoredImages(
+                table.reshape(manifest["images"], -1), _open_array(folder / "images/")
+            )
+    tokenizer = parse_tokenizer(files, f"{location}/{RANKS_FILE}")
+    return TokenStore(tokens, ends, tokenizer, manifest, images)
 
 
 def _open_array(place: ts.KvStore) -> ts.TensorStore:
@@ -99,7 +109,7 @@ def delete_store(location: str) -> None:
         folder = _folder(location)
         manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
         folder.write(MANIFEST, json_bytes(manifest)).result()
-        for name in ("tokens/", "ends/"):
+        for name in ("tokens/", "ends/", "images/", "image_table/"):
             (folder / name).delete_range(ts.KvStore.KeyRange()).result()
 
 
@@ -146,7 +156,9 @@ def _dtype(tokenizer: Tokenizer, conversations: bool) -> Any:
     return np.uint16 if tokenizer.vocab_size <= 2**16 and not conversations else np.uint32
 
 
-def digest_of(ids: Iterable[np.ndarray], tokenizer: Tokenizer, conversations: bool) -> str:
+def digest_of(
+    ids: Iterable[np.ndarray], tokenizer: Tokenizer, conversations: bool, images: ImageSpool
+) -> str:
     """The `sha256` that a store of these ids would have."""
     digest, lengths = hashlib.sha256(), []
     for piece in ids:
@@ -154,7 +166,16 @@ def digest_of(ids: Iterable[np.ndarray], tokenizer: Tokenizer, conversations: bo
         lengths.append(len(piece))
     if conversations:
         digest.update(np.cumsum(lengths, dtype=np.int64).tobytes())
+    for _, blocks, _ in _image_arrays(images):
+        for block in blocks:
+            digest.update(block)
     return digest.hexdigest()
+
+
+def _image_arrays(images: ImageSpool | None) -> Iterator[tuple[str, Iterable[np.ndarray], Any]]:
+    if images and images.table:
+        yield "image_table/", [np.array(images.table, np.int64).ravel()], np.int64
+        yield "images/", images.blocks(), np.uint8
 
 
 def write_store(
@@ -164,11 +185,12 @@ def write_store(
     source: dict[str, Any],
     conversations: bool = False,
     findings: Callable[[], dict[str, Any]] = dict,
+    images: ImageSpool | None = None,
 ) -> None:
     """Writes to an empty folder, or over an unfinished store. It opens only once it is whole.
 
     With `conversations`, each of `ids` is one. `findings` is called after the last of them, and
-    gives more for the manifest.
+    gives more for the manifest. By then `images` holds theirs.
     """
     manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": source}
     dtype = _dtype(tokenizer, conversations)
@@ -200,5 +222,10 @@ def write_store(
                 for block in _write_array(folder / "ends/", [np.cumsum(lengths)], np.int64, claim):
                     digest.update(block)
                 totals = {"tokens": count, "conversations": len(lengths)}
+            for name, blocks, kind in _image_arrays(images):
+                for block in _write_array(folder / name, blocks, kind, claim):
+                    digest.update(block)
+            if images and images.table:
+                totals |= {"images": len(images.table), "format_version": VERSION_WITH_IMAGES}
             totals |= {"sha256": digest.hexdigest(), "complete": True}
             claim.release(manifest | totals | findings())

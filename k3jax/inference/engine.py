@@ -14,7 +14,6 @@ from k3jax.inference.config import EngineConfig
 from k3jax.inference.drafting import NGramDrafts, PredictedDrafts
 from k3jax.inference.generation import Generation
 from k3jax.inference.planner import Planner
-from k3jax.inference.prefix import extend_hashes
 from k3jax.inference.requests import Request, check_request, check_stop_ids
 from k3jax.inference.runner import Runner, Step
 from k3jax.inference.sampling import NOT_FINITE, new_seed
@@ -101,14 +100,14 @@ class Engine:
 
     def prepare(self, request: Request) -> Generation:
         """The slow part of `submit`, which any thread may do. It may raise ValueError."""
-        prompt = check_request(request, self.config, self.sizes.context).tolist()
+        expansion = check_request(request, self.config, self.sizes.context)
         constraint = None
         if request.grammar:
             constraint = self.constraints.start(request.grammar, request.max_new_tokens)
         stop_ids = check_stop_ids(request.stop_ids, self.config)
-        generation = Generation(request, prompt, stop_ids, constraint)
+        generation = Generation(request, expansion, stop_ids, constraint)
         if self.sizes.prefix_cache:
-            extend_hashes(generation.hashes, prompt, self.sizes.hash_block_size, generation.salt)
+            generation.hash_blocks(self.sizes.hash_block_size)
         if self.sizes.speculate == "ngram":
             generation.drafter = NGramDrafts(generation.tokens, generation.most_tokens)
         elif self.sizes.speculate == "mtp":

@@ -14,6 +14,7 @@ from k3jax.inference.sequences import Row, Sizes
 from k3jax.inference.shapes import Shape
 from k3jax.model.cache import empty_drafts
 from k3jax.model.model import Model
+from k3jax.model.splicing import ImageTokens
 from k3jax.model.types import BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, per_replica_rows, shard
 from pallas_kernels.arrays import ceil_div
@@ -120,7 +121,13 @@ class Forwarded(NamedTuple):
 
 
 def forward(
-    shape: Shape, sizes: Sizes, model: Model, cache: Cache, latest: Array, table: Array
+    shape: Shape,
+    sizes: Sizes,
+    model: Model,
+    cache: Cache,
+    latest: Array,
+    table: Array,
+    images: ImageTokens | None,
 ) -> tuple[Forwarded, Cache]:
     def to_sample(hidden: Array, info: BatchInfo) -> Array:
         rows, *chunks = info.split(hidden)
@@ -134,7 +141,7 @@ def forward(
     parts = per_replica_rows(lambda *x: read_table(shape, sizes, *x), shard(table, BATCH), latest)
     drafts = empty_drafts(model.config, shape.rows, shape.width) if shape.width > 1 else {}
     tokens, info = flat_batch(parts, has_drafts=shape.width > 1)
-    hidden, cache = model.extend(cache | drafts, tokens, info)
+    hidden, cache = model.extend(cache | drafts, tokens, info, images)
     logits = model.logits(per_replica_rows(to_sample, hidden, info))
     drafts, predicts = {key: cache.pop(key) for key in drafts}, sizes.speculate == "mtp"
     kept = hidden if predicts or shape.prompts else None

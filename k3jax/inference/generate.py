@@ -1,5 +1,6 @@
 """Generation for scripts: one batch, a cache of its own, and only the programs that it needs."""
 
+import functools
 from collections.abc import Iterable, Sequence
 
 import jax
@@ -11,7 +12,9 @@ from k3jax.errors import require
 from k3jax.inference import sampling
 from k3jax.inference.requests import check_prompt, check_sampling, check_stop_ids
 from k3jax.model.cache import private_cache
-from k3jax.model.model import Model
+from k3jax.model.images import Placed, expand_rows
+from k3jax.model.model import Images, Model
+from k3jax.model.splicing import ImageTokens, tokens_of
 from k3jax.model.types import BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, mesh_of, shard, shards
 
@@ -26,6 +29,7 @@ def generate(
     max_new_tokens: int = 128,
     temperature: float = 0.0,
     *,
+    images: Images | None = None,
     top_p: float = 1.0,
     top_k: int = 0,
     seed: int | None = None,
@@ -38,6 +42,7 @@ def generate(
         prompts: Lists of ids, of any lengths.
         max_new_tokens: The most ids to add to each.
         temperature: 0 always takes the likeliest id.
+        images: For each prompt, a path, bytes or a Pillow image for each placeholder in it.
         top_p: Samples only from the likeliest ids whose probabilities add up to this.
         top_k: Samples only from so many of the likeliest ids, unless it is 0. `top_p` applies to
             what this leaves.
@@ -53,6 +58,8 @@ def generate(
         f"top_k must be a whole number, or 0 for no limit, not {top_k!r}.",
     )
     stops = check_stop_ids(stop_ids, model.config)
+    expansions = expand_rows(rows, images, model.config)
+    rows = [np.repeat(row, each.repeats) for row, each in zip(rows, expansions, strict=True)]
     results: list[list[int]] = [[] for _ in rows]
     if not rows or not max_new_tokens:
         return results
@@ -62,7 +69,7 @@ def generate(
     running = list(range(len(rows)))
     with mesh_of(model):
         rows += [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))
-        logits, past = _prefill(model, rows, int(max_new_tokens))
+        logits, past = _prefill(model, rows, [x.images for x in expansions], int(max_new_tokens))
         settings = sampling.Settings.of([(seed, temperature, top_p, top_k)] * len(rows))
         tokens = ones = np.ones(len(rows), np.int32)
         for step in range(max_new_tokens):
@@ -82,7 +89,9 @@ def round_up(count: int, least: int) -> int:
     return max(least, 1 << (count - 1).bit_length())
 
 
-def _prefill(model: Model, rows: list[np.ndarray], max_new_tokens: int) -> tuple[Array, Past]:
+def _prefill(
+    model: Model, rows: list[np.ndarray], images: list[list[Placed]], max_new_tokens: int
+) -> tuple[Array, Past]:
     lengths = np.array([len(row) for row in rows], np.int32)
     longest = int(lengths.max())
     chunk = min(PREFILL_CHUNK, round_up(longest, 16))
@@ -91,20 +100,30 @@ def _prefill(model: Model, rows: list[np.ndarray], max_new_tokens: int) -> tuple
         padded[: len(row)] = row
     past = private_cache(model.config, len(rows), round_up(longest + max_new_tokens, 128))
     logits = shard(jnp.zeros((len(rows), model.head.shape[1]), jnp.float32), BATCH)
+    encoded = functools.cache(lambda image: np.asarray(tokens_of(model, image)))
     for start in range(0, longest, chunk):
-        new = np.clip(lengths - start, 0, chunk)
-        logits, past = _extend(model, past, logits, tokens[:, start : start + chunk], new)
+        new, own = np.clip(lengths - start, 0, chunk), None
+        if any(images):
+            own = ImageTokens.none((len(rows), chunk), model.config.width, model.config.dtype)
+            for number, placed in enumerate(images):
+                own.fill((number, 0), placed, (start, start + chunk), encoded)
+        logits, past = _extend(model, past, logits, tokens[:, start : start + chunk], new, own)
     return logits, past
 
 
 @jax.jit(donate_argnames="past")
 def _extend(
-    model: Model, past: Past, logits: Array, tokens: Array, lengths: Array
+    model: Model,
+    past: Past,
+    logits: Array,
+    tokens: Array,
+    lengths: Array,
+    images: ImageTokens | None = None,
 ) -> tuple[Array, Past]:
     """A row that gets no new token keeps the logits that it had."""
     cache, index = past
     hidden, cache = model.extend(
-        cache, tokens, BatchInfo.after_cache(index, lengths, tokens.shape[1])
+        cache, tokens, BatchInfo.after_cache(index, lengths, tokens.shape[1]), images
     )
     last = shard(lengths, BATCH)[:, None] - 1
     new_logits = model.logits(

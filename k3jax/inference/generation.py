@@ -10,6 +10,7 @@ from k3jax.inference import picking
 from k3jax.inference.drafting import Drafter
 from k3jax.inference.requests import Request
 from k3jax.inference.sequences import Row, SequenceState
+from k3jax.model.images import Expansion
 
 if TYPE_CHECKING:
     from k3jax.text.constrained.constraint import Constraint
@@ -41,12 +42,14 @@ class Generation(SequenceState):
     def __init__(
         self,
         request: Request,
-        prompt: list[int],
+        expansion: Expansion,
         stop_ids: frozenset[int],
         constraint: "Constraint | None",
     ):
-        most_tokens, turn_ends = len(prompt) + request.max_new_tokens, tuple(request.turn_ends)
-        super().__init__(prompt, most_tokens, turn_ends, request.bulk, request.cache_salt or "")
+        prompt = np.repeat(request.prompt, expansion.repeats).tolist()
+        turn_ends = tuple(int(expansion.repeats[:end].sum()) for end in request.turn_ends)
+        options = (turn_ends, request.bulk, request.cache_salt or "", expansion.images)
+        super().__init__(prompt, len(prompt) + request.max_new_tokens, *options)
         self.request, self.prompt_length = request, len(prompt)
         self.seed = request.seed
         self.ids: list[int] = []

@@ -8,19 +8,27 @@ hashes of all the blocks in it.
 import hashlib
 import itertools
 from array import array
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from k3jax.inference.pool import Entry, Pool
+from k3jax.model.images import Placed
 
 
-def extend_hashes(hashes: list[bytes], tokens: list[int], size: int, salt: str = "") -> None:
+def extend_hashes(
+    hashes: list[bytes], tokens: list[int], size: int, salt: str = "", images: Sequence[Placed] = ()
+) -> None:
     """Appends a hash for each whole block of `size` tokens that has none yet.
 
     Each hash covers the one before, and so the whole prefix and the salt. The salt is hashed by
-    another function, so that no salt can be chosen to collide with a prefix.
+    another function, so that no salt can be chosen to collide with a prefix. Images of one size
+    have the same ids, so a block also covers the digest of each image that it has a part of.
     """
     for start in range(len(hashes) * size, len(tokens) - size + 1, size):
         block = array("i", tokens[start : start + size]).tobytes()
+        for placed in images:
+            if placed.within(start, start + size):
+                block += b"%d %s" % (placed.start, placed.image.digest)
         last = hashes[-1] if hashes else hashlib.sha3_256(ascii(salt).encode()).digest()
         hashes.append(hashlib.sha256(last + block).digest())
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3jax.inference import forward, moves, picking, predicting
+from k3jax.inference.images import token_layouts
 from k3jax.inference.sequences import Sizes
 from k3jax.inference.shapes import Shape, step_shapes
 from k3jax.inference.unstacking import restacked, unstacked
@@ -94,7 +95,13 @@ def trace_programs(
         weights = leaves if shape.prompts else by_layer
         step = on_leaves(forward.forward, shape, sizes)
         table = _integers(replicas, forward.table_width(shape, sizes))
-        inputs: tuple[Any, ...] = (weights, cache, records.latest, table)
+        inputs: tuple[Any, ...] = (
+            weights,
+            cache,
+            records.latest,
+            table,
+            token_layouts(config, shape),
+        )
         traced = programs["forward", shape] = _trace(step, *inputs, donate=1)
         out: forward.Forwarded = on_devices(traced.out_info[0])
         rows, words = replicas * shape.rows, ceil_div(config.vocab_size, 32)

@@ -10,6 +10,7 @@ import numpy as np
 
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
+from k3jax.model.images import Expansion, Image, ImageLike, expand
 from k3jax.model.rows import check_ids
 from k3jax.text.grammar import Grammar
 
@@ -29,6 +30,7 @@ class Request:
 
     prompt: Sequence[int]
     _: dataclasses.KW_ONLY
+    images: Sequence[ImageLike] = ()
     max_new_tokens: int = 128
     temperature: float = 0.0
     top_p: float = 1.0
@@ -44,6 +46,11 @@ class Request:
     turn_ends: Sequence[int] = ()
     bulk: bool = False
     cache_salt: str | None = None
+
+    @property
+    def length(self) -> int:
+        """Of the prompt, with the tokens of those images that have been preprocessed."""
+        return len(self.prompt) + sum(len(x) - 1 for x in self.images if isinstance(x, Image))
 
 
 def _check_whole(name: str, value: Any, most: int) -> None:
@@ -87,8 +94,8 @@ def check_room(length: int, max_new_tokens: int, context: int) -> None:
         )
 
 
-def check_request(request: Request, config: ModelConfig, context: int) -> np.ndarray:
-    """Returns the prompt's ids."""
+def check_request(request: Request, config: ModelConfig, context: int) -> Expansion:
+    """Reads its images, and says how they lengthen its prompt."""
     require(isinstance(request, Request), f"Expected a k3jax.Request, not {request!r:.60}.")
     assert config.vocab_size
     ids = check_prompt(request.prompt, config)
@@ -104,5 +111,11 @@ def check_request(request: Request, config: ModelConfig, context: int) -> np.nda
         all(math.fabs(x) <= 100 for x in biases),
         "Penalties, and the values in logit_bias, must be from -100 to 100.",
     )
-    check_room(len(ids), request.max_new_tokens, context)
-    return ids
+    expansion = expand(ids, request.images, config)
+    require(
+        not expansion.images or ids[-1] != config.image_id,
+        "A prompt cannot end with an image's placeholder; follow it with at least one id, as "
+        "encode_chat_with_images does.",
+    )
+    check_room(int(expansion.repeats.sum()), request.max_new_tokens, context)
+    return expansion

@@ -13,6 +13,7 @@ from jax import Array
 
 from k3jax.inference import forward, picking
 from k3jax.inference.host_pool import HostPool
+from k3jax.inference.images import ImageEncoder, token_layouts
 from k3jax.inference.picking import SamplingParams
 from k3jax.inference.pool import Move
 from k3jax.inference.programs import ProgramKey, pick_key
@@ -49,12 +50,17 @@ def _from_host(x: np.ndarray, layout: jax.sharding.Sharding) -> Array:
     return jax.make_array_from_callback(x.shape, layout, x.__getitem__)
 
 
+def _zeros(like: jax.ShapeDtypeStruct) -> Array:
+    return _from_host(np.zeros(like.shape, like.dtype), like.sharding)
+
+
 class Runner:
     """Must be made on the model's mesh. `compiled` holds the programs for these `sizes`."""
 
     def __init__(self, model: Model, sizes: Sizes, compiled: dict[ProgramKey, jax.stages.Compiled]):
         self.replicas, self._sizes = shards(BATCH), sizes
         self._programs = compiled
+        self.images = ImageEncoder(model, sizes.context)
         self.set_weights(model)
         self.cache = empty_cache(model.config, sizes.slots, sizes.blocks, sizes.page_size)
         self._records = picking.empty_records(model.config, sizes)
@@ -65,8 +71,13 @@ class Runner:
         for key in set(map(pick_key, step_shapes(sizes))):
             like, layout = compiled[key].in_avals[0][4], compiled[key].input_shardings[0][4]
             self._no_masks[key] = _from_host(np.zeros(like.shape, like.dtype), layout)
+        self._no_images = {  # Likewise.
+            shape: jax.tree.map(_zeros, token_layouts(model.config, shape))
+            for shape in step_shapes(sizes)
+        }
 
     def set_weights(self, model: Model) -> None:
+        self.images.set_weights(model)
         self.weights, self._decoding_weights = jax.tree.leaves(model), unstacked(model)
 
     def move(self, replica: int, move: Move) -> None:
@@ -88,7 +99,10 @@ class Runner:
         table = forward.write_table(shape, self._sizes, by_replica)
         weights = self.weights if shape.prompts else self._decoding_weights
         program = self._programs["forward", shape]
-        forwarded, self.cache = program(weights, self.cache, self._records.latest, table)
+        images = self._no_images[shape]
+        if images and (filled := self.images.of_step(shape, by_replica)):
+            images = jax.tree.map(lambda x, like: _from_host(x, like.sharding), filled, images)
+        forwarded, self.cache = program(weights, self.cache, self._records.latest, table, images)
         by_place: dict[int, Row] = {}
         for replica, (decoding, prompts) in enumerate(by_replica):
             first, last = replica * shape.rows, (replica + 1) * shape.rows - 1

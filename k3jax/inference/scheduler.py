@@ -14,7 +14,7 @@ Nothing here looks at a clock, so processes that are given the same requests dec
 from collections.abc import Callable, Iterator
 
 from k3jax.inference.pool import Move
-from k3jax.inference.prefix import MISS, Hit, PrefixCache, extend_hashes
+from k3jax.inference.prefix import MISS, Hit, PrefixCache
 from k3jax.inference.sequences import Row, SequenceState, Sizes
 from pallas_kernels.arrays import ceil_div
 
@@ -38,7 +38,7 @@ class Scheduler:
     def find(self, sequence: SequenceState) -> Hit:
         if not self.sizes.prefix_cache:
             return MISS
-        extend_hashes(sequence.hashes, sequence.tokens, self.sizes.hash_block_size, sequence.salt)
+        sequence.hash_blocks(self.sizes.hash_block_size)
         return self.cache.find(sequence.hashes[: self._reusable_blocks(sequence)])
 
     def add(self, sequence: SequenceState) -> None:
@@ -139,7 +139,7 @@ class Scheduler:
         sequence.has_sampled |= row.samples
         if not self.sizes.prefix_cache or row.end % size or self.pool.device.available < blocks:
             return
-        extend_hashes(sequence.hashes, sequence.tokens, size, sequence.salt)
+        sequence.hash_blocks(size)
         if row.drafts or sequence.hashes[row.end // size - 1] not in self.cache.snapshots:
             row.snapshot = self.cache.add_unnamed_snapshot(blocks)
             self.pool.moves.append(Move("save", [row.slot], row.snapshot.blocks))
@@ -150,7 +150,7 @@ class Scheduler:
         sequence.in_flight.remove(row)
         sequence.computed = row.start + count
         if self.sizes.prefix_cache and row.start // size != sequence.computed // size:
-            extend_hashes(sequence.hashes, sequence.tokens, size, sequence.salt)
+            sequence.hash_blocks(size)
             for block in range(row.start // size, sequence.computed // size):
                 page = sequence.pages[block * size // page_size]
                 if len(page.hashes) == block * size % page_size // size:  # Unless it was discarded.
@@ -220,7 +220,10 @@ class Scheduler:
     def _start_from(self, sequence: SequenceState, hit: Hit) -> bool:
         pool, size, page_size = self.pool, self.sizes.hash_block_size, self.sizes.page_size
         whole = hit.length * size // page_size
-        new_pages = ceil_div(len(sequence.tokens), page_size) - whole
+        # Its next step is planned before this one is read. With no page for that step it would be
+        # preempted, lose its new token, and start again just as before.
+        goes_on = len(sequence.tokens) + 1 < sequence.most_tokens
+        new_pages = ceil_div(len(sequence.tokens) + goes_on, page_size) - whole
         found = [hit.snapshot, *reversed(hit.pages)] if hit.snapshot else []
         for entry in found:  # Before anything is allocated, or it might evict them.
             pool.pin(entry)

@@ -2,8 +2,11 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 from k3jax.inference.pool import Entry
+from k3jax.inference.prefix import extend_hashes
+from k3jax.model.images import Placed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +44,7 @@ class SequenceState:
     turn_ends: tuple[int, ...] = ()  # Where a later request is likely to leave this one.
     is_bulk: bool = False  # Such sequences take half of the slots at most.
     salt: str = ""  # Only sequences with the same one share a prefix.
+    images: Sequence[Placed] = dataclasses.field(default=(), repr=False)
     most_reused: float = math.inf  # A limit on the tokens that it takes from the prefix cache.
     cached_tokens: int | None = None  # How many it did not have to compute, once it has begun.
 
@@ -53,6 +57,9 @@ class SequenceState:
     # The positions whose snapshots outlast the next one. Any other is replaced by the next.
     to_keep: set[int] = dataclasses.field(default_factory=set, repr=False)
     latest_snapshot: Entry | None = None  # Only if it is one to be replaced.
+
+    def hash_blocks(self, size: int) -> None:
+        extend_hashes(self.hashes, self.tokens, size, self.salt, self.images)
 
     @property
     def launched(self) -> int:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from k3jax.inference.config import EngineConfig, cache_bytes, choose_sizes, host_share
+from k3jax.inference.images import tower_bytes
 from k3jax.inference.programs import ProgramKey, compile_programs, largest_shapes
 from k3jax.inference.sequences import Sizes
 from k3jax.model.model import Model
@@ -74,6 +75,7 @@ def fit_cache(
     """
 
     def sizes_leaving(working: int) -> Sizes:
+        working = max(working, tower_bytes(model.config, options.context or 2**31))
         free = None if room.device is None else room.device - working - SPARE
         return choose_sizes(options, model.config, free, room.host)
 

@@ -24,10 +24,9 @@ def count_parameters(config: ModelConfig, active: bool = False) -> int:
     def size(tree: object) -> int:
         return sum(math.prod(x.shape) for x in jax.tree.leaves(tree))
 
-    model = abstract_model(config.plain())
     if not active:
-        return size(model)
-    model = model.without_mtp()
+        return size(abstract_model(config.plain()))
+    model = abstract_model(config.plain().without_tower()).without_mtp()
     idle = sum(
         len(at) * KINDS[kind].idle_parameters(config) for kind, at in config.layers_of.items()
     )
@@ -54,8 +53,11 @@ def training_flops_per_token(config: ModelConfig, length: int) -> float:
 
 def attention_break_even(config: ModelConfig) -> int:
     """The length at which attending to the latent cache takes as many FLOPs as the weights do."""
-    per_token = config.mla_heads * (2 * config.kv_rank + config.shared_key_size)
-    return count_parameters(config, active=True) // max(config.layers.count("M") * per_token, 1) + 1
+    attending = config.mla_heads * (2 * config.kv_rank + config.shared_key_size)
+    scoring = config.index_heads * config.index_head_size  # A sparse layer's prefill does both.
+    dense, sparse = map(config.layers.count, "MS")
+    per_token = (dense + sparse) * attending + sparse * scoring
+    return count_parameters(config, active=True) // max(per_token, 1) + 1
 
 
 def describe_kernels(config: ModelConfig, serving: bool = False) -> str:

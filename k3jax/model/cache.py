@@ -20,7 +20,7 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.sublayer import KINDS, State
 from k3jax.model.types import Arrays, BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, SEQUENCE, Axes, shards, spec
-from k3jax.parallel.stripes import append_entries, attend_to_expanded_pages, attend_to_pages
+from k3jax.parallel.stripes import Pages, append_entries, attend_to_pages
 from pallas_kernels.paged_attention.api import pool_dtype, pool_width
 
 POOL = "pool"  # The states' keys are like "kda.state".
@@ -136,22 +136,12 @@ def attend_to_entries(
     An entry is every head's key, and its first `value_size` channels are every head's value.
     Returns the output [B, T, H, value_size] and the new cache.
     """
-    place = _append(entries, info, cache)
-    out = attend_to_pages(q, *place, value_size, **info.kernel_options)
-    return out, cache | {POOL: place[0]}
+    pages = append(entries, info, cache)
+    return attend_to_pages(q, pages, value_size, **info.kernel_options), cache | {POOL: pages.pool}
 
 
-def attend_to_expanded(
-    q: Array, entries: Array, weights: tuple[Array, Array], info: BatchInfo, cache: Arrays
-) -> tuple[Array, Arrays]:
-    """The same for MLA's own queries. Its two up-projections make each head's keys and values."""
-    place = _append(entries, info, cache)
-    out = attend_to_expanded_pages(q, *place, weights, **info.kernel_options)
-    return out, cache | {POOL: place[0]}
-
-
-def _append(entries: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Array, Array, Array]:
-    """Returns the new pool, the layer in it, the rows' pages and the tokens' positions."""
+def append(entries: Array, info: BatchInfo, cache: Arrays) -> Pages:
+    """Writes `entries` [B, T, W] to the rows' pages. The result holds the new pool."""
     require(
         POOL in cache and entries.shape[-1] <= cache[POOL].shape[-1],
         f"This sublayer caches {entries.shape[-1]} values for each token; its class's "
@@ -159,5 +149,6 @@ def _append(entries: Array, info: BatchInfo, cache: Arrays) -> tuple[Array, Arra
     )
     assert info.cache_index
     positions = jnp.where(info.real(entries), info.positions(entries), -1)
-    layer, pages = jnp.asarray(info.pool_layer), info.cache_index.pages
-    return append_entries(cache[POOL], layer, pages, entries, positions), layer, pages, positions
+    layer, table = jnp.asarray(info.pool_layer), info.cache_index.pages
+    pool = append_entries(cache[POOL], layer, table, entries, positions)
+    return Pages(pool, layer, table, positions)

@@ -1,7 +1,7 @@
 """The model's sizes and switches."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 from k3jax.errors import require
 from k3jax.model.sublayer import Role, letters
@@ -15,8 +15,23 @@ from pallas_kernels.recomputation import LEVELS
 EXECUTION_KEYS = ("dtype", "scan_layers", "remat", "kernels")
 # All that leaves the weights' shapes and the logits alone, but for rounding.
 RUN_KEYS = (*EXECUTION_KEYS, "stop_ids", "pad_id")
+# Which of the optional parts learn. They too leave the weights' shapes alone.
+LEARNING_KEYS = ("indexer", "tower")
 # How the weights are held and tuned, which a run chooses whatever model it starts from.
-TUNING_KEYS = ("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets")
+TUNING_KEYS = (
+    *("packed_experts", "quantize_experts", "lora_rank", "lora_alpha", "lora_targets"),
+    *LEARNING_KEYS,
+)
+INDEXER_KEYS = ("index_topk", "index_heads", "index_head_size")
+PREPROCESSING_KEYS = (
+    *("image_patch_limit", "image_side_limit", "image_mean", "image_std"),
+    *("image_background", "blend_before_resize"),
+)
+VISION_KEYS = (
+    *("vision_layers", "vision_width", "vision_heads", "vision_head_size", "vision_hidden"),
+    *("patch_size", "merge_size", "position_table", "projector_epsilon", "image_id"),
+    *PREPROCESSING_KEYS,
+)
 # What a sublayer keeps for the backward pass, from its input alone to the most. See `model.remat`.
 KEEPING = ("sublayer", *LEVELS)
 UNFITTED = "latent"  # What "auto" keeps where nothing knows how much memory is free.
@@ -28,7 +43,7 @@ class ModelConfig:
 
     vocab_size: int | None = None  # Training fills this in from the tokenizer.
     width: int = 128
-    layers: str = "KKKM"  # A letter for each layer's attention: K is KDA and M is MLA.
+    layers: str = "KKKM"  # A letter for each layer's attention: K is KDA, M MLA, S sparse MLA.
     # The same for its feed-forward sublayer: D is dense and E has experts.
     # None leaves that to `dense_layers` and `moe_every`.
     feed_forward: str | None = None
@@ -48,6 +63,9 @@ class ModelConfig:
     shared_key_size: int = 16  # The "rope" channels, which are never rotated.
     value_size: int = 32
     mla_gate: bool = True
+    index_topk: int = 64  # How many tokens a query of a sparse layer attends to.
+    index_heads: int = 4
+    index_head_size: int = 32
 
     activation: str = "situ"
     situ_gate_cap: float = 4.0
@@ -66,6 +84,23 @@ class ModelConfig:
 
     mtp: bool = False  # One more layer, which predicts the token after the next.
 
+    vision_layers: int = 0  # 0: there is no vision tower.
+    vision_width: int = 64
+    vision_heads: int = 2
+    vision_head_size: int = 32
+    vision_hidden: int = 128
+    patch_size: int = 14
+    merge_size: int = 2  # A token stands for a square of so many patches a side.
+    position_table: tuple[int, ...] = (8, 8)
+    projector_epsilon: float = 1e-5
+    image_id: int | None = None  # The placeholder. Training fills this in from the tokenizer.
+    image_patch_limit: int = 65_536
+    image_side_limit: int = 512  # In patches.
+    image_mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    image_background: tuple[int, ...] = (8, 255, 180)  # A chessboard's square and its two shades.
+    blend_before_resize: bool = False
+
     pad_id: int | None = None
     stop_ids: tuple[int, ...] = ()
 
@@ -74,6 +109,9 @@ class ModelConfig:
     lora_rank: int | None = None
     lora_alpha: float = 32.0
     lora_targets: tuple[str, ...] = ("*",)
+    # With None, the trainer decides these by the kind of run and by its data.
+    indexer: Literal["frozen", "trained", "warm_up"] | None = None
+    tower: Literal["frozen", "trained", "projector"] | None = None
 
     dtype: str = "float32"
     scan_layers: bool = True
@@ -82,7 +120,14 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "model.")
-        may_be_zero = ("dense_layers", "experts", "shared_experts", "shared_key_size", "pad_id")
+        may_be_zero: tuple[str, ...] = (
+            "dense_layers",
+            "experts",
+            "shared_experts",
+            "shared_key_size",
+            "pad_id",
+        )
+        may_be_zero += ("vision_layers", "image_id")
         for name, value in vars(self).items():
             if isinstance(value, bool) or not isinstance(value, int | float):
                 continue
@@ -93,6 +138,7 @@ class ModelConfig:
             else:
                 require(value > 0, f"model.{name} must be positive, not {value}.")
         self._check_letters()
+        self._check_vision()
         require(
             not self.experts or self.experts_per_token <= self.experts,
             f"model.experts_per_token ({self.experts_per_token}) cannot exceed model.experts "
@@ -157,6 +203,20 @@ class ModelConfig:
                 "model.feed_forward has an E, but model.experts is 0.",
             )
 
+    def _check_vision(self) -> None:
+        table, board = self.position_table, self.image_background
+        is_board = len(board) == 3 and board[0] > 0 and all(0 <= x < 256 for x in board[1:])
+        rules = {
+            "vision_head_size": (self.vision_head_size % 4 == 0, "a multiple of 4"),
+            "position_table": (len(table) == 2 and min(table) > 0, "its rows and its columns"),
+            "image_mean": (len(self.image_mean) == 3, "three numbers"),
+            "image_std": (len(self.image_std) == 3 and all(self.image_std), "three numbers, not 0"),
+            "image_background": (is_board or not board, "a square's side and two shades, or empty"),
+            "image_id": ((self.image_id or 0) < (self.vocab_size or 2**31), "in the vocabulary"),
+        }
+        for name, (holds, wanted) in rules.items():
+            require(holds, f"model.{name} must be {wanted}, not {getattr(self, name)}.")
+
     @property
     def layers_of(self) -> dict[str, list[int]]:
         """The layers that have each kind of sublayer, with the kinds in the order they run."""
@@ -176,8 +236,18 @@ class ModelConfig:
 
     @property
     def architecture(self) -> "ModelConfig":
-        """The same with `RUN_KEYS` at their defaults. It is all that a sublayer is built from."""
-        return dataclasses.replace(self, **{key: getattr(ModelConfig, key) for key in RUN_KEYS})
+        """All that a sublayer is built from. It leaves out how the model is run, and the tower."""
+        return self._with_defaults(*RUN_KEYS, *LEARNING_KEYS, *VISION_KEYS)
+
+    def without_tower(self) -> "ModelConfig":
+        return self._with_defaults("tower", *VISION_KEYS)
+
+    def _with_defaults(self, *keys: str) -> "ModelConfig":
+        return dataclasses.replace(self, **{key: getattr(ModelConfig, key) for key in keys})
+
+    @property
+    def trains_indexer(self) -> bool:
+        return "S" in self.layers and self.indexer in ("trained", "warm_up")
 
     @property
     def mtp_layer(self) -> "ModelConfig":
@@ -191,6 +261,7 @@ class ModelConfig:
             moe_every=1,
             residual_block=None,
             mtp=False,
+            vision_layers=0,
             lora_rank=None,
         )
 

@@ -35,7 +35,7 @@ def run_layers(
     span: Span, stack: Stack, residual: Residual, info: BatchInfo, cache: Cache | None = None
 ) -> Progress:
     """Gradients pass through the residual, the kept outputs and the sublayers' losses."""
-    info = dataclasses.replace(info, kernels=span.config.kernels)
+    info = dataclasses.replace(info, kernels=span.config.kernels, indexer=span.config.indexer)
     if info.is_cached or span.config.remat == "none":
         return forward_pass(span, stack, residual, info, cache or {})
     return _checkpointed(span, stack, residual, info)
@@ -73,7 +73,7 @@ def forward_pass(
 
     def on_one_device(stack: Stack, residual: Residual, info: BatchInfo, cache: Cache) -> Progress:
         forward, bank = Forward(config, stack, info, specs, prefetches, whole), residual.bank
-        losses = () if info.is_cached else (x for kind in kinds for x in KINDS[kind].losses)
+        losses = () if info.is_cached else (x for k in kinds for x in KINDS[k].loss_names(config))
         start = Progress(
             running=residual.running,
             bank=bank,

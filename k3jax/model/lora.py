@@ -17,7 +17,7 @@ from jax import Array
 from k3jax.errors import require
 from k3jax.model.config import ModelConfig
 from k3jax.model.trees import named_variables
-from k3jax.model.weights import LowRank, Matrix, RouterMatrix, key_stream, sharded_param
+from k3jax.model.weights import LowRank, Matrix, RouterMatrix, is_indexer, key_stream, sharded_param
 from k3jax.parallel.sharding import is_variable, spec_like
 from pallas_kernels.arrays import matmul
 
@@ -32,11 +32,12 @@ class Adapter(nnx.Module):
 
 
 def adaptable(body: Any) -> dict[str, Matrix]:
-    """A sublayer's matrices by name, but for the router and the routed experts."""
+    """A sublayer's matrices by name, but for the router, the routed experts and the indexer."""
     return {
         name: x
         for name, x in named_variables(body).items()
-        if isinstance(x, Matrix) and not isinstance(x, RouterMatrix) and "experts" not in name
+        if isinstance(x, Matrix)
+        and not (isinstance(x, RouterMatrix) or "experts" in name or is_indexer(x))
     }
 
 

@@ -1,6 +1,6 @@
 """Gated multi-head latent attention, with no positions, and QK-Clip for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from k3jax.model.cache import attend_to_entries, attend_to_expanded
+from k3jax.model.cache import POOL, append
 from k3jax.model.config import ModelConfig
 from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
 from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
@@ -23,6 +23,7 @@ from k3jax.model.weights import (
 )
 from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
 from k3jax.parallel.sharding import all_gather, shards
+from k3jax.parallel.stripes import attend_to_expanded_pages, attend_to_pages
 from pallas_kernels.arrays import precision
 from pallas_kernels.devices import tpu_or_xla
 from pallas_kernels.softmax_attention.api import causal_attention, choose_attention
@@ -71,31 +72,38 @@ class MLA(Sublayer):
         self.output = output_matrix(next(keys), heads * config.value_size, width)
 
     def __call__(self, x: Array, info: BatchInfo, cache: Arrays) -> SublayerOutput:
-        config = self.config
-        source = x
+        source, entries = map(info.join_tokens, self.latents(x))
+        if info.is_cached:
+            out, cache = info.by_part(self._attend_to_cache, cache, self._queries(source), entries)
+            return SublayerOutput(self._output(x, out, info), cache)
+        out, peaks = self._attend(source, entries, info.join_tokens(info.segment_ids), info)
+        y = self._output(x, out.swapaxes(1, 2), info)
+        return SublayerOutput(y, statistics=self._largest_logits(peaks, info))
+
+    def latents(self, x: Array) -> tuple[Array, Array]:
+        """What the queries are made from, and each token's entry: its latent and its shared key."""
+        config, source = self.config, x
         if config.query_rank:
             source = rms_norm(project(x, self.query_down), self.query_norm, LATENT_EPSILON)
         latent, shared_key = jnp.split(project(x, self.kv_down), [config.kv_rank], axis=-1)
         latent = rms_norm(latent, self.kv_norm, LATENT_EPSILON)
-        entries = jnp.concatenate([latent, shared_key], axis=-1)
-        source, entries = info.join_tokens(source), info.join_tokens(entries)
-        ids = info.join_tokens(info.segment_ids)
+        return source, jnp.concatenate([latent, shared_key], axis=-1)
 
-        statistics = {}
-        if info.is_cached:
-            out, cache = info.by_part(self._attend_to_cache, cache, self._queries(source), entries)
-        else:
-            out, peaks = self._attend(source, entries, ids, info)
-            out = out.swapaxes(1, 2)
-            if info.statistics:
-                real = True if ids is None else ids[:, None] != 0
-                peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
-                statistics["max_logit"] = all_gather(peak, "tensor", axis=0)
-
-        out = out.reshape(*source.shape[:2], -1)
-        if config.mla_gate:
+    def _output(self, x: Array, out: Array, info: BatchInfo) -> Array:
+        """Takes the heads' results [B, T, H, V]."""
+        out = out.reshape(*out.shape[:2], -1)
+        if self.config.mla_gate:
             out *= jax.nn.sigmoid(project(info.join_tokens(x), self.gate))
-        return SublayerOutput(info.sum_parts(project(out, self.output)), cache, statistics)
+        return info.sum_parts(project(out, self.output))
+
+    def _largest_logits(self, peaks: Array, info: BatchInfo) -> Arrays:
+        """The statistics, from each query's largest logit [B, H, T]."""
+        if not info.statistics:
+            return {}
+        ids = info.join_tokens(info.segment_ids)
+        real = True if ids is None else ids[:, None] != 0
+        peak = jnp.max(peaks, (0, 2), initial=-jnp.inf, where=real)
+        return {"max_logit": all_gather(peak, "tensor", axis=0)}
 
     def _queries(self, source: Array) -> Array:
         """[B, T, H, K], scaled."""
@@ -119,14 +127,20 @@ class MLA(Sublayer):
     def _attend_to_cache(
         self, info: BatchInfo, cache: Arrays, q: Array, entries: Array
     ) -> tuple[Array, Arrays]:
-        """Maps q [B, T, H, K] to [B, T, H, V].
+        """Maps q [B, T, H, K] to [B, T, H, V]."""
+        pages, options = append(entries, info, cache), info.kernel_options
+        if expands_keys(self.config, q.shape[1]):
+            out = attend_to_expanded_pages(q, pages, (self.key[...], self.value[...]), **options)
+        else:
+            out = self._folded(
+                q, lambda q: attend_to_pages(q, pages, self.config.kv_rank, **options)
+            )
+        return out, cache | {POOL: pages.pool}
 
-        A few tokens attend to the cached latents as they are: the up-projections are folded into
-        the query and the output, so all heads share one key.
-        """
+    def _folded(self, q: Array, attend: Callable[[Array], Array]) -> Array:
+        """A few tokens `attend` to the cached latents as they are: the up-projections are folded
+        into the query and the output, so all heads share one key."""
         config = self.config
-        if expands_keys(config, q.shape[1]):
-            return attend_to_expanded(q, entries, (self.key[...], self.value[...]), info, cache)
 
         def fold(subscripts: str, x: Array, weight: nnx.Variable) -> Array:
             by_head = weight[...].astype(x.dtype).reshape(config.kv_rank, q.shape[2], -1)
@@ -134,8 +148,7 @@ class MLA(Sublayer):
 
         own, shared = jnp.split(q, [config.key_size], axis=-1)
         folded = jnp.concatenate([fold("bthk,lhk->bthl", own, self.key), shared], -1)
-        out, cache = attend_to_entries(folded, entries, config.kv_rank, info, cache)
-        return fold("bthl,lhv->bthv", out, self.value), cache
+        return fold("bthl,lhv->bthv", attend(folded), self.value)
 
     def after_update(self, statistics: Arrays, options: UpdateOptions) -> Arrays:
         """QK-Clip: shrinks the query and key weights of each head whose logits passed the limit."""

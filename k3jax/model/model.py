@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,19 +13,24 @@ from jax import Array
 
 from k3jax.errors import require
 from k3jax.model import head, rows
-from k3jax.model.config import RUN_KEYS, ModelConfig
+from k3jax.model.config import LEARNING_KEYS, RUN_KEYS, ModelConfig
 from k3jax.model.executor import first_residual, run_layers
+from k3jax.model.images import NO_TOWER, ImageLike
 from k3jax.model.mtp import Predictor
 from k3jax.model.origin import Origin, Settings
 from k3jax.model.residuals import AttnResidual, all_sources, attend
 from k3jax.model.rows import Ids, as_ids, check_ids
 from k3jax.model.schedule import Span
+from k3jax.model.splicing import ImageTokens, spliced
 from k3jax.model.stack import Stack, adapted_body
 from k3jax.model.sublayer import Sublayer, check_mesh
 from k3jax.model.types import Batch, BatchInfo, Cache, Output, Residual
+from k3jax.model.vision import Vision, image_tokens
 from k3jax.model.weights import Embedding, cast, key_stream, sharded_param
 from k3jax.parallel.sharding import BATCH, SEQUENCE, mesh_of, per_shard, shard
 from k3jax.settings import from_dict
+
+type Images = Sequence[Sequence[ImageLike]]  # For each row, one for each of its placeholders.
 
 
 def plain_forward(model: "Model", tokens: Array) -> Array:
@@ -34,7 +39,10 @@ def plain_forward(model: "Model", tokens: Array) -> Array:
     Calling the model gives the same logits and gradients, on any mesh and from a program whose size
     does not grow with depth. This runs on one device, and is for reading and for copying.
     """
-    config, info = model.config, BatchInfo(kernels=model.config.kernels)
+    config, info = (
+        model.config,
+        BatchInfo(kernels=model.config.kernels, indexer=model.config.indexer),
+    )
     bank: list[Array] = []  # The embedding, and then the sum of each finished block.
     block = [model.embed(tokens)]  # The sum of the present block so far, once it has a term.
     for layer in range(len(config.layers)):
@@ -48,7 +56,7 @@ def plain_forward(model: "Model", tokens: Array) -> Array:
 
 
 class Model(nnx.Module):
-    """Kimi K3's text model. It is a pytree, so `jax.jit` and `jax.grad` take it as an argument."""
+    """Kimi K3. It is a pytree, so `jax.jit` and `jax.grad` take it as an argument."""
 
     def __init__(self, config: ModelConfig, key: Array):
         require(config.vocab_size, "model.vocab_size is not set; give the tokenizer's size.")
@@ -63,6 +71,8 @@ class Model(nnx.Module):
         self.head = sharded_param(Embedding, next(keys), (width, vocabulary), 0.5 * width**-0.5)
         if config.mtp:
             self.mtp = Predictor(config, next(keys))
+        if config.vision_layers:
+            self.vision = Vision(config, jax.random.fold_in(key, 2**20))
 
     @property
     def config(self) -> ModelConfig:
@@ -72,15 +82,20 @@ class Model(nnx.Module):
     def origin(self) -> Origin:
         return self._settings.origin
 
-    def __call__(self, tokens: Ids, segment_ids: Ids | None = None) -> Array:
+    def __call__(
+        self, tokens: Ids, segment_ids: Ids | None = None, *, images: Images | None = None
+    ) -> Array:
         """Maps ids [B, T] to float32 logits [B, T, V].
 
         A change in `segment_ids` [B, T] starts a new document. 0 is padding, which may be anywhere
         and is skipped as if it were not there; its logits mean nothing.
+
+        `images` has, for each row, a path, bytes or a Pillow image for each `config.image_id` in
+        it. That id gives way to all the image's tokens, so T grows, and shorter rows are padded.
         """
         batch = rows.checked(self.config, tokens, segment_ids)
         with mesh_of(self):
-            return _logits_of_rows(self, batch)
+            return _logits_of_rows(self, batch if images is None else spliced(self, batch, images))
 
     def forward(
         self,
@@ -88,6 +103,7 @@ class Model(nnx.Module):
         segment_ids: Ids | None = None,
         *,
         embeddings: Array | None = None,
+        images: Images | None = None,
         layers: Iterable[int] = (),
     ) -> Output:
         """Runs all but the head.
@@ -96,18 +112,20 @@ class Model(nnx.Module):
             tokens: Ids [B, T], or a whole `Batch`.
             segment_ids: As in a call of the model.
             embeddings: [B, T, D], in place of `tokens`.
+            images: As in a call of the model.
             layers: The numbers of the layers whose outputs to give in `Output.layers`.
         """
         if isinstance(tokens, Batch):
             require(
-                segment_ids is None and embeddings is None,
-                "A Batch holds its own segment_ids and embeddings; give it alone.",
+                segment_ids is None and embeddings is None and images is None,
+                "A Batch holds its own segment_ids, embeddings and images; give it alone.",
             )
             given = (tokens.tokens, tokens.segment_ids, tokens.embeddings, tokens.is_packed)
-            batch = rows.checked(self.config, *given)
+            batch = dataclasses.replace(rows.checked(self.config, *given), patches=tokens.patches)
         else:
             batch = rows.checked(self.config, tokens, segment_ids, embeddings)
         with mesh_of(self):
+            batch = batch if images is None else spliced(self, batch, images)
             return _forward_rows(self, batch, _layer_numbers(layers, self.config))
 
     def embed(self, tokens: Ids) -> Array:
@@ -168,13 +186,16 @@ class Model(nnx.Module):
                 branch = jax.tree.map(operator.itemgetter(layers.index(layer)), self.stack[kind])
                 yield branch.read, adapted_body(cast(branch, self.config.dtype), self.config)
 
-    def extend(self, cache: Cache, tokens: Array, info: BatchInfo) -> tuple[Array, Cache]:
+    def extend(
+        self, cache: Cache, tokens: Array, info: BatchInfo, images: ImageTokens | None = None
+    ) -> tuple[Array, Cache]:
         """Feeds in tokens [B, T] after what `cache` holds. Gives the head's input, and the cache.
 
         `info` is from `BatchInfo.after_cache`, or is a flat batch of such parts.
         """
         tokens, info = jax.tree.map(lambda x: shard(x, BATCH) if jnp.ndim(x) else x, (tokens, info))
-        output = _forward(self, self.embed(tokens), info, cache=cache)
+        x = self.embed(tokens)
+        output = _forward(self, images.over(x) if images else x, info, cache=cache)
         return output.hidden, output.cache
 
     def predict_next(
@@ -194,8 +215,9 @@ class Model(nnx.Module):
 
     def replace(self, **settings: Any) -> "Model":
         """The same weights, not copied, to be run in another way: as `replace(remat="none")`."""
-        others = sorted(settings.keys() - set(RUN_KEYS))
-        require(not others, f"replace takes {', '.join(RUN_KEYS)}, not {', '.join(others)}.")
+        known = (*RUN_KEYS, *LEARNING_KEYS)
+        others = sorted(settings.keys() - set(known))
+        require(not others, f"replace takes {', '.join(known)}, not {', '.join(others)}.")
         return self._with(Settings(dataclasses.replace(self.config, **settings), self.origin))
 
     def with_origin(self, origin: Origin) -> "Model":
@@ -218,10 +240,11 @@ class Model(nnx.Module):
             line(f"{len(layers)} x {kind}", self.stack[kind])
             for kind, layers in config.layers_of.items()
         )
+        tower = line("vision", self.vision) if config.vision_layers else ""
         return (
             f"Model(layers={config.layers!r}, width={config.width}, vocab_size={config.vocab_size},"
-            f" dtype={config.dtype!r}\n{line('embedding', self.embedding)}{''.join(stacks)}"
-            f"{line('head', (self.read, self.head))})"
+            f" dtype={config.dtype!r}\n{tower}{line('embedding', self.embedding)}"
+            f"{''.join(stacks)}{line('head', (self.read, self.head))})"
         )
 
     __str__ = __repr__
@@ -269,6 +292,13 @@ def _embedded(model: Model, batch: Batch) -> Array:
 
 @jax.jit(static_argnums=2)
 def _forward_rows(model: Model, batch: Batch, kept: tuple[int, ...]) -> Output:
+    if batch.patches:
+        require(model.config.vision_layers, NO_TOWER)
+        vectors = image_tokens(model.vision, model.config, batch.patches)
+        images = ImageTokens(vectors, batch.patches.places[..., 2] > 0)
+        batch = dataclasses.replace(
+            batch, tokens=None, embeddings=images.over(_embedded(model, batch))
+        )
     batch, arrangement = rows.packed(batch, model.config)
     info = BatchInfo(batch.segment_ids, statistics=True)
     output = _forward(model, _embedded(model, batch), info, kept)

@@ -213,7 +213,8 @@ class Backward(_Pass):
         sources = self.sources(step, running, self.bank)
         with jax.named_scope(RECOMPUTED):
             mix = mixed_again(sources, attention)
-        d_losses = {name: x for name, x in self.d_losses.items() if name in branch.body.losses}
+        own_losses = branch.body.loss_names(self.config)
+        d_losses = {name: x for name, x in self.d_losses.items() if name in own_losses}
         d_branch, d_input = pull_back(self.config, branch, mix, self.info, kept, d_y, d_losses)
         if attention:
             d_read, d_input, term = attend_gradients(branch.read, sources, attention, d_input)

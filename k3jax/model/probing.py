@@ -68,7 +68,7 @@ def _probe(model: Model, tokens: Array, real: Array) -> tuple[dict[str, Array], 
     config = model.config
     tokens, real = (shard(x, BATCH, SEQUENCE) for x in (tokens, real))
     span, first = Span(config, 0, len(config.layers)), first_residual(config, model.embed(tokens))
-    info = BatchInfo(real, statistics=True, kernels=config.kernels)
+    info = BatchInfo(real, statistics=True, kernels=config.kernels, indexer=config.indexer)
     end = forward_pass(span, model.stack, first, info, {}, probes=True)
     loads = end.statistics["moe"]["load"] if "moe" in end.statistics else ()
     if end.bank is None:

@@ -50,7 +50,7 @@ def _linearized(
 def run_and_keep(
     config: ModelConfig, branch: Branch, mix: Array, info: BatchInfo
 ) -> tuple[SublayerOutput, dict[int, Array]]:
-    return _linearized(config, branch, mix, info, branch.body.losses)[:2]
+    return _linearized(config, branch, mix, info, branch.body.loss_names(config))[:2]
 
 
 @jax.jit(static_argnums=0)
@@ -68,6 +68,7 @@ def pull_back(
     A loss that is not in `d_losses` is left out, since zero times its gradient could be NaN. What
     was kept for all of them then no longer fits, and the sublayer is run again.
     """
-    losses = tuple(name for name in branch.body.losses if name in d_losses)
+    every = branch.body.loss_names(config)
+    losses = tuple(name for name in every if name in d_losses)
     _, own, pullback_from = _linearized(config, branch, mix, info, losses)
-    return pullback_from(kept if losses == branch.body.losses else own)((d_y, d_losses))
+    return pullback_from(kept if losses == every else own)((d_y, d_losses))

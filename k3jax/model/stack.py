@@ -82,7 +82,7 @@ def _over_the_batch(
         if info.statistics
     }
     real, losses = info.real(out.y), {}
-    for name in () if info.is_cached else kind.losses:
+    for name in () if info.is_cached else kind.loss_names(config):
         total = jnp.where(real, out.losses[name], 0).sum(dtype=jnp.float32)
         losses[name] = sum_over_shards(total) / jnp.maximum(sum_over_shards(real.sum()), 1)
     return statistics, losses

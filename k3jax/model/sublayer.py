@@ -80,6 +80,11 @@ class Sublayer(nnx.Module):
         raise NotImplementedError
 
     @classmethod
+    def loss_names(cls, config: "ModelConfig") -> tuple[str, ...]:
+        """For a kind whose `losses` depend on the config."""
+        return cls.losses
+
+    @classmethod
     def states(cls, config: "ModelConfig") -> dict[str, State]:
         """What it caches for each sequence, as KDA does."""
         return {}
@@ -136,7 +141,7 @@ class Sublayer(nnx.Module):
 
 
 KINDS: dict[str, type[Sublayer]] = {}
-BUILT_IN = ("kda", "mla", "dense", "moe")
+BUILT_IN = ("kda", "mla", "sparse", "dense", "moe")
 
 
 def register[T: type[Sublayer]](kind: str, *, letter: str, role: Role) -> Callable[[T], T]:
@@ -217,7 +222,8 @@ def check_output(
         f"{kind.__name__} did not update {stale} in its cache; return SublayerOutput(y, cache) "
         "with the cache that layers.write_states or layers.attention gave it.",
     )
-    declared = {"cache": cache} if info.is_cached else {"losses": dict.fromkeys(kind.losses)}
+    losses = dict.fromkeys(kind.loss_names(config))
+    declared = {"cache": cache} if info.is_cached else {"losses": losses}
     for part, names in (declared | {"statistics": kind.statistics(config)}).items():
         returned = getattr(out, part)
         require(

@@ -37,6 +37,18 @@ def kernel_options(kernels: str) -> KernelOptions:
     return {"implementation": KERNELS[kernels], "interpret": kernels.startswith("interpret")}
 
 
+IMAGE_ARRAYS = ("image_pixels", "image_places")  # The names of `Patches` in a dict of arrays.
+
+
+class Patches(NamedTuple):
+    """The images in rows of tokens. Each lies in one unbroken run, in reading order."""
+
+    pixels: Array  # [B, T, patches * 3 * P * P], as bytes: each token's square of patches.
+    # [B, T, 4]: a token's row and column in its image, and that image's rows and columns of tokens.
+    # For a token of text they are 0.
+    places: Array
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Batch:
@@ -48,6 +60,7 @@ class Batch:
         segment_ids: A change starts a new document, and 0 is padding. None: one document a row.
         targets: The id that should follow each token.
         weights: How much each target counts. None: 1, but 0 for padding.
+        patches: The images, which the trainer has put in the place of some of the `tokens`.
         extras: Whatever else a loss reads, such as RL's advantages.
         is_packed: Promises that each id in `segment_ids` marks one unbroken run, that padding comes
             only at a row's end, and that the shape suits the mesh. The trainer's batches do, which
@@ -59,6 +72,7 @@ class Batch:
     segment_ids: Array | None = None
     targets: Array | None = None
     weights: Array | None = None
+    patches: Patches | None = None
     extras: Arrays = dataclasses.field(default_factory=dict)
     is_packed: bool = dataclasses.field(default=False, metadata=_STATIC)
 
@@ -84,6 +98,7 @@ class BatchInfo:
     pool_layer: Array | int = 0  # And its number among all those that keep entries in the pool.
     statistics: bool = dataclasses.field(default=False, metadata=_STATIC)  # Whether to count them.
     kernels: str = dataclasses.field(default="auto", metadata=_STATIC)
+    indexer: str | None = dataclasses.field(default=None, metadata=_STATIC)  # `model.indexer`.
     # Whether the rows hold drafts. Their states are then left alone, until `Sublayer.commit`.
     has_drafts: bool = dataclasses.field(default=False, metadata=_STATIC)
     # A *flat* batch is a single row [1, N], which holds the rows of these parts end to end: those

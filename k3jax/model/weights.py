@@ -123,8 +123,20 @@ def trained_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
 
 def differentiated_leaves(tree: Any, config: ModelConfig) -> dict[str, Array]:
     """Those of `trained_leaves` that gradients change, unlike the router's bias."""
+
+    def learns(name: str, weight: nnx.Variable) -> bool:
+        if is_indexer(weight) or config.indexer == "warm_up":
+            return is_indexer(weight) and config.indexer != "frozen"
+        if name.startswith("vision.") and config.tower in ("frozen", "projector"):
+            return config.tower == "projector" and name.startswith("vision.projector.")
+        return isinstance(weight, nnx.Param)
+
     variables, trained = named_variables(tree), trained_leaves(tree, config)
-    return {name: x for name, x in trained.items() if isinstance(variables[name], nnx.Param)}
+    return {name: x for name, x in trained.items() if learns(name, variables[name])}
+
+
+def is_indexer(weight: Any) -> bool:
+    return bool(getattr(weight, "is_indexer", False))
 
 
 def whole_outputs(y: Array, weight: Any) -> Array:

@@ -77,6 +77,25 @@ def traded_places(index: Any, count: int) -> Array:
     return jnp.array([2 * index, 2 * (count - 1 - index) + 1])
 
 
+def whole_row(x: Array) -> Array:
+    """[B, T, ...] -> [2 * count, B, T / 2, ...]: every piece's halves, in order."""
+    return jax.lax.all_gather(halves(x, axis=1), AXIS, tiled=True)
+
+
+def halves(x: Array, axis: int) -> Array:
+    return jnp.stack(jnp.split(x, 2, axis))
+
+
+def own_places() -> Array:
+    return traded_places(jax.lax.axis_index(AXIS), jax.lax.axis_size(AXIS))
+
+
+def back_home(x: Array, axis: int) -> Array:
+    """Undoes `zigzag` and then `halves`. `axis` is the result's axis of tokens."""
+    by_token = jnp.concatenate(jnp.unstack(x), axis).swapaxes(1, axis)
+    return zigzag(by_token).swapaxes(1, axis)
+
+
 def attend_to_row(
     q: Array,
     latents: Array,
@@ -90,22 +109,7 @@ def attend_to_row(
     The queries q [B, H, T, K] come from tokens that went through `zigzag`. The `latents`
     [B, T, L], the ids and the results are of the piece itself.
     """
-
-    def whole_row(x: Array) -> Array:
-        return jax.lax.all_gather(jnp.stack(jnp.split(x, 2, axis=1)), AXIS, tiled=True)
-
-    def back_home(halves: Array) -> Array:
-        by_token = jnp.concatenate(jnp.unstack(halves), axis=2).swapaxes(1, 2)
-        return zigzag(by_token).swapaxes(1, 2)
-
     ids = jnp.ones(latents.shape[:2], jnp.int32) if segment_ids is None else segment_ids
-    out, peaks = latent_attention(
-        jnp.stack(jnp.split(q, 2, axis=2)),
-        traded_places(jax.lax.axis_index(AXIS), jax.lax.axis_size(AXIS)),
-        whole_row(latents),
-        key_up,
-        value_up,
-        whole_row(ids),
-        **kernel_options,
-    )
-    return back_home(out), back_home(peaks)
+    keys = (whole_row(latents), key_up, value_up, whole_row(ids))
+    out, peaks = latent_attention(halves(q, axis=2), own_places(), *keys, **kernel_options)
+    return back_home(out, axis=2), back_home(peaks, axis=2)

@@ -19,16 +19,18 @@ def own_rows(layout: jax.ShapeDtypeStruct) -> list[int]:
 
 
 def from_own_rows(batch: dict[str, np.ndarray], layout: jax.ShapeDtypeStruct) -> dict[str, Array]:
-    """The whole arrays, from this process's `own_rows` [N, T], which are padded to their length."""
+    """The whole arrays, from this process's `own_rows` [N, T, ...], padded to their length."""
     place = np.searchsorted(own_rows(layout), _row_numbers(layout))
 
     def whole(rows: np.ndarray) -> Array:
-        padded = np.pad(rows, [(0, 0), (0, layout.shape[-1] - rows.shape[-1])])
+        missing = layout.shape[-1] - rows.shape[1]
+        padded = np.pad(rows, [(0, 0), (0, missing), *[(0, 0)] * (rows.ndim - 2)])
 
         def part(index: Any) -> np.ndarray:
-            return padded[place[index[:-1]], index[-1]]
+            *leading, tokens = index[: layout.ndim]
+            return padded[place[*leading], tokens]
 
-        return jax.make_array_from_callback(layout.shape, layout.sharding, part)
+        return jax.make_array_from_callback((*layout.shape, *rows.shape[2:]), layout.sharding, part)
 
     return {name: whole(rows) for name, rows in batch.items()}
 

@@ -66,6 +66,8 @@ def planned_model(config: TrainConfig) -> ModelConfig:
         "that run, or set --config.init_from=None and give the model's sizes.",
     )
     model, data = initial_model_config(config), config.data
+    if model.vision_layers and not model.tower:  # The plan is then for text.
+        model = dataclasses.replace(model, tower="frozen")
     if model.vocab_size:
         return model
     require(
@@ -111,7 +113,7 @@ def make_plan(config: TrainConfig, devices: Sequence[Any], chip: Chip) -> Plan:
             flops={"forward and backward": model_flops},
         )
         if sum(memory.values()) <= chip.hbm_bytes:
-            trace = step_tracer(config, model)
+            trace = step_tracer(config, model, has_images=config.model.tower is not None)
             on_paper = is_on_paper(devices)
             fitted = (
                 next(choices(model, trace))

@@ -10,6 +10,7 @@ import jax
 from k3jax.costs.network import Network
 from k3jax.errors import UserError
 from k3jax.inference.config import EngineConfig, choose_sizes, describe_sizes, unit_bytes
+from k3jax.inference.images import tower_bytes
 from k3jax.inference.placement import resident, serving_mesh
 from k3jax.inference.programs import ProgramKey
 from k3jax.inference.sequences import Sizes
@@ -116,7 +117,10 @@ def make_serving_plan(
         by_label: dict[str, int] = {}
         for key, program in programs.items():
             by_label[_label(key)] = max(step_bytes(program), by_label.get(_label(key), 0))
-        memory = plan.memory | {WORKING: working_space(programs.values())}
+        if config.vision_layers:
+            by_label["the vision tower, by an estimate"] = tower_bytes(config, sizes.context)
+        working = max(working_space(programs.values()), tower_bytes(config, sizes.context))
+        memory = plan.memory | {WORKING: working}
         fits = sum(memory.values()) <= chip.hbm_bytes
         return dataclasses.replace(
             plan, memory=memory, fits=fits, advice=[] if fits else advice, working_space=by_label

@@ -5,7 +5,6 @@ much of their arrays as the requests need, which no trace shows, and are worked 
 """
 
 import dataclasses
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -113,9 +112,17 @@ def _cache_parts(
         passes = 2 if chip.platform == "tpu" else 3  # XLA's form reads a state twice.
         yield _bound_by_chip("states", layers, passes * rows * slot_bytes, 0, chip)
     if layers := first_pool_layers(config)[1]:
-        per_entry = 2 * config.mla_heads * (2 * config.kv_rank + config.shared_key_size)
-        flops = layers * rows * context / shards(SEQUENCE) * per_entry
-        size = rows * math.ceil(context / sizes.page_size) * block_bytes
+        sparse, selected = (
+            config.layers.count("S"),
+            min(config.index_topk, context / shards(SEQUENCE)),
+        )
+        own, per_entry = context / shards(SEQUENCE), 2 * config.kv_rank + config.shared_key_size
+        # A sparse layer scores every index key. Each device then gathers its own best k entries.
+        attended = (layers - sparse) * own + sparse * selected
+        scored = sparse * own * config.index_head_size
+        flops = 2 * rows * (attended * config.mla_heads * per_entry + scored * config.index_heads)
+        entry_bytes = block_bytes / (layers + config.mtp) / (sizes.page_size / shards(SEQUENCE))
+        size = rows * (attended * entry_bytes + scored * np.dtype(config.dtype).itemsize)
         yield _bound_by_chip("cached_entries", layers, size, flops, chip)
 
 

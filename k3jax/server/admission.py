@@ -26,7 +26,7 @@ class Admission:
         Clients ask for far more new tokens than they use, so only the first ones are counted. If
         many replies do run long, the engine pre-empts.
         """
-        prompts = sum(len(x.prompt) for x in requests)
+        prompts = sum(x.length for x in requests)
         kind = "long" if prompts > self._long_prompt else "short"
         budget = self.budgets[kind]
         cost = prompts + sum(min(x.max_new_tokens, self._long_prompt // 4) for x in requests)

@@ -25,7 +25,7 @@ _PAGE_FILES = {
 # Even if a reply did reach the page as markup, it could run nothing and load nothing.
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'",
+    "connect-src 'self'; img-src data:; base-uri 'none'; form-action 'none'",
     "X-Content-Type-Options": "nosniff",
 }
 
@@ -54,7 +54,7 @@ def make_app(service: Service) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None)
     api = fastapi.APIRouter(dependencies=[fastapi.Depends(authorize)])
     card = {"id": served.names[0], "object": "model", "created": started, "owned_by": "k3jax"}
-    card["max_model_len"] = served.context
+    card |= {"max_model_len": served.context, "supports_image_in": served.model is not None}
 
     @app.exception_handler(ApiError)
     async def refuse(request: fastapi.Request, error: ApiError) -> Response:

@@ -1,7 +1,11 @@
 """`/v1/chat/completions`."""
 
+from collections.abc import Callable
+
 from k3jax.errors import UserError
-from k3jax.inference.requests import Request, check_room
+from k3jax.image_files import from_data_url
+from k3jax.inference.requests import ContextExceeded, Request, check_room
+from k3jax.model.images import Image, preprocess
 from k3jax.server.answers import Answer, Choice, spelling
 from k3jax.server.chat_body import ChatBody
 from k3jax.server.config import Served
@@ -10,6 +14,22 @@ from k3jax.text.messages import partial_message, text_of
 from k3jax.text.reply import Delta, ReplyParser
 
 CHANNEL_TAG = 3  # Moonshot does not count the tag that opens the reply, which is 3 of K3's tokens.
+
+
+def _image_reader(served: Served) -> Callable[[object], Image]:
+    """It takes only data URLs, and stops decoding once the images alone would fill the context."""
+    count = 0
+
+    def read(url: object) -> Image:
+        nonlocal count
+        assert served.model
+        image = preprocess(from_data_url(url), served.model)
+        if (count := count + len(image)) > served.context:
+            cause = "The images alone exceed it; send fewer or smaller ones."
+            raise ContextExceeded(served.context, cause)
+        return image
+
+    return read
 
 
 class ChatAnswer(Answer):
@@ -31,12 +51,15 @@ class ChatAnswer(Answer):
             "tool_choice": "required" if isinstance(choice, dict) else choice,
             "response_format": sent.get("response_format"),
         }
-        effort = body.effort() if thinking else "max"
-        prompt = tokenizer.encode_chat(messages, tools, thinking_effort=effort, **options)
+        effort = body.effort(tokenizer.efforts) if thinking else "max"
+        prompt, images = tokenizer.encode_chat_with_images(
+            messages, tools, read=_image_reader(served), thinking_effort=effort, **options
+        )
         # The prompt only says that a call is required. The grammar holds it to a named function.
         enforced: Json = {"tool_choice": choice, "parallel_tool_calls": body.parallel_tool_calls}
         shared: Json = {
-            "max_new_tokens": self._limit(body, len(prompt)),
+            "images": images,
+            "max_new_tokens": self._limit(body, Request(prompt, images=images).length),
             "top_logprobs": body.top_logprobs,
             "turn_ends": tokenizer.turn_ends(prompt, messages, **options),
             "grammar": tokenizer.reply_grammar(messages, tools, **options | enforced),

@@ -14,8 +14,7 @@ from k3jax.inference.requests import MOST_TOP_LOGPROBS, ContextExceeded
 from k3jax.server.bodies import LARGEST_INT32, SamplingBody, Stops, stop_limits
 from k3jax.server.config import Served
 from k3jax.server.fields import Fault, Fields, Items, Json, Whole, between, must, shown
-from k3jax.text.messages import IMAGE_PARTS, check_conversation
-from k3jax.text.xtml import EFFORTS
+from k3jax.text.messages import check_conversation, image_parts
 
 MOST_SCHEMA_BYTES = 2**17
 MOST_TOOLS = 1024
@@ -87,14 +86,16 @@ class ChatMessage(Fields):
             raise Fault(f"has {key}, which this server does not take; {_REFUSED_IN_MESSAGES[key]}.")
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
+    def _check(self, info: ValidationInfo) -> Self:
         if self.tools is not None and (self.role != "system" or self.content):
             raise Fault("has tools, which can be only in a system message with no content.")
         if self.role == "tool" and not (self.tool_call_id and isinstance(self.tool_call_id, str)):
             raise Fault("needs, as text, the tool_call_id of the call that it answers.")
-        parts = self.content if isinstance(self.content, list) else ()
-        if any(part.get("type") in IMAGE_PARTS for part in parts):
-            raise Fault("holds an image, and this model reads only text.")
+        if image_parts([{"content": self.content}]):
+            if not cast(Served, info.context).model:
+                raise Fault("holds an image, and this model reads only text.")
+            if self.role not in ("user", "tool"):
+                raise Fault("holds an image, which only a user's or a tool's message can.")
         return self
 
 
@@ -151,7 +152,7 @@ class ChatBody(SamplingBody):
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     thinking: Thinking = Thinking()
-    reasoning_effort: Literal["none", "low", "high", "max"] | None = None
+    reasoning_effort: Literal["none", "low", "medium", "high", "max"] | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
@@ -203,13 +204,13 @@ class ChatBody(SamplingBody):
                 return switch
         return template.thinking_effort is not None or by_default
 
-    def effort(self) -> str:
+    def effort(self, known: tuple[str, ...]) -> str:
         """For a request that `thinks`, in the same order."""
         reasoning = None if self.reasoning_effort == "none" else self.reasoning_effort
         given = (self.thinking.effort, reasoning, self.chat_template_kwargs.thinking_effort)
         effort = next((x for x in given if x is not None), "max")
-        choices = " or ".join(EFFORTS)
-        require(effort in EFFORTS, f"The effort must be {choices}, not {effort!r:.60}.")
+        name = "reasoning_effort" if effort is reasoning else "The effort"
+        require(effort in known, f"{name} must be {' or '.join(known)}, not {effort!r:.60}.")
         return effort
 
     def with_strict_sampling(self, thinking: bool) -> Self:

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from k3jax.errors import require
 from k3jax.inference.sequences import Sizes
+from k3jax.model.config import ModelConfig
 from k3jax.settings import check_types
 from k3jax.text.tokenizer import Tokenizer
 
 MOONSHOT_MAX_TOKENS = 131_072
+MOONSHOT_BODY_BYTES = 100 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,11 +46,12 @@ class Served(NamedTuple):
     thinks: bool  # By default.
     context: int
     config: ServerConfig
+    model: ModelConfig | None = None  # If it has a vision tower.
     client: int = 0  # Which of the API keys the request came with.
 
     @property
     def most_body_bytes(self) -> int:
-        return max(2**22, 16 * self.context)
+        return max(MOONSHOT_BODY_BYTES if self.model else 2**22, 16 * self.context)
 
 
 def with_defaults(config: ServerConfig, sizes: Sizes, replicas: int) -> ServerConfig:

@@ -3,10 +3,11 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from k3jax.errors import UserError, require
+from k3jax.image_files import decode_image
 from k3jax.text import xtml
 from k3jax.text.grammar import Grammar
 from k3jax.text.jinja import Template
@@ -16,6 +17,8 @@ from k3jax.text.messages import (
     ToolChoice,
     check_conversation,
     declared_tools,
+    image_parts,
+    image_source,
     partial_message,
     text_of,
 )
@@ -23,7 +26,7 @@ from k3jax.text.parsers import TemplateParser, XtmlParser
 from k3jax.text.reply import ReplyParser
 from k3jax.text.vocabulary import Vocabulary
 
-_XTML_OPTIONS = list(inspect.signature(xtml.render).parameters)[2:]
+_XTML_OPTIONS = list(inspect.signature(xtml.render).parameters)[2:-1]
 
 
 def _has_past_reasoning(messages: Sequence[Message]) -> bool:
@@ -43,6 +46,34 @@ class Chat(Vocabulary):
         """
         segments = self._render(messages, tools, options, training=False)
         return [token for text, special, _ in segments for token in self.encode(text, special)]
+
+    def encode_chat_with_images(
+        self,
+        /,
+        messages: Sequence[Message],
+        tools: Sequence[Message] | None = None,
+        *,
+        read: Callable[[Any], Any] | None = None,
+        **options: Any,
+    ) -> tuple[list[int], list[Any]]:
+        """The prompt, with a placeholder for each image part, and those images in its order.
+
+        `read` turns a part's path or data URL into an image, which has a `size`.
+        """
+        require("image_prompts" not in options, "This makes image_prompts itself; leave that out.")
+        images: list[Any] = []
+        options |= self.collecting(images, read or decode_image)
+        return self.encode_chat(messages, tools, **options), images
+
+    def collecting(self, images: list[Any], read: Callable[[Any], Any]) -> dict[str, Any]:
+        """The option under which rendering appends each image that it shows to `images`."""
+
+        def prompt_for(part: Message) -> str:
+            _ = self.image_id  # Which refuses a tokenizer that has none.
+            images.append(read(image_source(part)))
+            return xtml.IMAGE_PROMPT.format(*images[-1].size)
+
+        return {"image_prompts": prompt_for}
 
     def encode_for_training(
         self, /, messages: Sequence[Message], tools: Sequence[Message] | None = None, **options: Any
@@ -118,6 +149,9 @@ class Chat(Vocabulary):
         check_conversation(messages, tools)
         try:
             if self.chat_template:
+                if callable(prompt_for := options.get("image_prompts")):
+                    del options["image_prompts"]
+                    list(map(prompt_for, image_parts(messages)))  # It refuses the first.
                 render = self._template.render_for_training if training else self._template.render
                 partial = None if training else partial_message(messages)
                 segments = render(messages[:-1] if partial else messages, tools, **options)
@@ -130,7 +164,7 @@ class Chat(Vocabulary):
                 "preserve_thinking=false, remove it from the messages.",
             )
             self._check_xtml(options)
-            return xtml.render(messages, tools, **options)
+            return xtml.render(messages, tools, **options, efforts=self.efforts)
         except (TypeError, RecursionError) as error:
             raise UserError(f"Tools and arguments must be plain, shallow JSON: {error}.") from None
 

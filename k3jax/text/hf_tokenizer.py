@@ -46,7 +46,7 @@ def transformers_files(
         config.setdefault("sanitize_control_tokens", True)  # Users' text stays text.
     elif set(_TAGS) <= tokenizer.special_ids.keys():
         config.pop("chat_template", None)
-        template = write_template(tokenizer.special_ids, thinks_by_default)
+        template = write_template(tokenizer.special_ids, thinks_by_default, tokenizer.efforts)
         files[tokenizers.TEMPLATE_FILE] = template.encode()
     fast = json.dumps(_fast_tokenizer(tokenizer.ranks, added), ensure_ascii=False)
     return files | {tokenizers.CONFIG_FILE: json_bytes(config), tokenizers.FAST_FILE: fast.encode()}

@@ -44,6 +44,23 @@ def text_of(content: str | Sequence[Message] | None) -> str:
     )
 
 
+def image_parts(messages: Sequence[Message]) -> list[Message]:
+    contents = (x["content"] for x in messages if isinstance(x.get("content"), list | tuple))
+    return [part for content in contents for part in content if part.get("type") in IMAGE_PARTS]
+
+
+def image_source(part: Message) -> Any:
+    """What an image part holds, in OpenAI's spelling or in that of transformers."""
+    source = next((part[k] for k in ("image_url", "image", "url", "path") if part.get(k)), None)
+    source = source.get("url") if isinstance(source, dict) else source
+    require(
+        source,
+        'An image part must be like {"type": "image_url", "image_url": {"url": ...}}, not '
+        f"{part!r:.60}.",
+    )
+    return source
+
+
 def declared_tools(messages: Sequence[Message], tools: Sequence[Message] | None) -> list[Message]:
     """With those that were declared in mid-conversation."""
     return [*(tools or ()), *(tool for message in messages for tool in message.get("tools") or ())]

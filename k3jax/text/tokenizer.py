@@ -1,6 +1,7 @@
 """The tokenizer, and its files in tiktoken's format."""
 
 import base64
+import copy
 import functools
 import hashlib
 import json
@@ -11,8 +12,9 @@ from typing import Any
 
 from k3jax import hub
 from k3jax.errors import UserError, name_some, require
-from k3jax.files import json_bytes, parse_json
+from k3jax.files import json_bytes, parse_json, read_json
 from k3jax.text.chat import Chat
+from k3jax.text.vocabulary import MEDIUM_EFFORT
 from k3jax.text.xtml_template import is_xtml_template
 
 RANKS_FILE = "tiktoken.model"
@@ -49,6 +51,13 @@ class Tokenizer(Chat):
 def byte_tokenizer() -> Tokenizer:
     """Each byte is its own id."""
     return Tokenizer({bytes([value]): value for value in range(256)})
+
+
+def with_medium_effort(tokenizer: Tokenizer) -> Tokenizer:
+    """K3.1's is K3's, but for that."""
+    twin = copy.copy(tokenizer)
+    twin.config = tokenizer.config | {MEDIUM_EFFORT: True}
+    return twin
 
 
 def _decoded(data: bytes, name: object) -> str:
@@ -139,7 +148,9 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
             f"The {CONFIG_FILE} beside {path} has {name_some(unfollowed)}, which k3jax does not "
             "follow, so its ids could be wrong; remove that if the model does not depend on it."
         )
-    return tokenizer
+    model = path.with_name("config.json")
+    is_k31 = model.is_file() and read_json(model).get("model_type") == "kimi_k31"
+    return with_medium_effort(tokenizer) if is_k31 else tokenizer
 
 
 def _unfollowed_settings(tokenizer: Tokenizer) -> list[str]:

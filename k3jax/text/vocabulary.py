@@ -35,6 +35,8 @@ SPECIAL_TOKENS = {
     254: "[UNK]",
     255: "[PAD]",
 }
+MEDIUM_EFFORT = "has_medium_effort"  # Our key in a tokenizer's config.
+_IMAGE_PAD = SPECIAL_TOKENS[21]
 _TURN_ENDS = (xtml.END, "<|im_end|>", "[EOS]")  # K3's, Kimi Linear's, and any document's.
 
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
@@ -124,6 +126,21 @@ class Vocabulary:
     @property
     def pad_id(self) -> int:
         return self.special_ids["[PAD]"]
+
+    @property
+    def image_id(self) -> int:
+        """The placeholder that stands for an image's tokens in a prompt."""
+        require(
+            _IMAGE_PAD in self.special_ids and not self.chat_template,
+            f"Images need K3's chat format, and a tokenizer that has {_IMAGE_PAD}; this one is "
+            "for text alone.",
+        )
+        return self.special_ids[_IMAGE_PAD]
+
+    @property
+    def efforts(self) -> tuple[str, ...]:
+        """The thinking efforts that its model knows."""
+        return xtml.EFFORTS if self.config.get(MEDIUM_EFFORT) else xtml.K3_EFFORTS
 
     @property
     def stop_ids(self) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from k3jax.errors import UserError, require
@@ -19,7 +19,9 @@ from k3jax.text.messages import (
 
 OPEN, CLOSE, SEP, END = "<|open|>", "<|close|>", "<|sep|>", "<|end_of_msg|>"
 IMAGE = "<|kimi_image_placeholder|>"
-EFFORTS = ("low", "high", "max")
+IMAGE_PROMPT = "<|media_begin|>image {}x{}<|media_content|><|media_pad|><|media_end|>"
+EFFORTS = ("low", "medium", "high", "max")
+K3_EFFORTS = ("low", "high", "max")  # Its encoder refuses medium, which came with K3.1.
 
 TOOLS = "# Tools\nHere are the available tools, described in JSONSchema.\n\n"
 MORE_TOOLS = (
@@ -44,6 +46,9 @@ RAW_JSON = (
 )
 SCHEMA = "\nThe JSON data must match the following schema:\n"
 
+# A function is called with each image part, in the order that they are shown.
+type ImagePrompts = Sequence[str] | Callable[[Message], str] | None
+
 
 def render(
     messages: Sequence[Message],
@@ -54,7 +59,8 @@ def render(
     tool_choice: ToolChoice = None,
     response_format: Message | None = None,
     add_generation_prompt: bool = True,
-    image_prompts: Sequence[str] | None = None,
+    image_prompts: ImagePrompts = None,
+    efforts: Sequence[str] = K3_EFFORTS,
 ) -> list[Segment]:
     """Takes what `check_conversation` has passed. docs/chat.md describes the options."""
     require(isinstance(thinking, bool), f"thinking must be true or false, not {thinking!r}.")
@@ -66,8 +72,8 @@ def render(
     segments = _option("tool-declare", TOOLS + _json_block(tools)) if tools else []
     if thinking and thinking_effort is not None:
         require(
-            thinking_effort in EFFORTS,
-            f"thinking_effort must be {' or '.join(EFFORTS)}, or None, not {thinking_effort!r}.",
+            thinking_effort in efforts,
+            f"thinking_effort must be {' or '.join(efforts)}, or None, not {thinking_effort!r}.",
         )
         segments += _option("thinking-effort", EFFORT.format(thinking_effort))
     partial = partial_message(messages) if add_generation_prompt else None
@@ -225,9 +231,14 @@ def _in_call_order(
 
 
 class _Images:
-    """Hands out `image_prompts` in order, to image parts and to placeholders in text."""
+    """Hands out a list of `image_prompts` in order, to image parts and to placeholders in text.
 
-    def __init__(self, prompts: Sequence[str] | None):
+    A function's go to image parts alone, so that no text can take an image.
+    """
+
+    def __init__(self, prompts: ImagePrompts):
+        self._prompt_for = prompts if callable(prompts) else None
+        prompts = None if callable(prompts) else prompts
         is_list = isinstance(prompts, list | tuple) and all(isinstance(x, str) for x in prompts)
         require(prompts is None or is_list, "image_prompts must be a list of strings.")
         self._prompts, self._used = prompts, 0
@@ -237,7 +248,8 @@ class _Images:
         segments = []
         for part in parts:
             if part.get("type") in IMAGE_PARTS:
-                segments.append(self._next())
+                prompt_for = self._prompt_for
+                segments.append(Segment(prompt_for(part), True) if prompt_for else self._next())
                 continue
             first, *rest = [part["text"]] if self._prompts is None else part["text"].split(IMAGE)
             segments.append(Segment(first))

@@ -6,7 +6,7 @@ k3jax never runs it. It knows the template by its first line, and uses `xtml.ren
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from k3jax.errors import require
@@ -17,15 +17,18 @@ from k3jax.text.messages import IMAGE_PARTS
 BREAK, GUARD = "\ufdd0\ufdd1", "\ufdd0\ufdd2"
 _FIRST_LINE = "{{#- k3jax wrote this XTML template. The SHA-256 of the rest is {} -#}}"
 _FROM_XTML = (
-    *("OPEN", "CLOSE", "SEP", "END", "IMAGE", "EFFORTS", "EFFORT", "TOOLS", "MORE_TOOLS"),
+    *("OPEN", "CLOSE", "SEP", "END", "IMAGE", "EFFORT", "TOOLS", "MORE_TOOLS"),
     *("INVOKED", "CHOICES", "JSON_FORMATS", "RAW_JSON", "SCHEMA"),
 )
 
 
-def write_template(specials: Iterable[str], thinks_by_default: bool) -> str:
+def write_template(
+    specials: Iterable[str], thinks_by_default: bool, efforts: Sequence[str] = xtml.K3_EFFORTS
+) -> str:
     """`specials` spell the tokenizer's control tokens."""
     constants = {name: getattr(xtml, name) for name in _FROM_XTML} | {
         "THINKS_BY_DEFAULT": thinks_by_default,
+        "EFFORTS": efforts,
         "BREAK": BREAK,
         "GUARD": GUARD,
         # One entry covers all of `<|reserved_token_N|>`.

@@ -17,6 +17,7 @@ from k3jax.errors import require
 from k3jax.files import is_remote
 from k3jax.model.accounting import abstract_model
 from k3jax.model.config import ModelConfig
+from k3jax.model.images import image_arrays
 from k3jax.model.sublayer import padded_length
 from k3jax.model.trees import abstract_array, on_devices
 from k3jax.parallel.async_flags import Flags, async_flags
@@ -80,10 +81,13 @@ def step_tracer(
     model: ModelConfig,
     loss_fn: LossFn = next_token_loss,
     dtypes: Mapping[str, str] = BATCH_DTYPES,
+    has_images: bool = False,
 ) -> Trace:
     """Once lowered and compiled, a trace takes the positional arguments of `train_step`."""
     layout = batch_layout(config, model)
     batches = {name: layout.update(dtype=np.dtype(dtype)) for name, dtype in dtypes.items()}
+    for name, (size, dtype) in image_arrays(model).items() if has_images else ():
+        batches[name] = layout.update(shape=(*layout.shape, size), dtype=np.dtype(dtype))
     state = abstract_state(model, config.optimizer)
     rule = UpdateRule.of(config.optimizer)
     if config.rl.tasks:  # Its gradients would pull the policy towards imitating its own rollouts.

@@ -26,7 +26,7 @@ from k3jax.settings import (
     check_types,
     from_dict,
 )
-from k3jax.text.xtml import EFFORTS
+from k3jax.text.xtml import EFFORTS, K3_EFFORTS
 
 HoldoutFrom = Literal["everywhere", "end"]
 OPTIMIZER_KEYS: tuple[DefaultedKey, ...] = get_args(DefaultedKey)
@@ -157,6 +157,10 @@ class TrainConfig:
 
     def __post_init__(self) -> None:
         check_types(self, "")
+        require(
+            "medium" not in self.rl.efforts or "S" in self.model.layers or self.init_from,
+            f"rl.efforts must be some of none, {', '.join(K3_EFFORTS)}; only K3.1 has medium.",
+        )
         require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
         require(
             self.data.batch_size % self.accumulation_steps == 0,
@@ -195,6 +199,8 @@ def tuning_values(model: ModelConfig, is_rl: bool) -> dict[str, Any]:
     rate = min(3e-4, 0.08 / model.width)
     if model.lora_rank:  # An adapter moves its matrix far less than the same rate would directly.
         rate = min(5e-4, 10 * rate)
+    if model.indexer == "warm_up":  # Nothing else learns, so there is nothing to harm.
+        rate = 1e-3
     rate /= 3 if is_rl else 1  # Its gradients are far noisier.
     return {
         "learning_rate": float(f"{rate:.2g}"),

@@ -119,7 +119,9 @@ def _read_job(config: TrainConfig, run: RunFolder, manifest: Manifest) -> Job:
             stores[split].manifest["sha256"] == manifest.data.get(split),
             f"{pattern} holds other tokens here than on the first process; give all the same data.",
         )
-    rows: tuple[Rows | None, Rows | None] = rows_of(stores, config.data) if stores else (None, None)
+    rows: tuple[Rows | None, Rows | None] = (None, None)
+    if stores:
+        rows = rows_of(stores, config.data, manifest.model)
     return Job(
         config,
         manifest.model,

@@ -26,6 +26,7 @@ PUBLISH_SECONDS = 60
 # How the log shows the main metrics of a record.
 SUMMARIES = {
     "loss": "loss {:.4f}",
+    "index_loss": "the indexers' loss {:.4f}",
     "eval_loss": "held-out loss {:.4f}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "reward": "reward {:.3f}",

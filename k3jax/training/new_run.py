@@ -1,6 +1,7 @@
 """Begins a run: settles its model, its tokenizer and its settings, and gets its data ready."""
 
 import dataclasses
+import itertools
 import logging
 from typing import Any
 
@@ -8,12 +9,25 @@ from k3jax import hub
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.manifest import Manifest, Sources, StoredConfig
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.store import open_store, read_manifest
+from k3jax.data.store import TokenStore, open_store, read_manifest
 from k3jax.errors import require
-from k3jax.model.config import EXECUTION_KEYS, TUNING_KEYS, ModelConfig
+from k3jax.model.config import (
+    EXECUTION_KEYS,
+    INDEXER_KEYS,
+    LEARNING_KEYS,
+    TUNING_KEYS,
+    VISION_KEYS,
+    ModelConfig,
+)
 from k3jax.model.origin import Origin
 from k3jax.settings import flatten
-from k3jax.text.tokenizer import FAST_FILE, Tokenizer, find_tokenizer, load_tokenizer
+from k3jax.text.tokenizer import (
+    FAST_FILE,
+    Tokenizer,
+    find_tokenizer,
+    load_tokenizer,
+    with_medium_effort,
+)
 from k3jax.training.config import (
     OPTIMIZER_KEYS,
     Default,
@@ -23,6 +37,7 @@ from k3jax.training.config import (
     split_teacher,
 )
 from k3jax.training.splits import (
+    check_images,
     learns_to_think,
     new_tokenizer,
     open_split,
@@ -40,6 +55,14 @@ def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Man
     own_tokenizer = _own_tokenizer(config)
     tokenizer = own_tokenizer or new_tokenizer(config.data)
     initial = initial_model_config(config, source)
+    tokenizer = with_medium_effort(tokenizer) if "S" in initial.layers else tokenizer
+    require(
+        set(config.rl.efforts) <= {"none", *tokenizer.efforts},
+        f"rl.efforts must be some of none, {', '.join(tokenizer.efforts)} for this model, not "
+        f"{config.rl.efforts}.",
+    )
+    if source and source.config.vision_layers and not source.stored_config.vision_layers:
+        initial = initial.without_tower()
     model = _fit_to_tokenizer(initial, tokenizer, config.init_from)
     sources = Sources(
         init_from=source.identity() if source else None,
@@ -48,12 +71,14 @@ def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Man
 
     folders = {split: split for split in patterns_of(config)}
     digests = {split: prepare_split(split, config.data, run, split, tokenizer) for split in folders}
+    stores = {split: open_split(getattr(config.data, split), run, split) for split in folders}
+    model = _for_images(model, stores)
     for line in unused_keys(config, initial, tokenizer_is_given=own_tokenizer is not None):
         log.warning(line)
     settled = _with_defaults(config, model, source, digests.get("train"))
 
     thinking = config.data.thinking
-    store = None if config.rl.tasks else open_split(config.data.train, run, "train")
+    store = stores.get("train")
     if store is None or store.ends is not None:  # RL and conversations teach it to end its turn.
         model = _stopping_at(model, tokenizer.stop_ids)
         thinking = learns_to_think(store, config.data) if store else thinking
@@ -96,12 +121,90 @@ def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) 
         "rl.speculate=mtp needs a model trained with model.mtp=true; ngram works with any.",
     )
     if not source:
-        return asked
+        return _with_learning(asked, is_tuning=False)
     tuning = {key: getattr(asked, key) for key in TUNING_KEYS}
     if asked.lora_rank:
         stored = source.config.uses_mxfp4 or source.is_packed(by_config=True)
         tuning["packed_experts"] = asked.uses_mxfp4 or stored
-    return dataclasses.replace(executed_as(source.config, config), **tuning)
+    model = dataclasses.replace(executed_as(source.config, config), **tuning)
+    return _with_learning(_with_new_parts(model, config), is_tuning=True)
+
+
+def _with_new_parts(model: ModelConfig, config: TrainConfig) -> ModelConfig:
+    """A trained model can be given indexers, a vision tower and multi-token prediction."""
+    asked = config.model
+    keys: tuple[str, ...] = ()
+    if asked.mtp and not model.mtp:
+        require(
+            config.optimizer.mtp_weight
+            and not (asked.lora_rank or config.rl.tasks or asked.indexer == "warm_up"),
+            "The model in init_from has no multi-token prediction layer, and this run would not "
+            "train a new one; unset model.mtp, or add the layer by plain fine-tuning first.",
+        )
+        keys += ("mtp",)
+    if asked.vision_layers and not model.vision_layers:
+        require(
+            not asked.lora_rank and asked.tower in (None, "trained") and asked.indexer != "warm_up",
+            "The model in init_from has no vision tower, so model.vision_layers makes a new one, "
+            "which this run would not train; unset that, or add the tower by plain fine-tuning.",
+        )
+        model = dataclasses.replace(model, tower="trained")
+        keys += VISION_KEYS
+    if asked.indexer == "warm_up":
+        keys += ("index_topk",) if "S" in model.layers else INDEXER_KEYS
+        if "S" in asked.layers:
+            pairs = itertools.zip_longest(model.layers, asked.layers)
+            require(
+                all(old == new or (old, new) == ("M", "S") for old, new in pairs),
+                f"model.layers is {asked.layers}, but the model in init_from has {model.layers}; a "
+                "warm-up can only turn an M into an S.",
+            )
+            keys += ("layers",)
+        elif "S" not in model.layers:
+            model = dataclasses.replace(model, layers=model.layers.replace("M", "S"))
+    return dataclasses.replace(model, **{key: getattr(asked, key) for key in keys})
+
+
+def _with_learning(model: ModelConfig, is_tuning: bool) -> ModelConfig:
+    """Pre-training trains the indexer, and tuning leaves it as it is."""
+    require(
+        "S" in model.layers or not model.indexer,
+        f"model.indexer is {model.indexer}, but the layers {model.layers} have no S. To make a "
+        "trained model's MLA layers sparse, set init_from and model.indexer=warm_up.",
+    )
+    require(
+        model.vision_layers or not model.tower,
+        f"model.tower is {model.tower}, but the model has no vision tower; unset it.",
+    )
+    require(
+        is_tuning or model.indexer != "warm_up",
+        "model.indexer=warm_up trains nothing else, so it needs a trained model; set init_from.",
+    )
+    for key in LEARNING_KEYS:
+        require(
+            getattr(model, key) in (None, "frozen") or not model.lora_rank,
+            f"LoRA trains only its adapters, so model.{key} cannot be {getattr(model, key)}.",
+        )
+    if "S" not in model.layers or model.indexer:
+        return model
+    return dataclasses.replace(model, indexer="frozen" if is_tuning else "trained")
+
+
+def _for_images(model: ModelConfig, stores: dict[str, TokenStore]) -> ModelConfig:
+    """Only images train the tower. With none, weight decay would wear it away."""
+    if not model.vision_layers:
+        check_images(stores, model)
+        return model
+    has_images = "train" in stores and stores["train"].images is not None
+    require(
+        has_images or model.tower in (None, "frozen"),
+        "The vision tower is to be trained, but the training data has no image; unset model.tower, "
+        "and with init_from, model.vision_layers.",
+    )
+    learns = has_images and not model.lora_rank and model.indexer != "warm_up"
+    model = dataclasses.replace(model, tower=model.tower or ("trained" if learns else "frozen"))
+    log.info("The vision tower: model.tower=%s.", model.tower)
+    return model
 
 
 def executed_as(model: ModelConfig, config: TrainConfig) -> ModelConfig:
@@ -134,6 +237,8 @@ def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | No
     )
     pad_id = tokenizer.pad_id if model.pad_id is None else model.pad_id
     model = dataclasses.replace(model, vocab_size=size, pad_id=pad_id)
+    if model.vision_layers and model.image_id is None:
+        model = dataclasses.replace(model, image_id=tokenizer.image_id)
     return _stopping_at(model, (tokenizer.eos_id,))
 
 
@@ -185,6 +290,8 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
     decay = config.optimizer.weight_decay
     own = {f"model.{key}" for key in (*EXECUTION_KEYS, *TUNING_KEYS)}
     used: dict[str, Any] = flatten({"model": dataclasses.asdict(model)})
+    if model.indexer == "warm_up" and config.model.layers == model.layers.replace("S", "M"):
+        own.add("model.layers")
     reasons = {
         "there are no rl.tasks": not is_rl and among("rl."),
         "RL makes its own data": is_rl
@@ -203,6 +310,12 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
         and among("data.vocab_size"),
         "the model in init_from decides its own shape": config.init_from
         and [key for key in among("model.") if key not in own and given[key] != used[key]],
+        "no layer is sparse": "S" not in model.layers
+        and not config.init_from
+        and among(*(f"model.{key}" for key in INDEXER_KEYS)),
+        "model.vision_layers is 0": not model.vision_layers
+        and not config.init_from
+        and among(*(f"model.{key}" for key in VISION_KEYS)),
         "there is no model.lora_rank": not model.lora_rank and among("model.lora_alpha"),
         "LoRA trains only its adapters, by AdamW": model.lora_rank
         and among("optimizer.momentum", "optimizer.offload", "optimizer.qk_clip")

@@ -14,10 +14,11 @@ from flax import nnx
 from jax import Array
 
 from k3jax.errors import require
+from k3jax.model import mtp, vision
 from k3jax.model.model import Model
 from k3jax.model.trees import named_leaves, named_variables, with_leaves
 from k3jax.model.types import Arrays
-from k3jax.model.weights import Embedding, LowRank, Matrix
+from k3jax.model.weights import Embedding, LowRank, Matrix, differentiated_leaves, is_indexer
 from k3jax.parallel.sharding import (
     is_variable,
     mesh_of,
@@ -107,6 +108,8 @@ def init_optimizer(params: Any, adamw: Sequence[str] = ()) -> OptimizerState:
     has_adapters = any(isinstance(x, LowRank) for x in weights.values())
     kind = LowRank if has_adapters else nnx.Param
     trained = {k: x for k, x in weights.items() if isinstance(x, kind) or not is_variable(x)}
+    if isinstance(params, Model):
+        trained = {name: weights[name] for name in differentiated_leaves(params, params.config)}
     by_muon = {name for name, x in trained.items() if _is_matrix(name, x)}
     for pattern in adamw:
         matches = fnmatch.filter(trained, pattern)
@@ -153,7 +156,8 @@ def muon(
 
     Args:
         learning_rate: A number, or an optax schedule.
-        weight_decay: Of the matrices, the embedding and the head.
+        weight_decay: Of the matrices, the embedding and the head, but not of a model's vision
+            tower, indexers or multi-token prediction layer.
         momentum: Muon's.
         adam_b1: AdamW's.
         adam_b2: AdamW's.
@@ -166,7 +170,12 @@ def muon(
     )
 
     def init(params: optax.Params) -> MuonState:
-        facts = ((k, _heads(x), _decay(rule, k, x)) for k, x in named_variables(params).items())
+        # A script may never give these a gradient, and decay alone would wear them away.
+        def decay(name: str, weight: Weight) -> float:
+            is_extra = isinstance(params, Model) and name.startswith((vision.PREFIX, mtp.PREFIX))
+            return 0.0 if is_extra or is_indexer(weight) else _decay(rule, name, weight)
+
+        facts = ((k, _heads(x), decay(k, x)) for k, x in named_variables(params).items())
         with mesh_of(params):
             return MuonState(init_optimizer(params, adamw), tuple(facts))
 
@@ -201,14 +210,17 @@ def apply_gradients(
     state: OptimizerState,
     rate: Array | float,
     applies: Array | bool = True,
+    idle: tuple[str, ...] = (),
 ) -> tuple[Model, OptimizerState]:
     """What `muon` does, but in place and a few layers at a time, so that no whole update is held.
 
-    Changes nothing unless it `applies`.
+    Changes nothing unless it `applies`, and never a weight whose name begins with one of `idle`.
     """
     variables, grads = named_variables(model), named_leaves(gradients)
 
     def stepped(name: str, weight: Array, direction: Array) -> Array:
+        if name.startswith(idle):
+            return weight
         decay = _decay(rule, name, variables[name])
         return jnp.where(applies, weight - rate * (direction + decay * weight), weight)
 

@@ -79,6 +79,8 @@ def resume_run(config: TrainConfig, run: RunFolder, start: int, loss_name: str |
     store = None if config.rl.tasks else open_split(config.data.train, run, folders["train"])
     if store and store.ends is not None:
         thinking = learns_to_think(store, config.data)
+    if store and store.images and manifest.model.tower == "frozen" and not config.model.tower:
+        log.warning("The vision tower stays frozen, as it was when the run began.")
     config = _without_unchecked_paths(config, stored, run, {k: folders[k] for k in kept})
     return Manifest(
         config=StoredConfig.model_validate(dataclasses.asdict(config)),

@@ -9,7 +9,7 @@ from k3jax.checkpoints.manifest import Manifest
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.batches import Rows, Windows
 from k3jax.data.holdout import MOST_HELD_OUT, choose_conversations, held_out_tokens, split_tokens
-from k3jax.data.packing import PackedConversations
+from k3jax.data.packing import ImagesInRows, PackedConversations
 from k3jax.data.prepare import log_notes, make_store, make_tokenizer
 from k3jax.data.provenance import (
     Source,
@@ -22,6 +22,7 @@ from k3jax.data.sources import find_files
 from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest, read_tokens
 from k3jax.data.tally import Tally
 from k3jax.errors import UserError, require
+from k3jax.model.config import ModelConfig
 from k3jax.text.tokenizer import Tokenizer
 from k3jax.training.config import DataConfig, TrainConfig
 
@@ -73,7 +74,8 @@ def prepare_split(
     else:
         tally = Tally()
         source = _describe(_raw_files(split, data, tally), data, tokenizer)
-        if made and not (made["complete"] and is_same_source(made["source"], source)):
+        is_current = made.get("complete") and is_same_source(made["source"], source)
+        if made and (not is_current or "images" in made):  # Those by path may have changed.
             delete_store(location)
         make_store(location, source, tokenizer, tally)
     digest = open_split(pattern, run, folder).manifest["sha256"]
@@ -154,14 +156,34 @@ def _doubt_about_files(
     return f"has changed or gone{cause}"
 
 
-def rows_of(stores: dict[str, TokenStore], data: DataConfig) -> tuple[Rows, Rows | None]:
+def check_images(stores: dict[str, TokenStore], model: ModelConfig) -> None:
+    for split, store in stores.items():
+        if store.images:
+            require(
+                model.vision_layers,
+                f"data.{split} has images, but the model has no vision tower; start from one that "
+                "has, or set model.vision_layers to train a new tower.",
+            )
+            require(
+                store.tokenizer.image_id == model.image_id,
+                f"The tokenizer marks an image by the id {store.tokenizer.image_id}, but the model "
+                f"by {model.image_id}; use the model's own tokenizer.",
+            )
+
+
+def rows_of(
+    stores: dict[str, TokenStore], data: DataConfig, model: ModelConfig
+) -> tuple[Rows, Rows | None]:
     """The rows to train on, and those to evaluate on."""
-    cut = _windows if stores["train"].ends is None else _conversations
-    train, held_out = cut(stores["train"], data, 0 if "eval" in stores else data.holdout)
-    if "eval" in stores:
-        cut = _windows if stores["eval"].ends is None else _conversations
-        held_out, _ = cut(stores["eval"], data, 0)
-    return train, held_out
+
+    def cut(store: TokenStore, holdout: float) -> tuple[Rows, Rows | None]:
+        if store.ends is None:
+            return _windows(store, data, holdout)
+        return _conversations(store, data, holdout, model)
+
+    check_images(stores, model)
+    train, held_out = cut(stores["train"], 0 if "eval" in stores else data.holdout)
+    return train, cut(stores["eval"], 0)[0] if "eval" in stores else held_out
 
 
 def _windows(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows, Rows | None]:
@@ -177,7 +199,9 @@ def _windows(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows,
     return Windows(tokens[:border], *row), Windows(tokens[border:], *row)
 
 
-def _conversations(store: TokenStore, data: DataConfig, holdout: float) -> tuple[Rows, Rows | None]:
+def _conversations(
+    store: TokenStore, data: DataConfig, holdout: float, model: ModelConfig
+) -> tuple[Rows, Rows | None]:
     """Whole conversations are held out, and none if their share is less than one."""
     assert store.ends is not None
     ends = read_tokens(store.ends, 0, store.ends.shape[0])
@@ -188,16 +212,18 @@ def _conversations(store: TokenStore, data: DataConfig, holdout: float) -> tuple
         held[len(ends) - min(int(len(ends) * holdout), most) :] = True
     else:
         held[choose_conversations(len(ends), int(ends[-1]), holdout)] = True
-    if np.all(ends[held] - starts[held] - 1 > length):  # There is nothing to evaluate on.
+    images = ImagesInRows(store.images, model) if store.images else None
+    sizes = ends - starts - 1 + (images.added(starts, ends) if images else 0)
+    if np.all(sizes[held] > length):  # There is nothing to evaluate on.
         held[:] = False
-    train = PackedConversations(store.tokens, starts[~held], ends[~held], length)
+    train = PackedConversations(store.tokens, starts[~held], ends[~held], length, images)
     require(
         len(train),
         f"All {train.count:,} conversations are longer than data.sequence_length={length}; raise "
         f"it, to {train.longest} for the longest.",
     )
     if held.any():
-        return train, PackedConversations(store.tokens, starts[held], ends[held], length)
+        return train, PackedConversations(store.tokens, starts[held], ends[held], length, images)
     if holdout:
         log.info("Too few conversations fit a row to hold any out; data.eval can name some.")
     return train, None

@@ -11,11 +11,14 @@ import optax
 from jax import Array
 
 from k3jax.errors import UserError, require
+from k3jax.model import vision
+from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
 from k3jax.model.mtp import PREFIX
+from k3jax.model.sparse import INDEX_LOSS
 from k3jax.model.sublayer import KINDS, Sublayer, UpdateOptions, empty_statistics, merge_statistics
 from k3jax.model.trees import named_leaves, with_leaves
-from k3jax.model.types import Arrays, Batch, Output, Statistics
+from k3jax.model.types import IMAGE_ARRAYS, Arrays, Batch, Output, Patches, Statistics
 from k3jax.model.weights import differentiated_leaves
 from k3jax.parallel.sharding import mesh_of, per_replica, shard, spec_of, summed_over_replicas
 from k3jax.training.mtp_loss import mtp_loss
@@ -74,6 +77,7 @@ def packed_batch(arrays: Arrays) -> Batch:
         targets=extras.pop("targets"),
         segment_ids=extras.pop("segment_ids"),
         weights=extras.pop("weights", None),
+        patches=Patches(*map(extras.pop, IMAGE_ARRAYS)) if IMAGE_ARRAYS[0] in extras else None,
         extras=extras,
         is_packed=True,
     )
@@ -105,11 +109,12 @@ def loss_and_gradients(
 ) -> Gradients:
     """Accumulates over [A, B, T] micro-batches. Each counts by its share of the weights.
 
-    The gradients are also of multi-token prediction's loss, by `mtp_weight`. The loss is not.
+    The gradients are also of multi-token prediction's loss, by `mtp_weight`, and of the indexers'
+    if they are trained. The loss is not.
     """
     config, total = model.config, batches["weights"].sum()
     trained = differentiated_leaves(model, config)
-    has_mtp = config.mtp and mtp_weight > 0 and not config.lora_rank
+    has_mtp = config.mtp and mtp_weight > 0 and not _is_base_frozen(config)
 
     def share_of_loss(trained: Arrays, arrays: Arrays) -> tuple[Array, Gradients]:
         own, batch = with_leaves(model, trained), packed_batch(arrays)
@@ -120,6 +125,8 @@ def loss_and_gradients(
         if has_mtp:
             metrics["mtp_loss"], its_own = mtp_loss(own, batch, output.hidden)
             objective, statistics = loss + mtp_weight * metrics["mtp_loss"], statistics | its_own
+        if config.trains_indexer:
+            objective += output.losses[INDEX_LOSS]
         shares = {name: x if x.ndim else share * x for name, x in metrics.items()}
         return share * objective, Gradients(share * loss, {}, statistics, shares)
 
@@ -192,8 +199,12 @@ def after_update(
     )
 
 
+def _is_base_frozen(config: ModelConfig) -> bool:
+    return bool(config.lora_rank) or config.indexer == "warm_up"
+
+
 def _adjusted_weights(model: Model, statistics: Statistics, options: UpdateOptions) -> Arrays:
-    if model.config.lora_rank:  # They would change the base model, which is frozen.
+    if _is_base_frozen(model.config):
         return {}
 
     def one_layer(body: Sublayer, statistics: Arrays) -> Arrays:
@@ -239,7 +250,12 @@ def train_step(
     applies = is_finite & is_wanted
     if rule.clip_norm:
         gradients = optax.tree.scale(rule.clip_norm / jnp.maximum(norm, rule.clip_norm), gradients)
-    model, optimizer = apply_gradients(rule, state.model, gradients, state.optimizer, rate, applies)
+    # A part that the step does not use would only be worn away by weight decay.
+    is_used = {PREFIX: rule.mtp_weight, vision.PREFIX: IMAGE_ARRAYS[0] in batches}
+    idle = tuple(prefix for prefix in is_used if not is_used[prefix])
+    model, optimizer = apply_gradients(
+        rule, state.model, gradients, state.optimizer, rate, applies, idle
+    )
 
     old = named_leaves(model)
     new = _adjusted_weights(model, statistics, UpdateOptions(rule.qk_clip, rule.balance_experts))

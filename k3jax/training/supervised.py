@@ -14,7 +14,7 @@ from k3jax.errors import require
 from k3jax.model.accounting import training_flops_per_token
 from k3jax.model.model import Model
 from k3jax.model.sublayer import KINDS
-from k3jax.model.types import Arrays
+from k3jax.model.types import IMAGE_ARRAYS, Arrays
 from k3jax.parallel.chips import peak_flops
 from k3jax.parallel.hosts import failing_together
 from k3jax.parallel.rows import from_own_rows, own_rows
@@ -72,7 +72,10 @@ class DataLearner:
         with failing_together():
             self._batch = next(self._batches)
             log.info("Compiling the training step.")
-            trace = functools.partial(_with_plain_metrics, step_tracer(config, job.model, loss_fn))
+            tracer = step_tracer(
+                config, job.model, loss_fn, has_images=IMAGE_ARRAYS[0] in self._batch
+            )
+            trace = functools.partial(_with_plain_metrics, tracer)
             self._update = compile_step(config, job.model, trace)
         unused = [name for kind in job.model.layers_of for name in KINDS[kind].losses]
         if unused and loss_fn is next_token_loss:

@@ -13,18 +13,24 @@ from pallas_kernels.softmax_attention import gpu, reference, tpu, xla
 from pallas_kernels.softmax_attention.ranges import Ranges, within_documents
 
 
-def attention_kernels(key_size: int, value_size: int, dtype: Any) -> Kernels:
-    too_wide = drawback = None
+def attention_kernels(
+    key_size: int, value_size: int, dtype: Any, has_mask: bool = False
+) -> Kernels:
+    unsuited = drawback = None
     if key_size + value_size > gpu.MOST_CHANNELS:
-        too_wide = f"the GPU kernel holds {gpu.MOST_CHANNELS} channels of a key and a value at most"
+        unsuited = f"the GPU kernel holds {gpu.MOST_CHANNELS} channels of a key and a value at most"
+    if has_mask:
+        unsuited = "the GPU kernel takes no mask"
     if jnp.dtype(dtype) != jnp.bfloat16:
         drawback = "in float32 the GPU kernel has no tensor cores to use"
-    return {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel(lacks_triton(), drawback, too_wide)}
+    return {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel(lacks_triton(), drawback, unsuited)}
 
 
-def choose_attention(key_size: int, value_size: int, dtype: Any) -> tuple[str, str | None]:
+def choose_attention(
+    key_size: int, value_size: int, dtype: Any, has_mask: bool = False
+) -> tuple[str, str | None]:
     """Returns the implementation that `causal_attention` picks, and why if it falls back."""
-    return choose(attention_kernels(key_size, value_size, dtype))
+    return choose(attention_kernels(key_size, value_size, dtype, has_mask))
 
 
 class Flash(NamedTuple):
@@ -72,10 +78,21 @@ def causal_attention(
     Returns:
         The output [B, H, T, V], and each query's largest logit [B, H, T], which has no gradient.
     """
-    batch, _, length, size = q.shape
     if segment_ids is None:
-        segment_ids = jnp.ones((batch, length), jnp.int32)
-    kernels, ranges = attention_kernels(size, v.shape[-1], q.dtype), within_documents(segment_ids)
+        segment_ids = jnp.ones((len(q), q.shape[2]), jnp.int32)
+    return ranged_attention(q, k, v, within_documents(segment_ids), implementation, interpret)
+
+
+def ranged_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    ranges: Ranges,
+    implementation: str | None = None,
+    interpret: Interpret = False,
+) -> tuple[Array, Array]:
+    """The same where each query sees its own range of keys [B, H, S, K], which is not empty."""
+    kernels = attention_kernels(q.shape[-1], v.shape[-1], q.dtype)
     implementation = resolve("causal_attention", kernels, implementation, interpret)
     if implementation == "reference":
         return reference.dense_attention(q, k, v, ranges.first, ranges.last)

@@ -1,5 +1,6 @@
 """Causal attention to a long row of latents, whose keys and values exist one block at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -47,17 +48,40 @@ def latent_attention(
     implementation = resolve("latent_attention", kernels, implementation, interpret)
     if implementation == "reference":
         return _attend_densely(q, places, latents, (key_up, value_up), rows)
-    rising = 1 + jnp.cumsum(rows != jnp.roll(rows, 1, axis=1), axis=1, dtype=jnp.int32)
-    documents = rising.reshape(len(rows), len(latents), -1).swapaxes(0, 1)
-    kernel = Flash(implementation, interpret)
-    out, peak = _attend(kernel, q, latents, (key_up, value_up), places, documents)
+    kernel, documents = Flash(implementation, interpret), rising_ids(segment_ids)
+    out, peak, _ = _attend(kernel, q, latents, (key_up, value_up), places, documents, None)
     return out, jax.lax.stop_gradient(peak)
+
+
+def rising_ids(segment_ids: Array) -> Array:
+    """Numbers the documents of rows in blocks [M, B, T] so that they never fall along a row."""
+    rows = segment_ids.swapaxes(0, 1).reshape(segment_ids.shape[1], -1)
+    rising = 1 + jnp.cumsum(rows != jnp.roll(rows, 1, axis=1), axis=1, dtype=jnp.int32)
+    return rising.reshape(len(rows), len(segment_ids), -1).swapaxes(0, 1)
+
+
+def attend_under_mask(
+    kernel: Flash,
+    q: Array,
+    place: Array,
+    latents: Array,
+    weights: tuple[Array, Array],
+    documents: Array,
+    mask: Array,
+) -> tuple[Array, Array, Array]:
+    """For one block of queries [B, H, T, K], each of which has a key in `mask` [M, B, T, T].
+
+    Returns the output, and with no gradient, each query's largest logit and log-sum-exp.
+    """
+    out, *rest = _attend(kernel, q[None], latents, weights, place[None], documents, mask[None])
+    peak, log_total = jax.lax.stop_gradient(rest)
+    return out[0], peak[0], log_total[0]
 
 
 def prefill_attention(
     q: Array,
     positions: Array,
-    latents_of: Callable[[Array], Array],
+    read: Callable[[Array], tuple[Array, Array | None]],
     blocks: Array,
     weights: tuple[Array, Array],
     implementation: str | None = None,
@@ -68,7 +92,8 @@ def prefill_attention(
     Args:
         q: [B, T, H, K + E], already scaled.
         positions: [B, T]: each query sees the tokens up to here. -1 is padding.
-        latents_of: Gives a block's latents [B, S, L + E]. Those that no query sees may be any bits.
+        read: Gives a block's latents [B, S, L + E], and a mask [B, T, S] or None. The latents past
+            every query's position may be any bits.
         blocks: How many blocks to read.
         weights: `key_up` and `value_up`.
         implementation: As for `latent_attention`. With no derivative, "reference" is XLA's form.
@@ -78,17 +103,18 @@ def prefill_attention(
         The output [B, T, H, V].
     """
     q, value_size = q.swapaxes(1, 2), weights[1].shape[1] // q.shape[2]
-    kernels = attention_kernels(q.shape[-1], value_size, q.dtype)
+    has_mask = jax.eval_shape(read, blocks)[1] is not None
+    kernels = attention_kernels(q.shape[-1], value_size, q.dtype, has_mask)
     implementation = resolve("prefill_attention", kernels, implementation, interpret)
     kernel = Flash(implementation.replace("reference", "xla"), interpret)
 
     def add(block: Array, before: tuple[Array, Array]) -> tuple[Array, Array]:
-        latents = latents_of(block)
+        latents, mask = read(block)
         size = latents.shape[1]
         last = jnp.minimum(positions - block * size, size - 1)
         is_seen = jnp.arange(size) <= last.max(1, keepdims=True)
-        k, v = _expand(q.shape[1], jnp.where(is_seen[..., None], latents, 0), weights)
-        ranges = Ranges(jnp.int32(last < 0), jnp.maximum(last, 0), is_causal=False)
+        k, v = expand(q.shape[1], jnp.where(is_seen[..., None], latents, 0), weights)
+        ranges = Ranges(jnp.int32(last < 0), jnp.maximum(last, 0), is_causal=False, mask=mask)
         out, _, own_total = kernel.forward(q, k, v, ranges)
         log_total = jnp.logaddexp(before[1], own_total)
         old, new = (jnp.exp(x - log_total)[..., None] for x in (before[1], own_total))
@@ -98,7 +124,7 @@ def prefill_attention(
     return jax.lax.fori_loop(0, blocks, add, start)[0].astype(q.dtype).swapaxes(1, 2)
 
 
-def _expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[Array, Array]:
+def expand(heads: int, latents: Array, weights: tuple[Array, Array]) -> tuple[Array, Array]:
     """One block's keys and values, each [B, H, T, ...]."""
     latent, shared_key = jnp.split(latents, [len(weights[0])], axis=-1)
     k, v = (
@@ -116,7 +142,7 @@ def _attend_densely(
 ) -> tuple[Array, Array]:
     """The reference: it expands the keys and values of the whole row. The ids are [B, M * T]."""
     _, _, heads, length, _ = q.shape
-    k, v = _expand(heads, jnp.concatenate(jnp.unstack(latents), axis=1), weights)
+    k, v = expand(heads, jnp.concatenate(jnp.unstack(latents), axis=1), weights)
     ranges = within_documents(segment_ids)
 
     def query_block(q: Array, place: Array) -> tuple[Array, Array]:
@@ -128,9 +154,10 @@ def _attend_densely(
     return jax.vmap(query_block)(q, places)
 
 
-def _ranges(documents: Array, place: Array, block: Array, causal: bool) -> Ranges:
+def _ranges(documents: Array, place: Array, block: Array, causal: bool, mask: Any) -> Ranges:
     own = documents[place]
-    return within_documents(own) if causal else between_blocks(own, documents[block])
+    ranges = within_documents(own) if causal else between_blocks(own, documents[block])
+    return ranges if mask is None else dataclasses.replace(ranges, mask=mask[block])
 
 
 def _over_earlier_blocks[T](
@@ -143,14 +170,20 @@ def _over_earlier_blocks[T](
 
 
 def _forward(
-    kernel: Flash, q: Array, latents: Array, weights: Any, places: Array, documents: Array
-) -> tuple[tuple[Array, Array], Any]:
-    def query_block(arguments: tuple[Array, Array]) -> tuple[Array, Array, Array]:
-        q, place = arguments
+    kernel: Flash,
+    q: Array,
+    latents: Array,
+    weights: Any,
+    places: Array,
+    documents: Array,
+    masks: Any,
+) -> tuple[tuple[Array, Array, Array], Any]:
+    def query_block(arguments: tuple[Array, Array, Any]) -> tuple[Array, Array, Array]:
+        q, place, mask = arguments
 
         def attend(block: Array, causal: bool) -> tuple[Array, Array, Array]:
-            k, v = _expand(q.shape[1], latents[block], weights)
-            out, *rest = kernel.forward(q, k, v, _ranges(documents, place, block, causal))
+            k, v = expand(q.shape[1], latents[block], weights)
+            out, *rest = kernel.forward(q, k, v, _ranges(documents, place, block, causal, mask))
             return out.astype(jnp.float32), *rest  # type: ignore[return-value]
 
         def merge(block: Array, before: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -159,29 +192,29 @@ def _forward(
             shares = (jnp.exp(part - log_total)[..., None] for part in log_totals)
             return jnp.add(*map(jnp.multiply, outs, shares)), jnp.maximum(*peaks), log_total
 
-        # Every query sees itself, so beginning with its own block keeps the totals above zero.
+        # Where a query sees no key, the total is so small that the next block's replaces it.
         own = attend(place, causal=True)
         out, peak, log_total = _over_earlier_blocks(documents, place, merge, own)
         return out.astype(q.dtype), peak, log_total
 
-    out, peak, log_total = jax.lax.map(query_block, (q, places))
+    out, peak, log_total = jax.lax.map(query_block, (q, places, masks))
     out, log_total = kept_from("attention", (out, log_total))
-    return (out, peak), (q, latents, weights, places, documents, out, log_total)
+    return (out, peak, log_total), (q, latents, weights, places, documents, masks, out, log_total)
 
 
-def _backward(kernel: Flash, residuals: Any, cotangents: tuple[Array, Array]) -> tuple[Any, ...]:
-    q, latents, weights, places, documents, out, log_total = residuals
+def _backward(kernel: Flash, residuals: Any, cotangents: tuple[Array, ...]) -> tuple[Any, ...]:
+    q, latents, weights, places, documents, masks, out, log_total = residuals
 
     def zeros(tree: Any) -> Any:
         return jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), tree)
 
     def query_block(grads: tuple[Array, Any], arguments: tuple[Array, ...]) -> tuple[Any, Array]:
-        q, place, *results = arguments
+        q, place, mask, *results = arguments
 
         def add(block: Array, grads: tuple[Array, Array, Any], causal: bool = False) -> Any:
-            expand = functools.partial(_expand, q.shape[1])
-            (k, v), pullback = jax.vjp(expand, latents[block], weights)
-            ranges = _ranges(documents, place, block, causal)
+            expand_block = functools.partial(expand, q.shape[1])
+            (k, v), pullback = jax.vjp(expand_block, latents[block], weights)
+            ranges = _ranges(documents, place, block, causal, mask)
             d_q, d_k, d_v = kernel.backward(q, k, v, ranges, *results)
             d_block, d_weights = pullback((d_k, d_v))
             d_latents = grads[1].at[block].add(d_block.astype(jnp.float32))
@@ -191,17 +224,23 @@ def _backward(kernel: Flash, residuals: Any, cotangents: tuple[Array, Array]) ->
         d_q, d_latents, d_weights = _over_earlier_blocks(documents, place, add, own)
         return (d_latents, d_weights), d_q.astype(q.dtype)
 
-    blocks = (q, places, log_total, mean_gradient(out, cotangents[0]), cotangents[0])
+    blocks = (q, places, masks, log_total, mean_gradient(out, cotangents[0]), cotangents[0])
     grads, d_q = jax.lax.scan(query_block, zeros((latents, weights)), blocks)
     grads = jax.tree.map(lambda grad, x: grad.astype(x.dtype), grads, (latents, weights))
-    return d_q, *grads, None, None
+    return d_q, *grads, None, None, None
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(
-    kernel: Flash, q: Array, latents: Array, weights: Any, places: Array, documents: Array
-) -> tuple[Array, Array]:
-    return _forward(kernel, q, latents, weights, places, documents)[0]
+    kernel: Flash,
+    q: Array,
+    latents: Array,
+    weights: Any,
+    places: Array,
+    documents: Array,
+    masks: Any,
+) -> tuple[Array, Array, Array]:
+    return _forward(kernel, q, latents, weights, places, documents, masks)[0]
 
 
 _attend.defvjp(_forward, _backward)

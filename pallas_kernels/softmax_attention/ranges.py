@@ -20,10 +20,15 @@ class Ranges:
     first: Array  # [B, T]
     last: Array  # [B, T]
     is_causal: bool = dataclasses.field(metadata={"static": True})  # Only a plan needs to know.
+    mask: Array | None = None  # [B, T, S]. With one, it sees only the keys of its range in here.
 
-    def padded(self, block: int) -> "Ranges":
+    def padded(self, block: int, key_block: int | None = None) -> "Ranges":
         missing = [(0, 0), (0, -self.first.shape[1] % block)]
-        return jax.tree.map(lambda x: jnp.pad(x, missing, mode="edge"), self)
+        first, last = (jnp.pad(x, missing, mode="edge") for x in (self.first, self.last))
+        mask = self.mask
+        if mask is not None:
+            mask = jnp.pad(mask, [*missing, (0, -mask.shape[2] % (key_block or block))])
+        return Ranges(first, last, self.is_causal, mask)
 
     def key_blocks(self, query_block: int, key_block: int) -> tuple[Array, Array]:
         """The first and the last block of keys that each block of queries sees: [B, T / block].

@@ -73,7 +73,7 @@ def _call(
 
 
 def _forward_kernel(*refs: Ref, heads: int) -> None:
-    q, k, v, first, last, out, summary, weighted, peak, total = refs[2:]
+    q, k, v, first, last, *mask, out, summary, weighted, peak, total = refs[2:]
     row, block = jax.lax.div(pl.program_id(0), heads), pl.program_id(2)
     earliest, latest = _bounds(refs[:2], row, pl.program_id(1), pl.num_programs(1))
 
@@ -89,7 +89,10 @@ def _forward_kernel(*refs: Ref, heads: int) -> None:
             logits = matmul_transposed(q[...], k[part, :])
             position = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 1)
             position += block * k.shape[0] + part.start
-            logits = jnp.where((first[...] <= position) & (position <= last[...]), logits, MASKED)
+            seen = (first[...] <= position) & (position <= last[...])
+            if mask:
+                seen &= mask[0][:, part].astype(jnp.int32) != 0
+            logits = jnp.where(seen, logits, MASKED)
             new_peak = jnp.maximum(peak[...], logits.max(1, keepdims=True))
             weights, fade = jnp.exp(logits - new_peak), jnp.exp(peak[...] - new_peak)
             weighted[...] = weighted[...] * fade + matmul(weights, v[part, :], v.dtype)
@@ -123,6 +126,11 @@ def forward(
 
     of_keys = [pl.BlockSpec((None, block, x.shape[2]), key_index) for x in (k, v)]
     column = pl.BlockSpec((None, block, 1), lambda h, i, *_: (jax.lax.div(h, heads), i, 0))
+    masks = [] if ranges.mask is None else [ranges.mask.astype(jnp.int8)]
+    of_mask = pl.BlockSpec(
+        (None, block, block),
+        lambda h, i, *at: (jax.lax.div(h, heads), i, key_index(h, i, *at)[1]),
+    )
     call = _call(
         functools.partial(_forward_kernel, heads=heads),
         "attention_forward",
@@ -133,19 +141,20 @@ def forward(
             ShapeDtypeStruct((*q.shape[:2], LANES), jnp.float32),
         ],
         grid=(len(q), blocks, k.shape[1] // block),
-        in_specs=[of_queries(q.shape[2]), *of_keys, column, column],
+        in_specs=[of_queries(q.shape[2]), *of_keys, column, column, *[of_mask] * len(masks)],
         out_specs=[of_queries(v.shape[2]), of_queries(LANES)],
         scratch_shapes=[pltpu.VMEM((block, n), jnp.float32) for n in (v.shape[2], 1, 1)],
     )
     tables = (x.ravel() for x in ranges.key_blocks(block, block))
+    columns = (ranges.first[..., None], ranges.last[..., None])
     with ranges.usual_share(block):
-        out, summary = call(*tables, q, k, v, ranges.first[..., None], ranges.last[..., None])
+        out, summary = call(*tables, q, k, v, *columns, *masks)
     return _like(out, given), _like(summary[..., 0], given), _like(summary[..., 1], given)
 
 
 def _backward_kernel(*refs: Ref, heads: int) -> None:
     """The logits are transposed here, so that what belongs to a query lies along the lanes."""
-    q, d_out, k, v, first, last, log_total, mean, d_q, d_k, d_v, k_sum, v_sum = refs[2:]
+    q, d_out, k, v, first, last, log_total, mean, *mask, d_q, d_k, d_v, k_sum, v_sum = refs[2:]
     row, key_block, block = jax.lax.div(pl.program_id(0), heads), *map(pl.program_id, (1, 2))
     earliest, latest = _bounds(refs[:2], row, key_block, pl.num_programs(1))
     queries = pl.ds(pl.multiple_of(block * q.shape[0], q.shape[0]), q.shape[0])
@@ -165,8 +174,10 @@ def _backward_kernel(*refs: Ref, heads: int) -> None:
             logits = matmul_transposed(k[part, :], q[...])
             position = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 0)
             position += key_block * k.shape[0] + part.start
-            logits = jnp.where((first[...] <= position) & (position <= last[...]), logits, MASKED)
-            weights = jnp.exp(logits - log_total[...])
+            seen = (first[...] <= position) & (position <= last[...])
+            if mask:
+                seen &= mask[0][part, :].astype(jnp.int32) != 0
+            weights = jnp.exp(jnp.where(seen, logits, MASKED) - log_total[...])
             d_logits = weights * (matmul_transposed(v[part, :], d_out[...]) - mean[...])
             v_sum[part, :] += matmul(weights, d_out[...], q.dtype)
             k_sum[part, :] += matmul(d_logits, q[...], q.dtype)
@@ -194,7 +205,7 @@ def backward(
     blocks = ceil_div(q.shape[2], block)
     spans = ceil_div(blocks, max(_vmem_bytes() * 3 // 8 // block_bytes, 1))
     span = ceil_div(blocks, spans) * block
-    k, v, ranges = _by_head(k, block), _by_head(v, block), ranges.padded(span)
+    k, v, ranges = _by_head(k, block), _by_head(v, block), ranges.padded(span, block)
     queries = (ranges, *(_by_head(x, span) for x in (q, d_out, log_total, mean)))
 
     def of_span(queries: Any) -> tuple[Array, Array, Array]:
@@ -243,6 +254,11 @@ def _backward_of_span(
         for x in (q, d_out)
     ]
     of_keys = [pl.BlockSpec((None, block, x.shape[2]), lambda h, j, *_: (h, j, 0)) for x in (k, v)]
+    masks = [] if ranges.mask is None else [ranges.mask.astype(jnp.int8).mT]
+    of_mask = pl.BlockSpec(
+        (None, block, block), lambda h, j, *at: (jax.lax.div(h, heads), j, query_block(h, j, *at))
+    )
+    of_rows = [*map(along_lanes, (heads, heads, 1, 1)), *[of_mask] * len(masks)]
     call = _call(
         functools.partial(_backward_kernel, heads=heads),
         "attention_backward",
@@ -253,12 +269,12 @@ def _backward_of_span(
             *(ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)),
         ],
         grid=(len(q), key_blocks, q.shape[1] // block),
-        in_specs=[*of_queries, *of_keys, *map(along_lanes, (heads, heads, 1, 1))],
+        in_specs=[*of_queries, *of_keys, *of_rows],
         out_specs=[pl.BlockSpec((None, *q.shape[1:]), lambda h, *_: (h, 0, 0)), *of_keys],
         scratch_shapes=[pltpu.VMEM((block, x.shape[2]), jnp.float32) for x in (k, v)],
     )
     tables = (x.ravel() for x in ranges.query_blocks(block, block, key_blocks))
     rows = (x[:, None] for x in (ranges.first, ranges.last, log_total, mean))
     with whole.usual_share(block):
-        d_q, d_k, d_v = call(*tables, q, d_out, k, v, *rows)
+        d_q, d_k, d_v = call(*tables, q, d_out, k, v, *rows, *masks)
     return d_q, d_k, d_v

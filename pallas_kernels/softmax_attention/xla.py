@@ -74,7 +74,7 @@ def backward(
     start = (jnp.zeros(keys.shape, jnp.float32), jnp.zeros(values.shape, jnp.float32))
     blocks = (_range_blocks(whole, size), *(_blocks(x, size) for x in (q, log_total, mean, d_out)))
     (d_k, d_v), d_q = jax.lax.scan(query_block, start, blocks)
-    d_q, d_k, d_v = (_joined(d.astype(dtype), q) for d in (d_q, d_k, d_v))
+    d_q, d_k, d_v = (_joined(d.astype(dtype), x) for d, x in [(d_q, q), (d_k, k), (d_v, v)])
     return d_q, d_k, d_v
 
 
@@ -89,7 +89,7 @@ def _blocks(x: Array, size: int) -> Array:
 
 
 def _range_blocks(ranges: Ranges, size: int) -> Ranges:
-    return jax.tree.map(lambda x: x.reshape(len(x), -1, size).swapaxes(0, 1), ranges)
+    return jax.tree.map(lambda x: x.reshape(len(x), -1, size, *x.shape[2:]).swapaxes(0, 1), ranges)
 
 
 def _joined(x: Array, like: Array) -> Array:
@@ -108,6 +108,8 @@ def _over_key_blocks(
         position = block * size + jnp.arange(size)
         logits = matmul(q, k[block].mT, q.dtype)
         seen = (first <= position) & (position <= last)
+        if ranges.mask is not None:
+            seen &= jax.lax.dynamic_slice_in_dim(ranges.mask, block * size, size, 2)[:, None]
         return update(block, jnp.where(seen, logits, MASKED), carry)
 
     earliest, latest = ranges.key_blocks(size, size)

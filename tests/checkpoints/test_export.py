@@ -40,7 +40,7 @@ PACKABLE = {"expert_width": 32, "expert_hidden": 64}
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
-@pytest.mark.parametrize("name", ["k3-text", "k3-mxfp4", "kimi-linear"])
+@pytest.mark.parametrize("name", ["k3-text", "k3-mxfp4", "kimi-linear", "k3-vision", "k31-sparse"])
 def test_load_then_save_changes_no_bit_and_no_field(name, dtype, tmp_path):
     k3jax.save(k3jax.load(GOLDEN / name, dtype), tmp_path)
     assert bits(tensors_in(tmp_path)) == bits(tensors_in(GOLDEN / name))

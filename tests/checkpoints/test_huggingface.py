@@ -17,6 +17,11 @@ from k3jax.model.trees import named_leaves
 from tests.helpers import GOLDEN, assert_trees_close, config_in, golden, tensors_in
 
 NORM = "model.layers.1.block_sparse_moe.routed_expert_norm.weight"
+SPARSE = config_in(GOLDEN / "k31-sparse")["text_config"]["dsa_config"]
+TOWER = {
+    key: config_in(GOLDEN / "k3-vision")[key]
+    for key in ("vision_config", "media_placeholder_token_id")
+}
 MXFP4 = {"format": "mxfp4-pack-quantized"}
 MXFP4_OF_16 = MXFP4 | {"config_groups": {"a": {"weights": {"group_size": 16}}}}
 INT4 = {"a": {"weights": {"type": "int"}}}
@@ -46,11 +51,13 @@ def test_mxfp4_agrees_with_the_standard_dtypes_on_every_code_and_scale():
         np.testing.assert_array_equal(mxfp4.decode(packed, scales), want)
 
 
-def test_vision_tensors_are_skipped_with_one_line(caplog):
+def test_a_tower_that_the_config_leaves_out_is_skipped_with_one_line(caplog, tmp_path):
+    shutil.copytree(GOLDEN / "k3-vision", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(config_in(tmp_path) | {"vision_config": None}))
     with caplog.at_level(logging.INFO, logger="k3jax"):
-        k3jax.load(GOLDEN / "k3-mxfp4")
+        assert not k3jax.load(tmp_path).config.vision_layers
     assert [record.message for record in caplog.records if record.name.startswith("k3jax")] == [
-        "Skipped 12 vision tensors: k3jax runs the text model only."
+        "Skipped the vision tensors, since config.json has no vision_config."
     ]
 
 
@@ -96,7 +103,13 @@ def test_a_wrong_tensor_is_named(folder, changes, message):
         ({"hidden_act": "gelu"}, "situ or silu"),
         ({"num_hidden_layers": 10}, "each of layers 1 to 10"),
         ({"latent_moe_use_norm": False}, "no use for .*routed_expert_norm"),
-        ({"dsa_config": {"index_topk": 2048}}, "does not implement dsa_config"),
+        ({"dsa_config": {"index_topk": 2048}}, "dsa_config lacks index_num_heads"),
+        ({"dsa_config": SPARSE | {"index_rope_dim": 64}}, "index_rope_dim must be 0"),
+        ({"dsa_config": SPARSE | {"index_k_norm_type": "rmsnorm"}}, "must be layernorm"),
+        ({"dsa_config": SPARSE | {"dsa_layers": [3]}}, "some of the MLA layers, .4, 8, 9"),
+        ({"model_type": "kimi_k31"}, "dsa_config is missing"),
+        (TOWER | {"vision_config": TOWER["vision_config"] | {"attn_bias": True}}, "attn_bias must"),
+        (TOWER | {"vision_config": TOWER["vision_config"] | {"window": 8}}, "implement window"),
         ({"text_config": {"sliding_window": 8, "use_qk_norm": False}}, "sliding_window, use_qk"),
         ({"linear_attn_config": LINEAR | {"allow_neg_eigval": True}}, "config.allow_neg_eigval"),
         ({"rope_scaling": {"type": "yarn", "mscale_all_dim": 1}}, "has the type 'yarn'"),
@@ -124,14 +137,11 @@ def test_a_config_that_transformers_saved_reads_the_same(name, tmp_path):
     assert read_config(tmp_path) == read_config(GOLDEN / name)
 
 
-def test_the_released_configs_are_read_but_not_with_sparse_attention(outside_data, tmp_path):
+def test_the_released_configs_are_read(outside_data):
     released = outside_data / "golden" / "released"
-    for name, layers in {"kimi-k3": 93, "kimi-linear-48b-a3b": 27}.items():
-        assert len(read_config(released / name).layers) == layers
-    sparse = config_in(released / "kimi-k3.1-pro") | {"model_type": "kimi_k3"}
-    (tmp_path / "config.json").write_text(json.dumps(sparse))
-    with pytest.raises(UserError, match="does not implement dsa_config, so"):
-        read_config(tmp_path)
+    for name, sizes in {"kimi-k3": (93, 27), "kimi-linear-48b-a3b": (27, 0)}.items():
+        config = read_config(released / name)
+        assert (len(config.layers), config.vision_layers) == sizes
 
 
 def test_a_config_gives_its_dtype(folder):

@@ -23,7 +23,7 @@ CASES = {
     "train --config.model.kernels=interpret": "needs model.kda_head_size=128",
     "train --steps=4": "as in --config.steps=100",
     "prepare other.jsonl --output=store --vocab_size=600": "add --tokenizer=bpe",
-    "train --config=huge": "neither a file nor a preset (k3, k3_1m,",
+    "train --config=huge": "neither a file nor a preset (k3, k31,",
     "train --config=typo.py": "typo.py, line 4",
     "train --config=empty.txt": "with a get_config()",
     "train --config.data.train=empty.txt": "data set is empty",

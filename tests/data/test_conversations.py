@@ -10,6 +10,7 @@ from k3jax.data.packing import pack
 from k3jax.data.prepare import make_tokenizer, prepare
 from k3jax.data.store import open_store
 from k3jax.errors import UserError
+from k3jax.model.config import ModelConfig
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
 from k3jax.training.config import DataConfig
 from k3jax.training.splits import learns_to_think, rows_of
@@ -29,7 +30,7 @@ def test_each_conversation_that_fits_lies_whole_in_one_segment(tmp_path):
     records = list(synthetic.conversations(60))
     store = store_of(tmp_path, "\n".join(map(json.dumps, records)))
     data = DataConfig(sequence_length=600, holdout=0.1, holdout_from="end")
-    train, held_out = rows_of({"train": store}, data)
+    train, held_out = rows_of({"train": store}, data, ModelConfig())
 
     def segments(rows):
         for row in map(rows.__getitem__, range(len(rows))):
@@ -50,7 +51,7 @@ def test_each_conversation_that_fits_lies_whole_in_one_segment(tmp_path):
     assert train.too_long and len(train) < train.count - train.too_long
     longest = max(len(ids) for ids, _ in encoded) - 1
     with pytest.raises(UserError, match=f"All 60 conversations are longer .* to {longest} for"):
-        rows_of({"train": store}, DataConfig(sequence_length=50))
+        rows_of({"train": store}, DataConfig(sequence_length=50), ModelConfig())
 
 
 def test_packing_loses_nothing_and_wastes_little():
@@ -159,7 +160,10 @@ def test_files_as_people_save_them_give_the_same_tokens(tmp_path):
     [
         ({"text": "Hi"}, "no field 'messages'"),
         ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "use tool_calls"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text model only"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            "An image part must be like",
+        ),
         ({"messages": [HI, {"role": "assistant", "text": "Yo"}]}, "no content, only .*'text'"),
         ({"messages": [{"role": "assistant", "content": "Yo", "weight": 0.5}]}, "0 or 1"),
         (

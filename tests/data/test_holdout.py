@@ -7,6 +7,7 @@ import tensorstore as ts
 from k3jax.data.holdout import MOST_HELD_OUT, choose_conversations, split_tokens
 from k3jax.data.store import TRAINED, TokenStore
 from k3jax.errors import UserError
+from k3jax.model.config import ModelConfig
 from k3jax.text.tokenizer import byte_tokenizer
 from k3jax.training.config import DataConfig
 from k3jax.training.splits import rows_of
@@ -16,7 +17,7 @@ BYTES, FIRST = byte_tokenizer(), 1000
 
 def split(ids, ends=None, **data):
     store = TokenStore(ts.array(ids), None if ends is None else ts.array(ends), BYTES, {})
-    return rows_of({"train": store}, DataConfig(**data))
+    return rows_of({"train": store}, DataConfig(**data), ModelConfig())
 
 
 def positions(rows):

@@ -6,6 +6,8 @@
 | lora | The same, with adapters over packed experts, on conversations | Those, and its export |
 | stages | The same, with longer rows from step 2 on | Its text, `store/` and `logits.npy` |
 | rl | Two steps of RL, with one group unfinished | Its `task/` and `logits.npy` |
+
+store-2.tar.gz has a token store with images, and the files that it was made from.
 """
 
 import json
@@ -20,7 +22,7 @@ from k3jax.agents.tasks import read_task
 from k3jax.checkpoints.hf_origin import training_of
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.store import open_store
+from k3jax.data.store import open_store, read_tokens
 from k3jax.errors import UserError
 from k3jax.model.trees import named_leaves
 from k3jax.training.metrics import read_metrics
@@ -186,3 +188,14 @@ def test_a_step_of_an_earlier_stage_has_that_stages_context(sample):
 def test_a_hugging_face_model_has_no_steps():
     with pytest.raises(UserError, match="has no steps; leave step out"):
         k3jax.load(GOLDEN / "k3-text", step=4)
+
+
+def test_a_token_store_gives_back_its_images(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("store-2.tar.gz"), tmp_path, filter="data")
+    store = open_store(str(tmp_path / "store"))
+    for number, (name, size) in enumerate({"ramp.png": [40, 30], "grey.jpg": [9, 70]}.items()):
+        position, _, *stored_size = store.images.table[number].tolist()
+        assert stored_size == size
+        assert read_tokens(store.tokens, position, position + 1) == store.tokenizer.image_id
+        data = read_tokens(store.images.data, *store.images.span(number))
+        assert data.tobytes() == (tmp_path / name).read_bytes()

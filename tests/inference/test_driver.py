@@ -3,11 +3,13 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 
 from k3jax.inference.driver import Driver
 from k3jax.inference.generation import Generation
 from k3jax.inference.requests import Request
+from k3jax.model.images import Expansion
 
 
 class CountingEngine:
@@ -44,7 +46,8 @@ def driver():
 
 
 def submit(driver, tokens):
-    generation = Generation(Request([1], max_new_tokens=tokens), [1], frozenset(), None)
+    request = Request([1], max_new_tokens=tokens)
+    generation = Generation(request, Expansion(np.ones(1, int), []), frozenset(), None)
     driver.submit(generation)
     return generation
 

@@ -284,6 +284,13 @@ def test_a_seed_gives_the_same_ids_in_any_company_and_through_preemption(engine)
     assert list(engine.stream(request(ids(9), 80, temperature=1.0, top_p=0.9, seed=7))) != alone[0]
 
 
+def test_a_request_preempted_at_a_pages_end_waits_until_it_can_go_on(engine):
+    before = engine.replicas[0].preemptions
+    done = engine.generate([request(ids(40 + i, i), 50, stop_ids=()) for i in range(4)])
+    assert [len(x.ids) for x in done] == [50] * 4
+    assert 0 < engine.replicas[0].preemptions - before <= 2
+
+
 def test_requests_with_no_seed_each_get_their_own(engine):
     done = engine.generate([request(ids(3), 12, temperature=1.0)] * 8)
     assert len({tuple(x.ids) for x in done}) == 8

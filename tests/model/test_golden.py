@@ -11,16 +11,9 @@ from k3jax.checkpoints.hf_names import place_of
 from k3jax.model.cache import private_cache
 from k3jax.model.trees import named_leaves
 from k3jax.model.types import BatchInfo
-from tests.helpers import GOLDEN, golden, l2_error, relative_error
+from tests.helpers import GOLDEN, as_weight, golden, l2_error, relative_error
 
 NAMES = ["k3-text", "k3-mxfp4", "kimi-linear"]
-
-
-def as_weight(place, tensor):
-    if place.part:
-        size, stride, offset = place.part
-        tensor = tensor.reshape(-1, stride, tensor.shape[-1])[:, offset : offset + size]
-    return tensor.reshape(place.shape[::-1]).T if place.transposed else tensor
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -13,6 +13,7 @@ FLAGS += (
     "--default_max_tokens=300",
     "--speculate=ngram",  # Which must change no reply.
 )
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {
     "type": "object",

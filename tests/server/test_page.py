@@ -5,12 +5,11 @@ import shutil
 
 import pytest
 
-from tests.server.clients import KEY, eventually, tool
+from tests.server.clients import KEY, QUIET, eventually, tool
 
 pytestmark = pytest.mark.slow
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp;'
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture

@@ -5,10 +5,15 @@ import numpy as np
 import pytest
 
 import k3jax
+from k3jax.checkpoints.loading import Checkpoint
 from k3jax.model.trees import named_leaves
 from k3jax.model.types import BatchInfo
+from k3jax.training.config import OptimizerConfig
 from k3jax.training.mtp_loss import mtp_loss
-from k3jax.training.step import packed_batch
+from k3jax.training.new_run import initial_model_config
+from k3jax.training.optimizer import UpdateRule, init_optimizer
+from k3jax.training.presets import freeze
+from k3jax.training.step import TrainState, packed_batch, train_step
 from tests.helpers import assert_trees_close, config_in, tensors_in, toy_batch, toy_model
 from tests.training.steps import take_steps
 
@@ -50,6 +55,30 @@ def test_a_step_trains_all_of_the_layer(steps):
     own = [name for name in before if name.startswith("mtp.")]
     assert any("router.bias" in name for name in own)
     assert [name for name in own if np.array_equal(before[name], after[name])] == []
+
+
+def test_parts_that_a_step_does_not_use_do_not_even_decay():
+    model = toy_model(layers="M", experts=0, mtp=True, vision_layers=1)
+    before, rule = jax.device_get(named_leaves(model)), UpdateRule.of(OptimizerConfig(mtp_weight=0))
+    batches = {name: x[None] for name, x in toy_batch(rows=2).items()}
+    state, _ = train_step(
+        TrainState(jax.tree.map(jax.numpy.copy, model), init_optimizer(model)),
+        batches,
+        0.1,
+        rule=rule,
+    )
+    moved = {k for k, x in named_leaves(state.model).items() if not np.array_equal(x, before[k])}
+    assert "head" in moved and not [name for name in moved if name.startswith(("mtp.", "vision."))]
+
+
+def test_fine_tuning_can_add_the_layer(tmp_path):
+    k3jax.save(plain := toy_model(layers="KM"), tmp_path, dtype="float32")
+    settings = {"init_from": str(tmp_path), "model": {"mtp": True}}
+    model = Checkpoint(tmp_path).read(initial_model_config(freeze(settings)), "float32")
+    assert model.config.mtp and "mtp.join.projection" in named_leaves(model)
+    assert_trees_close(model.without_mtp(), plain, 0)
+    with pytest.raises(ValueError, match="would not train a new one"):
+        initial_model_config(freeze(settings | {"model": {"mtp": True, "lora_rank": 2}}))
 
 
 @pytest.mark.slow

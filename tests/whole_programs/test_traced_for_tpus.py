@@ -27,6 +27,7 @@ CASES = {
     "train small v5p": ("v5p:2x2x4", "small", {}),
     "train kimi_linear v5p": ("v5p:2x2x2", "kimi_linear", {}),
     "train k3 v5p": ("v5p:8x8x16", "k3", {}),
+    "train k31 v5p": ("v5p:8x8x16", "k31", {"model__layers": "KKS"}),
     "train k3_1m v5p": ("v5p:8x8x16", "k3_1m", {}),
     "train k3_lora v5p": ("v5p:2x4x4", "k3_lora", {}),
     "train k3_tpu7x tpu7x": ("tpu7x:8x8x16", "k3_tpu7x", {}),
@@ -34,6 +35,7 @@ CASES = {
     "serve small v5p float32": ("v5p:1x1x1", "small", FLOAT32),
     "serve kimi_linear v6e": ("v6e:2x2", "kimi_linear", {}),
     "serve k3 v5p": ("v5p:2x4x4", "k3", PACKED),
+    "serve k31 v5p": ("v5p:2x4x4", "k31_lora", {"model__layers": "KKS", "model__indexer": None}),
     "serve k3 tpu7x": ("tpu7x:2x2x4", "k3", PACKED),
 }
 every_case = pytest.mark.parametrize("case", CASES)

@@ -2,6 +2,7 @@
 const $ = (id) => document.getElementById(id);
 let messages = [];
 let unanswered = []; // The calls whose results the user is still to type.
+let attached = []; // The data URLs of the images that go with the next message.
 let stopper = null;
 
 function add(parent, kind, text = "") {
@@ -12,7 +13,38 @@ function add(parent, kind, text = "") {
   return node;
 }
 
+function picture(url) {
+  return Object.assign(new Image(), { src: url, alt: "An image of yours" });
+}
+
+function showAttached() {
+  const buttons = attached.map((url, place) => {
+    const button = Object.assign(document.createElement("button"), { title: "Remove this image" });
+    button.append(picture(url));
+    button.addEventListener("click", () => {
+      attached.splice(place, 1);
+      showAttached();
+    });
+    return button;
+  });
+  $("attached").replaceChildren(...buttons);
+}
+
+async function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    await new Promise((resolve) => {
+      reader.onloadend = resolve;
+      reader.readAsDataURL(file);
+    });
+    if (reader.error) add($("log"), "error", `${file.name}: ${reader.error.message}`);
+    else attached.push(reader.result);
+  }
+  showAttached();
+}
+
 function showState() {
+  showAttached();
   $("send").textContent = stopper ? "Stop" : "Send";
   const call = unanswered[0];
   $("input").placeholder = call ? `The result of ${call.function.name}` : "Message";
@@ -130,25 +162,32 @@ async function reply() {
 }
 
 async function submit() {
-  const content = $("input").value;
-  if (stopper || !content.trim()) return;
+  const text = $("input").value;
+  if (stopper || !(text.trim() || attached.length)) return;
+  const urls = attached.splice(0);
+  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = urls.length ? [...images, { type: "text", text }] : text;
   const call = unanswered.shift();
   messages.push(call ? { role: "tool", tool_call_id: call.id, content } : { role: "user", content });
-  const node = add($("log"), call ? "tool" : "user", content);
+  const node = add($("log"), call ? "tool" : "user", text);
+  node.prepend(...urls.map(picture));
   $("input").value = "";
   if (!unanswered.length && !(await reply())) {
     // Hand the text back, to be sent again.
     messages.pop();
     node.remove();
     if (call) unanswered.unshift(call);
-    $("input").value ||= content;
+    $("input").value ||= text;
+    attached.unshift(...urls);
   }
   showState();
 }
 
 async function showModel() {
   try {
-    $("model").textContent = (await (await api("models")).json()).data[0].id;
+    const [model] = (await (await api("models")).json()).data;
+    $("model").textContent = model.id;
+    $("attach").hidden = !model.supports_image_in;
   } catch (error) {
     $("model").textContent = $("settings").open ? "needs its API key" : error.message;
   }
@@ -166,9 +205,18 @@ $("input").addEventListener("keydown", (event) => {
 });
 $("clear").addEventListener("click", () => {
   stopper?.abort();
-  [messages, unanswered] = [[], []];
+  [messages, unanswered, attached] = [[], [], []];
   $("log").replaceChildren();
   showState();
+});
+$("attach").addEventListener("click", () => $("files").click());
+$("files").addEventListener("change", async () => {
+  await attach([...$("files").files]);
+  $("files").value = "";
+});
+$("input").addEventListener("paste", (event) => {
+  const files = [...event.clipboardData.files].filter((file) => file.type.startsWith("image/"));
+  if (!$("attach").hidden) attach(files);
 });
 $("key").addEventListener("change", showModel);
 showState();
