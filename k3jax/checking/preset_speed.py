@@ -131,7 +131,7 @@ def time_serving(size: Size, is_prefill: bool) -> Timer:
 
         def run() -> Any:
             nonlocal cache
-            forwarded, cache = step(weights, cache, latest, table)
+            forwarded, cache = step(weights, cache, latest, table, None)  # No images.
             return forwarded.logits
 
         elapsed = milliseconds(run)
