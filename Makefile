@@ -3,7 +3,8 @@
 BIN := .venv/bin
 QUICK := --numprocesses=auto --maxprocesses=8 --dist=loadfile -m "not slow"
 # The tests compile many programs that each run for a moment, so LLVM need not optimise them.
-UNOPTIMISED := XLA_FLAGS="--xla_backend_optimization_level=0 $$XLA_FLAGS"
+UNOPTIMISED := XLA_FLAGS="--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true \
+	--xla_cpu_parallel_codegen_split_count=1 $$XLA_FLAGS"
 
 # Pass options as in: make train ARGS="--config.steps=100 --workdir=runs/short"
 train:
