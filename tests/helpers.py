@@ -60,20 +60,23 @@ def as_weight(place, tensor):
 
 
 def assert_golden_gradients(grads, expected, prefix="grad."):
-    """Every stored gradient under this prefix is compared with the model's."""
+    """Every stored gradient under this prefix is compared with the model's. Returns the others."""
     wanted = {
         key.removeprefix(prefix).removeprefix("language_model."): x
         for key, x in expected.items()
         if key.startswith(prefix)
     }
-    compared = set()
+    compared, others = set(), {}
     for path, grad in named_leaves(jax.device_get(grads)).items():
         place = place_of(path, grad.shape, grads.config)
         for index, tensor in np.ndenumerate(place.names):
             if tensor in wanted:
                 assert relative_error(grad[index], as_weight(place, wanted[tensor])) <= 2e-3, tensor
                 compared.add(tensor)
+            else:
+                others[tensor] = grad[index]
     assert compared == set(wanted) != set()
+    return others
 
 
 def tensors_in(folder):

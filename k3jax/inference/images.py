@@ -101,10 +101,8 @@ class ImageEncoder:
                 if (length := patches.pixels.shape[1]) not in self._programs:
                     self._programs[length] = trace_tower(self._model, length).lower().compile()
             padded = self._programs[length](self._model.vision, patches)
-            self._kept[key], self.encoded = (
-                np.asarray(padded)[: len(image)].copy(),
-                self.encoded + 1,
-            )
+            self._kept[key] = np.asarray(padded)[: len(image)].copy()
+            self.encoded += 1
         self._kept.move_to_end(key)
         while len(self._kept) > 1 and sum(x.nbytes for x in self._kept.values()) > KEPT_BYTES:
             self._kept.popitem(last=False)

@@ -7,11 +7,9 @@ import optax
 import pytest
 
 import k3jax
-from k3jax.checkpoints.hf_names import place_of
 from k3jax.model.cache import private_cache
-from k3jax.model.trees import named_leaves
 from k3jax.model.types import BatchInfo
-from tests.helpers import GOLDEN, as_weight, golden, l2_error, relative_error
+from tests.helpers import GOLDEN, assert_golden_gradients, golden, l2_error, relative_error
 
 NAMES = ["k3-text", "k3-mxfp4", "kimi-linear"]
 
@@ -30,21 +28,9 @@ def test_logits_loss_and_gradients(name):
     np.testing.assert_allclose(logits, expected["logits"], atol=1e-3, rtol=0)
     assert abs(value - expected["loss"]) <= 2e-5
 
-    wanted = {
-        key.removeprefix("grad.").removeprefix("language_model."): x
-        for key, x in expected.items()
-        if key.startswith("grad.")
-    }
-    compared = set()
-    for path, grad in named_leaves(jax.device_get(grads)).items():
-        place = place_of(path, grad.shape, model.config)
-        for index, tensor in np.ndenumerate(place.names):
-            if tensor in wanted:
-                assert relative_error(grad[index], as_weight(place, wanted[tensor])) <= 2e-3, tensor
-                compared.add(tensor)
-            elif name != "k3-mxfp4":  # That one has only a selection.
-                assert not grad[index].any(), tensor
-    assert compared == set(wanted)
+    others = assert_golden_gradients(grads, expected)
+    if name != "k3-mxfp4":  # That one has only a selection.
+        assert [tensor for tensor, grad in others.items() if grad.any()] == []
 
 
 @pytest.mark.parametrize("name", NAMES)
