@@ -105,7 +105,8 @@ class Engine:
         if request.grammar:
             constraint = self.constraints.start(request.grammar, request.max_new_tokens)
         stop_ids = check_stop_ids(request.stop_ids, self.config)
-        generation = Generation(request, expansion, stop_ids, constraint)
+        assert self.config.vocab_size
+        generation = Generation(request, expansion, stop_ids, constraint, self.config.vocab_size)
         if self.sizes.prefix_cache:
             generation.hash_blocks(self.sizes.hash_block_size)
         if self.sizes.speculate == "ngram":

@@ -70,7 +70,7 @@ def generate(
     with mesh_of(model):
         rows += [np.zeros(1, np.int32)] * (-len(rows) % shards(BATCH))
         logits, past = _prefill(model, rows, [x.images for x in expansions], int(max_new_tokens))
-        settings = sampling.Settings.of([(seed, temperature, top_p, top_k)] * len(rows))
+        settings = sampling.Settings.of([(seed, temperature, top_p, top_k, 0)] * len(rows))
         tokens = ones = np.ones(len(rows), np.int32)
         for step in range(max_new_tokens):
             if step:

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from k3jax.errors import UserError
+from k3jax.errors import UserError, require
 from k3jax.inference import picking
 from k3jax.inference.drafting import Drafter
 from k3jax.inference.requests import Request
 from k3jax.inference.sequences import Row, SequenceState
 from k3jax.model.images import Expansion
+from pallas_kernels.arrays import ceil_div
 
 if TYPE_CHECKING:
     from k3jax.text.constrained.constraint import Constraint
@@ -22,6 +23,14 @@ class Score:
 
     logprob: float
     top: dict[int, float]  # The likeliest ids, in order.
+
+
+def _mask_without(ids: list[int], vocab_size: int) -> np.ndarray:
+    """Id `i` is bit `i % 32` of word `i // 32`, as in a grammar's masks."""
+    every_id = np.arange(32 * ceil_div(vocab_size, 32))
+    is_allowed = (every_id < vocab_size) & ~np.isin(every_id, ids)
+    require(is_allowed.any(), "Every id is a stop id, so none is left for min_new_tokens.")
+    return np.packbits(is_allowed, bitorder="little").view(np.int32)
 
 
 class Generation(SequenceState):
@@ -45,6 +54,7 @@ class Generation(SequenceState):
         expansion: Expansion,
         stop_ids: frozenset[int],
         constraint: "Constraint | None",
+        vocab_size: int,
     ):
         prompt = np.repeat(request.prompt, expansion.repeats).tolist()
         turn_ends = tuple(int(expansion.repeats[:end].sum()) for end in request.turn_ends)
@@ -58,6 +68,9 @@ class Generation(SequenceState):
         self.finish_reason: str | None = None
         self.error: str | None = None
         self._stop_ids, self._constraint = stop_ids, constraint
+        self._unending = np.zeros(0, np.int32)  # A mask of the ids that cannot end the reply.
+        if request.min_new_tokens:
+            self._unending = _mask_without([*stop_ids, *request.closing_ids], vocab_size)
         self.drafter: Drafter | None = None
         self.drafted_tokens = self.accepted_tokens = 0
         if request.score_prompt:
@@ -85,7 +98,15 @@ class Generation(SequenceState):
         if self._constraint:
             masks = self._constraint.allowed_along(row.drafts)
             row.set_drafts(row.drafts[: len(masks) - 1])
+        if (too_soon := self.request.min_new_tokens - len(self.ids)) > 0:
+            allowed = masks or [self._unending] * (1 + len(row.drafts))
+            masks[:too_soon] = map(self._prolonging, allowed[:too_soon])
         return picking.SamplingParams(row, self.request, self.seed or 0, self.ids, masks)
+
+    def _prolonging(self, allowed: np.ndarray) -> np.ndarray:
+        """The mask less the ids that end the reply, unless a grammar allows only those."""
+        both = allowed[: len(self._unending)] & self._unending
+        return both if both.any() else allowed
 
     def add_token(self, result: np.ndarray) -> str | None:
         """Takes a line of `picking.pick`'s results. Returns the reason to finish, if any."""

@@ -32,9 +32,10 @@ from k3jax.parallel.sharding import (
 # The columns of its table, which has a line for each row. COUNT is the most tokens that the row may
 # give, and POSITION is where the first of them goes. The drafts follow.
 COUNT, SLOT, POSITION, DRAW, TOP_K, WANTS_TOP, IS_BIASED, IS_MASKED, SEED = range(9)
-TEMPERATURE, TOP_P, PRESENCE, FREQUENCY, FIRST_DRAFT = range(9, 14)
+TEMPERATURE, TOP_P, MIN_P, PRESENCE, FREQUENCY, REPETITION, FIRST_DRAFT = range(9, 16)
 # The columns of its result, which has a line for each token. The score's fields follow.
 TOKEN_ID, LIKELIEST, IS_KEPT, FIRST_SCORE = range(4)
+IN_PROMPT = 2**30  # This is added to the count of an id that the prompt holds.
 
 
 class SlotRecords(NamedTuple):
@@ -52,12 +53,24 @@ class SamplingParams(NamedTuple):
     request: Request
     seed: int
     earlier: list[int]  # The reply so far. With the seed, its length picks the random key.
-    masks: list[np.ndarray]  # The grammar's, with a bit for each id: one for each token, or none.
+    masks: list[np.ndarray]  # With a bit for each id that is allowed. Later tokens may have none.
 
     @property
     def is_biased(self) -> bool:
         request = self.request
-        return bool(request.logit_bias or request.presence_penalty or request.frequency_penalty)
+        penalties = (
+            request.presence_penalty,
+            request.frequency_penalty,
+            request.repetition_penalty,
+        )
+        return bool(request.logit_bias) or penalties != (0, 0, 1)
+
+    def counts(self, vocab_size: int) -> np.ndarray:
+        """Its slot's line of `SlotRecords.counts`."""
+        counts = np.bincount(np.array(self.earlier, int), minlength=vocab_size).astype(np.int32)
+        if self.request.repetition_penalty != 1:
+            counts[np.asarray(self.request.prompt)] |= IN_PROMPT
+        return counts
 
 
 def empty_records(config: ModelConfig, sizes: Sizes) -> SlotRecords:
@@ -79,8 +92,10 @@ def write_table(rows: int, width: int, by_place: dict[int, SamplingParams]) -> n
             *(1 + len(row.drafts), row.slot, len(row.sequence.tokens), len(earlier)),
             *(request.top_k, request.top_logprobs, params.is_biased, bool(masks), seed),
         )
-        penalties = (request.presence_penalty, request.frequency_penalty)
-        floats[place, TEMPERATURE:FIRST_DRAFT] = request.temperature, request.top_p, *penalties
+        floats[place, TEMPERATURE:FIRST_DRAFT] = (
+            *(request.temperature, request.top_p, request.min_p),
+            *(request.presence_penalty, request.frequency_penalty, request.repetition_penalty),
+        )
         if row.drafts:
             table[place, FIRST_DRAFT : FIRST_DRAFT + len(row.drafts)] = row.drafts
     return table
@@ -89,7 +104,8 @@ def write_table(rows: int, width: int, by_place: dict[int, SamplingParams]) -> n
 def settings_in(table: Array) -> sampling.Settings:
     floats = jax.lax.bitcast_convert_type(table, jnp.float32)
     seed = jax.lax.bitcast_convert_type(table[:, SEED], jnp.uint32)
-    return sampling.Settings(seed, floats[:, TEMPERATURE], floats[:, TOP_P], table[:, TOP_K])
+    temperature, top_p, min_p = floats[:, TEMPERATURE], floats[:, TOP_P], floats[:, MIN_P]
+    return sampling.Settings(seed, temperature, top_p, table[:, TOP_K], min_p)
 
 
 def set_bias(records: SlotRecords, place: Array, counts: Array, bias: Array) -> SlotRecords:
@@ -128,9 +144,11 @@ def _steered(logits: Array, records: SlotRecords, banned: Array, table: Array) -
     drafted = table[:, FIRST_DRAFT:, None] == jnp.arange(logits.shape[2])
     counts = jnp.cumulative_sum(drafted, axis=1, dtype=jnp.int32, include_initial=True)
     counts += records.counts[table[:, SLOT], None]
-    penalty = jnp.where(counts > 0, floats[:, PRESENCE] + counts * floats[:, FREQUENCY], 0)
-    bias = records.bias[table[:, SLOT], None] - penalty
-    logits += jnp.where(table[:, IS_BIASED, None, None] != 0, bias, 0)
+    biased, factor = logits + records.bias[table[:, SLOT], None], floats[:, REPETITION]
+    biased = jnp.where(counts > 0, jnp.where(biased > 0, biased / factor, biased * factor), biased)
+    counts %= IN_PROMPT
+    biased -= jnp.where(counts > 0, floats[:, PRESENCE] + counts * floats[:, FREQUENCY], 0)
+    logits = jnp.where(table[:, IS_BIASED, None, None] != 0, biased, logits)
     bits = (banned[..., None] >> jnp.arange(32) & 1).reshape(*banned.shape[:2], -1)
     return jnp.where(bits[..., : logits.shape[2]] == 1, -jnp.inf, logits)
 

@@ -20,8 +20,9 @@ MOST_TOP_LOGPROBS = 20
 class ContextExceeded(UserError):
     """Clients know this error by its first words, which are OpenAI's, and then compact."""
 
-    def __init__(self, context: int, cause: str):
+    def __init__(self, context: int, cause: str, length: int | None = None):
         super().__init__(f"This model's maximum context length is {context} tokens. {cause}")
+        self.context, self.length = context, length  # The tokens that were asked for, if known.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +33,17 @@ class Request:
     _: dataclasses.KW_ONLY
     images: Sequence[ImageLike] = ()
     max_new_tokens: int = 128
+    min_new_tokens: int = 0
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     seed: int | None = None
     stop_ids: Sequence[int] | None = None
+    closing_ids: Sequence[int] = ()
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
     top_logprobs: int = 0
     score_prompt: bool = False
@@ -91,6 +96,7 @@ def check_room(length: int, max_new_tokens: int, context: int) -> None:
             f"However, you requested {length + max_new_tokens} tokens ({length} in the prompt, "
             f"{max_new_tokens} for the completion); shorten either to fit the context length of "
             f"{context:,}.",
+            length + max_new_tokens,
         )
 
 
@@ -101,6 +107,14 @@ def check_request(request: Request, config: ModelConfig, context: int) -> Expans
     ids = check_prompt(request.prompt, config)
     check_sampling(request.max_new_tokens, request.temperature, request.top_p, request.seed)
     _check_whole("top_k", request.top_k, 2**31 - 1)
+    _check_whole("min_new_tokens", request.min_new_tokens, request.max_new_tokens)
+    for token in request.closing_ids:
+        _check_whole("Each of closing_ids", token, config.vocab_size - 1)
+    require(0 <= request.min_p <= 1, f"min_p must be from 0 to 1, not {request.min_p}.")
+    require(
+        0.01 <= request.repetition_penalty <= 100,
+        f"repetition_penalty must be from 0.01 to 100, not {request.repetition_penalty}.",
+    )
     _check_whole("top_logprobs", request.top_logprobs, MOST_TOP_LOGPROBS)
     require(isinstance(request.cache_salt, str | None), "cache_salt must be text.")
     bias = request.logit_bias or {}

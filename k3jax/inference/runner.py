@@ -149,11 +149,10 @@ class Runner:
 
     def _set_bias(self, replica: int, params: SamplingParams) -> None:
         size, given = self._records.bias.shape[1], params.request.logit_bias or {}
-        counts = np.bincount(np.array(params.earlier, int), minlength=size).astype(np.int32)
         bias = np.zeros(size, np.float32)
         bias[list(given)] = list(given.values())
         place = np.array([replica, params.row.slot], np.int32)
-        self._records = self._programs["bias"](self._records, place, counts, bias)
+        self._records = self._programs["bias"](self._records, place, params.counts(size), bias)
 
     def _banned(self, key: ProgramKey, params: dict[int, SamplingParams]) -> Array:
         nothing = self._no_masks[key]

@@ -22,10 +22,11 @@ class Settings(NamedTuple):
     temperature: Array  # 0 takes the likeliest id.
     top_p: Array  # Of those that `top_k` leaves, the fewest whose share of the probability is this.
     top_k: Array  # Only so many of the likeliest ids can be drawn, unless it is 0.
+    min_p: Array  # First, an id is dropped if it is less likely than this share of the likeliest.
 
     @classmethod
-    def of(cls, rows: Sequence[tuple[int, float, float, int]]) -> "Settings":
-        dtypes = (np.uint32, np.float32, np.float32, np.int32)
+    def of(cls, rows: Sequence[tuple[int, float, float, int, float]]) -> "Settings":
+        dtypes = (np.uint32, np.float32, np.float32, np.int32, np.float32)
         return cls._make(map(np.array, zip(*rows, strict=True), dtypes))
 
 
@@ -67,7 +68,7 @@ def likeliest_ids(logits: Array) -> Array:
 
 def sample(logits: Array, settings: Settings, draws: Array) -> Array:
     """Maps logits [B, V] to ids [B]. A row's random key is made of its seed and `draws` [B]."""
-    seed, temperature, top_p, top_k = settings
+    seed, temperature, top_p, top_k, min_p = settings
     likeliest = likeliest_ids(logits)
 
     def within_top_k(gaps: Array) -> Array:
@@ -88,6 +89,7 @@ def sample(logits: Array, settings: Settings, draws: Array) -> Array:
 
     def drawn() -> Array:
         gaps = jnp.abs(logits.max(-1, keepdims=True) - logits).astype(jnp.float32)
+        gaps = jnp.where(scaled(gaps) < jnp.log(min_p)[:, None], jnp.inf, gaps)
         gaps = jax.lax.cond(jnp.any(top_k > 0), within_top_k, lambda x: x, gaps)
         gaps = jax.lax.cond(jnp.any(top_p < 1), within_top_p, lambda x: x, gaps)
         return jnp.where(temperature > 0, jax.vmap(draw_one)(seed, draws, scaled(gaps)), likeliest)

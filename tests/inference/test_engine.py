@@ -349,6 +349,26 @@ def test_penalties_and_biases_are_added_to_the_logits(engine, model):
     assert counts.max() > 1
 
 
+@pytest.mark.parametrize("drafts", ["none", "right"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.6, "presence_penalty": -0.5},
+        {"repetition_penalty": 0.6},
+        {"min_p": 0.7, "temperature": 2.0, "seed": 0},
+        {"min_new_tokens": 11, "stop_ids": range(1, 40), "closing_ids": range(40, 50)},
+    ],
+)
+def test_vllms_options_act_as_on_plain_logits(engine, model, options, drafts):
+    asked = request(ids(20), 24, **options)
+    reply = plain_reply(model, asked)
+    generation = submit(engine, asked, reply, DRAFTS[drafts])
+    finish(engine)
+    assert generation.ids == reply
+    without = request(ids(20), 24, **dict(list(options.items())[1:]))
+    assert reply != plain_reply(model, without)
+
+
 def test_new_weights_empty_the_cache_and_nothing_compiles(engine, model):
     other = with_leaves(model, {"embedding": model.embedding[...] * 0.5})
     with compiles() as events:
@@ -391,6 +411,11 @@ def test_no_program_copies_the_pool_or_the_slots():
         ({"prompt": [1] * 90, "max_new_tokens": 7}, "context length of 96"),
         ({"stop_ids": ["\n"]}, "list of ids"),
         ({"top_logprobs": 21}, "top_logprobs"),
+        ({"min_new_tokens": 2}, "min_new_tokens"),
+        ({"min_new_tokens": 1, "stop_ids": range(64)}, "none is left"),
+        ({"closing_ids": [64]}, "closing_ids"),
+        ({"min_p": 1.5}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"logit_bias": {64: 1}}, "logit_bias"),
         ({"presence_penalty": float("nan")}, "Penalties"),
     ],

@@ -80,17 +80,18 @@ def test_a_row_ends_with_its_first_stop_id(model):
 )
 def test_samples_follow_the_distribution(temperature, top_p, top_k, want):
     logits = np.log(np.tile([1.0, 5, 3, 1], (20_000, 1)))
-    settings = Settings.of([(0, temperature, top_p, top_k)] * len(logits))
+    settings = Settings.of([(0, temperature, top_p, top_k, 0)] * len(logits))
     drawn = jax.jit(sample)(logits, settings, np.arange(len(logits)))
     shares = np.bincount(drawn, minlength=4) / len(drawn)
     np.testing.assert_allclose(shares, np.divide(want, sum(want)), rtol=0.15)
 
 
-def allowed_by_sorting(logits, temperature, top_p, top_k):
+def allowed_by_sorting(logits, temperature, top_p, top_k, min_p):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     if np.float32(temperature) == 0:
         return {order[0]}
     shares = np.exp((logits[order] - logits.max()) / temperature)
+    shares[shares < min_p] = 0
     shares /= shares.sum()
     return set(order[(shares.cumsum() - shares < top_p) & (shares > 0)])
 
@@ -100,7 +101,7 @@ def allowed_by_sorting(logits, temperature, top_p, top_k):
 )
 def test_each_option_keeps_the_ids_that_sorting_does_even_at_its_edges(logits):
     edges = [0, 1e-50, 1e-20, 1, 1e29], [1e-50, 0.3, 0.55, 0.9999, 1], [0, 1, 2, 4, 5, 2**31 - 1]
-    cases, draws = list(itertools.product(*edges)), 200
+    cases, draws = list(itertools.product(*edges, [0, 0.5, 1])), 200
     settings = Settings.of([(0, *case) for case in cases for _ in range(draws)])
     rows = np.tile(np.float32(logits), (len(cases) * draws, 1))
     drawn = np.asarray(jax.jit(sample)(rows, settings, np.arange(len(rows))))

@@ -37,11 +37,18 @@ def plain_logits(model, tokens):
 def plain_reply(model, asked):
     """A whole pass of the model for each token."""
     tokens, counts = list(asked.prompt), np.zeros(64)
-    settings = Settings.of([(asked.seed or 0, asked.temperature, asked.top_p, asked.top_k)])
+    settings = Settings.of(
+        [(asked.seed or 0, asked.temperature, asked.top_p, asked.top_k, asked.min_p)]
+    )
     bias = np.bincount(list(asked.logit_bias), list(asked.logit_bias.values()), 64)
     for draw in range(asked.max_new_tokens):
         penalty = asked.presence_penalty * (counts > 0) + asked.frequency_penalty * counts
-        logits = np.float32(plain_logits(model, tokens)[-1:] + bias - penalty)
+        logits = plain_logits(model, tokens)[-1:] + bias
+        for seen in set(tokens):
+            logits[0, seen] *= asked.repetition_penalty ** (-1 if logits[0, seen] > 0 else 1)
+        if draw < asked.min_new_tokens:
+            logits[0, [*(asked.stop_ids or ()), *asked.closing_ids]] = -np.inf
+        logits = np.float32(logits - penalty)
         tokens.append(int(jax.jit(sample)(logits, settings, np.array([draw]))[0]))
         counts[tokens[-1]] += 1
         if tokens[-1] in (asked.stop_ids or ()):
