@@ -57,10 +57,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(*flags: Any, environment: Mapping[str, str] | None = None) -> Iterator[Server]:
+def started(
+    *flags: Any, environment: Mapping[str, str] | None = None, script: Path = SERVE
+) -> Iterator[Server]:
     """On a free port. Call `wait` before using it."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, str(SERVE), "--port=0", *map(str, flags)]
+        command = [sys.executable, str(script), "--port=0", *map(str, flags)]
         process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
         try:
             yield Server(process, Path(log.name))

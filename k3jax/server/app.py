@@ -4,7 +4,7 @@ import hashlib
 import hmac
 import importlib.resources
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import fastapi
 import prometheus_client
@@ -16,10 +16,13 @@ from k3jax.server.chat import ChatAnswer
 from k3jax.server.completions import TextAnswer
 from k3jax.server.errors import ApiError
 from k3jax.server.exchange import Exchange, Service, error_response, json_response
+from k3jax.server.messages import answer as messages
+from k3jax.server.responses import answer as responses
+from k3jax.server.responses.body import STATELESS
 
 _PAGE_FILES = {
     "/": ("index.html", "text/html"),
-    "/chat.js": ("chat.js", "text/javascript"),
+    **{f"/{name}": (name, "text/javascript") for name in ("chat.js", "api.js", "view.js")},
     "/chat.css": ("chat.css", "text/css"),
 }
 # Even if a reply did reach the page as markup, it could run nothing and load nothing.
@@ -30,13 +33,14 @@ _PAGE_HEADERS = {
 }
 
 
-def _find_key(header: str, keys: Sequence[str]) -> int | None:
+def _find_key(headers: Mapping[str, str], keys: Sequence[str]) -> int | None:
     """Compares every key's digest, in constant time, so that not even a key's length shows."""
-    scheme, _, given = header.partition(" ")
-    sent = hashlib.sha256(given.strip().encode("latin-1")).digest()
-    digests = (hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys)
-    matches = [hmac.compare_digest(sent, digest) for digest in digests]
-    return matches.index(True) if any(matches) and scheme.lower() == "bearer" else None
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    given = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    sent = [hashlib.sha256(x.strip().encode("latin-1")).digest() for x in given]
+    digests = [hashlib.sha256(key.encode(errors="surrogateescape")).digest() for key in keys]
+    matches = [i for x in sent for i, own in enumerate(digests) if hmac.compare_digest(x, own)]
+    return matches[0] if matches else None
 
 
 def make_app(service: Service) -> fastapi.FastAPI:
@@ -44,9 +48,10 @@ def make_app(service: Service) -> fastapi.FastAPI:
 
     async def authorize(request: fastapi.Request) -> None:
         keys, headers = served.config.api_keys, request.headers
-        client = _find_key(headers.get("authorization", ""), keys) if keys else 0
+        client = _find_key(headers, keys) if keys else 0
         if client is None:
-            raise ApiError(401, "The API key is missing or wrong; send Authorization: Bearer KEY.")
+            mend = "send Authorization: Bearer KEY, or x-api-key: KEY"
+            raise ApiError(401, f"The API key is missing or wrong; {mend}.")
         if not keys and headers.get("sec-fetch-site") == "cross-site":
             raise ApiError(403, "Another site's page may not use a server that has no API key.")
         request.state.client = client
@@ -60,12 +65,12 @@ def make_app(service: Service) -> fastapi.FastAPI:
     async def refuse(request: fastapi.Request, error: ApiError) -> Response:
         if request.url.path != "/health":
             service.metrics.responses.labels(error.status).inc()
-        return error_response(error)
+        return error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: fastapi.Request, error: HTTPException) -> Response:
         message = f"There is no route {request.method} {request.url.path:.100}; see /v1/models."
-        return error_response(ApiError(error.status_code, message))
+        return error_response(ApiError(error.status_code, message), request.scope)
 
     @api.post("/v1/chat/completions")
     async def chat() -> Response:
@@ -74,6 +79,32 @@ def make_app(service: Service) -> fastapi.FastAPI:
     @api.post("/v1/completions")
     async def complete() -> Response:
         return Exchange(service, TextAnswer)
+
+    @api.post("/v1/messages")
+    async def message() -> Response:
+        return Exchange(service, messages.MessageAnswer)
+
+    @api.post("/v1/messages/count_tokens")
+    async def count_message_tokens() -> Response:
+        return Exchange(service, messages.count_tokens)
+
+    @api.post("/v1/responses")
+    async def respond() -> Response:
+        return Exchange(service, responses.ResponseAnswer)
+
+    @api.post("/v1/responses/input_tokens")
+    async def count_response_tokens() -> Response:
+        return Exchange(service, responses.count_tokens)
+
+    async def refuse_state() -> Response:
+        raise ApiError(404, f"This route needs stored state. {STATELESS}")
+
+    for path in ("/v1/responses/{rest:path}", "/v1/conversations{rest:path}"):
+        api.api_route(path, methods=["GET", "POST", "DELETE"])(refuse_state)
+
+    @api.get("/v1/loads")
+    async def loads() -> Response:
+        return json_response(service.metrics.load().report())
 
     @api.get("/v1/models")
     async def list_models() -> Response:

@@ -1,24 +1,30 @@
-"""The body of a chat request, checked as Moonshot's API checks it.
+"""The body of a chat request.
 
 These models only check the messages, tools and formats. The prompt is made from the JSON itself,
 so that nothing in it is filled in or reordered.
 """
 
-import json
 from typing import Annotated, Literal, Self, cast
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from k3jax.errors import UserError, require
 from k3jax.inference.requests import MOST_TOP_LOGPROBS, ContextExceeded
-from k3jax.server.bodies import LARGEST_INT32, SamplingBody, Stops, stop_limits
+from k3jax.server.bodies import LARGEST_INT32, ChoicesBody, Schema
 from k3jax.server.config import Served
 from k3jax.server.fields import Fault, Fields, Items, Json, Whole, between, must, shown
-from k3jax.text.messages import check_conversation, image_parts
+from k3jax.text.messages import (
+    ToolChoice,
+    check_conversation,
+    image_parts,
+    read_tool_choice,
+    text_of,
+)
 
-MOST_SCHEMA_BYTES = 2**17
 MOST_TOOLS = 1024
-_TOOL_NAME = "[A-Za-z_][A-Za-z0-9_-]{0,255}"
+_TOOL_NAME = "[A-Za-z0-9_.-]{1,256}"
+# Other providers' efforts, each with the one that stands in for it where the model lacks it.
+_NEAREST_EFFORT = {"minimal": "low", "medium": "high", "xhigh": "max"}
 # A message's keys that other servers would put in the prompt. Any other unknown key is dropped.
 _REFUSED_IN_MESSAGES = {
     "function_call": "use tool_calls",
@@ -27,18 +33,33 @@ _REFUSED_IN_MESSAGES = {
 }
 
 
-def _check_size(schema: Json) -> Json:
-    if len(json.dumps(schema, separators=(",", ":"))) > MOST_SCHEMA_BYTES:
-        raise Fault(f"is longer than the {MOST_SCHEMA_BYTES:,} bytes that a schema may have.")
-    return schema
-
-
-Schema = Annotated[dict, AfterValidator(_check_size)]
 TokenLimit = Annotated[Whole, between(1, LARGEST_INT32)]
+ToolName = Annotated[str, Field(pattern=f"^{_TOOL_NAME}$"), must(f"match {_TOOL_NAME}")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+def check_sees_images(info: ValidationInfo) -> None:
+    if not cast(Served, info.context).model:
+        raise Fault("holds an image, and this model reads only text.")
+
+
+def named_tool(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def as_content(parts: list[Json]) -> str | list[Json]:
+    """One text alone is given plain, which a model's own template may render differently."""
+    is_plain = len(parts) < 2 and not image_parts([{"content": parts}])
+    return text_of(parts) if is_plain else parts
+
+
+def _with_system_role(message: object) -> object:
+    is_developers = isinstance(message, dict) and message.get("role") == "developer"
+    return cast(Json, message) | {"role": "system"} if is_developers else message
 
 
 class Function(Fields):
-    name: Annotated[str, Field(pattern=f"^{_TOOL_NAME}$"), must(f"match {_TOOL_NAME}")]
+    name: ToolName
     strict: bool = False
     parameters: Schema | None = None
 
@@ -71,12 +92,39 @@ class NamedTool(Fields, extra="ignore"):
     function: FunctionName
 
 
+def _as_named_tool(tool: object) -> object:
+    match tool:
+        case {"type": "function", "name": name}:
+            return named_tool(name)
+    return tool
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Annotated[NamedTool, BeforeValidator(_as_named_tool)]]
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, choice: object) -> object:
+        """The Responses API spells it flat, and smg passes on only that spelling."""
+        match choice:
+            case {"type": kind, **rest} if "tools" in rest:
+                return {"type": kind, "allowed_tools": rest}
+        return choice
+
+
 class ChatMessage(Fields):
     """What the server asks of a message, beyond the shape that `check_conversation` has checked."""
 
     role: str
     content: str | list[Json] = ""
     tools: Items[Tool] | None = None
+    tool_calls: object = None
     tool_call_id: object = None  # Only a tool message's is read.
     partial: bool = False
 
@@ -87,13 +135,12 @@ class ChatMessage(Fields):
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
-        if self.tools is not None and (self.role != "system" or self.content):
+        if self.tools is not None and (self.role not in ("system", "developer") or self.content):
             raise Fault("has tools, which can be only in a system message with no content.")
         if self.role == "tool" and not (self.tool_call_id and isinstance(self.tool_call_id, str)):
             raise Fault("needs, as text, the tool_call_id of the call that it answers.")
         if image_parts([{"content": self.content}]):
-            if not cast(Served, info.context).model:
-                raise Fault("holds an image, and this model reads only text.")
+            check_sees_images(info)
             if self.role not in ("user", "tool"):
                 raise Fault("holds an image, which only a user's or a tool's message can.")
         return self
@@ -142,21 +189,22 @@ class TemplateOptions(Fields):
     preserve_thinking: bool = True  # Has no effect, as at Moonshot.
 
 
-class ChatBody(SamplingBody):
+class ChatBody(ChoicesBody):
     messages: Items[ChatMessage]
     tools: Items[Tool] = Field(default_factory=list)
     tool_choice: Annotated[
-        Literal["auto", "none", "required"] | NamedTool,
-        must("be auto, none, required or a named function"),
+        Literal["auto", "none", "required"] | NamedTool | AllowedChoice,
+        must("be auto, none, required, a named function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True
     response_format: ResponseFormat | None = None
     thinking: Thinking = Thinking()
-    reasoning_effort: Literal["none", "low", "medium", "high", "max"] | None = None
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
-    stop: Annotated[Stops, stop_limits(5, 32)] = Field(default_factory=list)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     logprobs: bool = False
     top_logprobs: Annotated[Whole, between(0, MOST_TOP_LOGPROBS)] = 0
 
@@ -169,7 +217,7 @@ class ChatBody(SamplingBody):
         if len(messages) > served.context // 2:
             cause = f"{len(messages):,} messages exceed it; send fewer."
             raise ContextExceeded(served.context, cause)
-        check_conversation(messages, None)
+        check_conversation(list(map(_with_system_role, messages)), None)
         return messages
 
     @model_validator(mode="after")
@@ -179,18 +227,48 @@ class ChatBody(SamplingBody):
             if message.partial and (message.role != "assistant" or number < len(self.messages) - 1):
                 only = "only a last message of the assistant's can be partial"
                 raise UserError(f"messages[{number}]: {only}.")
-        tools = [*self.tools, *(tool for x in self.messages for tool in x.tools or ())]
+        if self.continue_final_message:
+            require(
+                self.messages[-1].role == "assistant" and not self.add_generation_prompt,
+                "continue_final_message needs a last message of the assistant's, and no "
+                "add_generation_prompt.",
+            )
+        last = self.messages[-1]
+        require(
+            not (last.tool_calls and (last.partial or self.continue_final_message)),
+            "A message with tool_calls cannot be continued; send their results.",
+        )
+        tools = self.declared_tools
         require(len(tools) <= MOST_TOOLS, f"At most {MOST_TOOLS:,} tools can be declared.")
         names: set[str] = set()
         for name in (tool.function.name for tool in tools):
             require(name not in names, f"The tool {name} is declared twice; keep one.")
             names.add(name)
-        if self.tool_choice == "required":
-            require(names, "tool_choice is required, but no tool is declared.")
-        elif isinstance(self.tool_choice, NamedTool):
-            name = self.tool_choice.function.name
+        mode, allowed = read_tool_choice(self.choice)
+        for name in allowed or ():
             require(name in names, f"tool_choice names {shown(name)}, which is not declared.")
+        if mode == "required":
+            require(names, "tool_choice is required, but no tool is declared.")
+            require(allowed != [], "tool_choice is required, but allows no tool.")
         return self
+
+    @property
+    def declared_tools(self) -> list[Tool]:
+        return [*self.tools, *(tool for x in self.messages for tool in x.tools or ())]
+
+    @property
+    def choice(self) -> ToolChoice:
+        given = self.tool_choice
+        return given if isinstance(given, str) else given.model_dump()
+
+    @property
+    def is_partial(self) -> bool:
+        return self.continue_final_message or self.messages[-1].partial
+
+    def as_rendered(self, messages: list[Json]) -> list[Json]:
+        """The JSON of its messages, with other providers' spellings turned into Moonshot's."""
+        *earlier, last = (cast(Json, _with_system_role(x)) for x in messages)
+        return [*earlier, last | {"partial": True} if self.is_partial else last]
 
     def thinks(self, by_default: bool) -> bool:
         """Clients have three ways to say so. The first that is given decides."""
@@ -204,29 +282,12 @@ class ChatBody(SamplingBody):
                 return switch
         return template.thinking_effort is not None or by_default
 
-    def effort(self, known: tuple[str, ...]) -> str:
+    def effort(self, known: tuple[str, ...], is_strict: bool) -> str:
         """For a request that `thinks`, in the same order."""
         reasoning = None if self.reasoning_effort == "none" else self.reasoning_effort
         given = (self.thinking.effort, reasoning, self.chat_template_kwargs.thinking_effort)
         effort = next((x for x in given if x is not None), "max")
         name = "reasoning_effort" if effort is reasoning else "The effort"
-        require(effort in known, f"{name} must be {' or '.join(known)}, not {effort!r:.60}.")
-        return effort
-
-    def with_strict_sampling(self, thinking: bool) -> Self:
-        """Holds it to the values that Moonshot's API takes. The first of each is the default."""
-        allowed = {
-            "temperature": (1.0, 0.6, 0.0) if thinking else (0.6,),
-            "top_p": (0.95,),
-            "presence_penalty": (0.0,),
-            "frequency_penalty": (0.0,),
-            "n": (1,),
-        }
-        defaults = {}
-        for name, values in allowed.items():
-            if name not in self.model_fields_set:
-                defaults[name] = values[0]
-            elif getattr(self, name) not in values:
-                choices = " or ".join(map(str, values))
-                raise UserError(f"This server takes only a {name} of {choices}.")
-        return self.model_copy(update=defaults)
+        taken = ({} if is_strict else _NEAREST_EFFORT) | {x: x for x in known}
+        require(effort in taken, f"{name} must be {' or '.join(taken)}, not {effort!r:.60}.")
+        return taken[effort]

@@ -3,26 +3,25 @@
 import collections
 from typing import Annotated, cast
 
-from pydantic import Field
-
 from k3jax.errors import UserError, require
 from k3jax.inference.generation import Score
 from k3jax.inference.requests import MOST_TOP_LOGPROBS, Request, check_room
-from k3jax.server.answers import Answer, Choice, spelling
-from k3jax.server.bodies import LARGEST_INT32, MOST_CHOICES, SamplingBody, Stops, stop_limits
+from k3jax.server.answers import Choice
+from k3jax.server.bodies import LARGEST_INT32, MOST_CHOICES, ChoicesBody
+from k3jax.server.choices import ChoicesAnswer, spelling
 from k3jax.server.config import Served
 from k3jax.server.fields import Items, Json, TokenIds, Whole, between, must
+from k3jax.text.constrained.content import text_grammar
 from k3jax.text.parsers import PlainParser
 from k3jax.text.reply import Delta, ReplyParser
 
 
-class CompletionBody(SamplingBody):
+class CompletionBody(ChoicesBody):
     prompt: Annotated[
         str | TokenIds | Items[str | TokenIds],
         must("be text, a list of token ids, or a list of either"),
     ]
     max_tokens: Annotated[Whole, between(0, LARGEST_INT32)] = 16
-    stop: Annotated[Stops, stop_limits(16, 256)] = Field(default_factory=list)
     echo: bool = False
     logprobs: Annotated[Whole, between(0, MOST_TOP_LOGPROBS)] | None = None
 
@@ -33,7 +32,7 @@ class CompletionBody(SamplingBody):
         return cast(list[str | list[int]], given if is_batch else [given])
 
 
-class TextAnswer(Answer):
+class TextAnswer(ChoicesAnswer):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, sent: Json, served: Served):
@@ -47,11 +46,14 @@ class TextAnswer(Answer):
         self._stop, self._echoes, self._top = body.stop, body.echo, body.logprobs
         self._offsets: collections.Counter[int] = collections.Counter()
         shared: Json = {
-            "max_new_tokens": body.max_tokens,
             "top_logprobs": body.logprobs or 0,
             "score_prompt": body.echo and body.logprobs is not None,
         }
-        each_choice, self.requests = body.sampling(served), []
+        if structure := body.structure:
+            if served.tokenizer is None:
+                raise UserError("This model has no tokenizer, which structured_outputs needs.")
+            shared["grammar"] = text_grammar(served.tokenizer, structure)
+        each_choice, self.requests = body.sampling(served, body.max_tokens), []
         for ids in map(self._encode, body.prompts):
             check_room(len(ids), body.max_tokens, served.context)
             self.requests += [Request(ids, **shared, **each) for each in each_choice]

@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import contextlib
 import json
-import logging
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -12,8 +11,6 @@ from typing import Any
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from k3jax.errors import UserError
-from k3jax.inference.requests import ContextExceeded
 from k3jax.server import connections
 from k3jax.server.admission import Admission
 from k3jax.server.answers import Answer
@@ -26,6 +23,7 @@ from k3jax.server.worker import Worker
 SMALL_BODY = 2**14  # In bytes.
 MOST_LARGE_BODIES = 16  # Of the largest size, in memory at once.
 CLIENT_LEFT = 499
+HEARTBEAT_SECONDS = 10  # Agents give up on a stream that is silent, as it is in a long prefill.
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,8 +36,8 @@ def json_response(body: Json, status: int = 200, headers: dict[str, str] | None 
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
+def error_response(error: ApiError, request: Scope) -> Response:
+    return json_response(error.body_for(request), error.status, error.headers)
 
 
 class Service:
@@ -61,7 +59,8 @@ class Exchange(Response):
     def __init__(self, service: Service, route: Callable[[Json, Served], Answer | Json]):
         super().__init__()
         self._service, self._route, self._arrival = service, route, time.monotonic()
-        self._is_streaming = self._is_large = False
+        self._is_large = False
+        self._streamed: Answer | None = None  # Once its stream has begun.
         self._left: asyncio.Future[Message] | None = None  # Done once the client has gone.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -76,11 +75,11 @@ class Exchange(Response):
             except (ConnectionError, TimeoutError):
                 raise
             except Exception as error:
-                failure = _as_api_error(error)
-                status, response = failure.status, error_response(failure)
-                if self._is_streaming:
+                failure = ApiError.of(error)
+                status, response = failure.status, error_response(failure, scope)
+                if self._streamed:
                     response = None
-                    await self._send_events([json.dumps(failure.body)], is_last=True)
+                    await self._send_events(self._streamed.ending(failure), is_last=True)
             if response:
                 await response(scope, receive, timely)
         except (ConnectionError, TimeoutError):
@@ -116,7 +115,7 @@ class Exchange(Response):
                 service.metrics.count_tokens(answer)
         if not answer.stream:
             return await self._in_thread(lambda: json_response(answer.whole()))
-        await self._send_events(["[DONE]"], is_last=True)
+        await self._send_events(answer.ending(None), is_last=True)
         return None
 
     async def _follow(
@@ -127,25 +126,33 @@ class Exchange(Response):
             await self._send(
                 {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
             )
-            self._is_streaming = True
+            self._streamed = answer
+        beat_at = time.monotonic() + HEARTBEAT_SECONDS
         while not answer.is_done:
             if worker.failure:
                 raise worker.failure
-            await changed.wait()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_SECONDS):
+                    await changed.wait()
+            has_news = changed.is_set()
             changed.clear()
             if left.done():
                 raise ConnectionError
-            if is_first and not worker.failure:
+            if is_first and has_news and not worker.failure:
+                is_first = False
                 self._service.metrics.first_token.observe(time.monotonic() - self._arrival)
-            chunks, is_first = answer.advance(), False
+            events = answer.advance()
             for choice in answer.choices:
                 if choice.finish_reason:  # Perhaps by a stop string, which the engine does not see.
                     worker.release(choice.generation)
-            if chunks:
-                await self._send_events(list(map(json.dumps, chunks)))
+            if answer.stream and not events and time.monotonic() >= beat_at:
+                events = answer.heartbeat()
+            if events:
+                await self._send_events(events)
+                beat_at = time.monotonic() + HEARTBEAT_SECONDS
 
-    async def _send_events(self, events: list[str], is_last: bool = False) -> None:
-        data = "".join(f"data: {event}\n\n" for event in events).encode()
+    async def _send_events(self, events: str, is_last: bool = False) -> None:
+        data = events.encode()
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
 
     async def _in_thread[T](self, function: Callable[[], T], is_costly: bool = False) -> T:
@@ -189,14 +196,3 @@ class Exchange(Response):
             yield b"".join(parts)
         finally:
             service.body_bytes -= size
-
-
-def _as_api_error(error: Exception) -> ApiError:
-    if isinstance(error, ApiError):
-        return error
-    if isinstance(error, ContextExceeded):
-        return ApiError(400, str(error), "context_length_exceeded")
-    if isinstance(error, UserError):
-        return ApiError(400, str(error))
-    logging.getLogger(__name__).error("A request failed.", exc_info=error)
-    return ApiError(500, "The server failed on this request; its log has the cause.")

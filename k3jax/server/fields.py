@@ -1,12 +1,14 @@
 """Reads a request's JSON into pydantic models, and says in our own words what is wrong with it."""
 
+import dataclasses
 import difflib
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, NoReturn, Self
+from typing import Annotated, Any, NoReturn, Self, get_args
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, FailFast, Field, WrapValidator
+from pydantic_core import core_schema
 
 from k3jax.errors import UserError, require
 from k3jax.server.config import Served
@@ -30,20 +32,25 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON number")
 
 
-def parse_body(data: bytes, served: Served) -> Json:
-    too_deep = f"The body is nested more than {MOST_DEPTH} levels deep; flatten it."
+def parse_object(data: str | bytes, name: str) -> Json:
+    too_deep = f"{name} is nested more than {MOST_DEPTH} levels deep; flatten it."
     try:
         body = json.loads(data, parse_constant=_refuse)
     except RecursionError:
         raise UserError(too_deep) from None
     except ValueError as error:
-        raise UserError(f"The body is not valid JSON: {error}.") from None
-    require(isinstance(body, dict), "The body must be a JSON object.")
+        raise UserError(f"{name} is not valid JSON: {error}.") from None
+    require(isinstance(body, dict), f"{name} must be a JSON object.")
     level = [body]
     for _ in range(MOST_DEPTH):
         children = (x.values() if isinstance(x, dict) else x for x in level)
         level = [x for each in children for x in each if type(x) in (dict, list)]
     require(not level, too_deep)
+    return body
+
+
+def parse_body(data: bytes, served: Served) -> Json:
+    body = parse_object(data, "The body")
     if isinstance(name := body.get("model"), str) and name and name not in served.names:
         raise ApiError(404, f"There is no model {name!r:.100}; this server has {served.names[0]}.")
     return body
@@ -87,6 +94,22 @@ class Fields(pydantic.BaseModel):
             elif value is not None:
                 cls.other_key(key, value, list(fields))
         return kept
+
+
+class OrderedFields(Fields):
+    """For a tool: a model's own template shows its keys in the order that the client gave."""
+
+    _order: list[str] = pydantic.PrivateAttr(default_factory=list)
+
+    @pydantic.model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, data: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        model = validate(data)
+        model._order = [key for key in data if key in model.model_fields_set]
+        return model
+
+    def given(self, *names: str) -> Json:
+        return {key: getattr(self, key) for key in self._order if key in names}
 
 
 def shown(text: str) -> str:
@@ -142,6 +165,36 @@ def between(least: float, most: float) -> AfterValidator:
     return only_if(lambda value: least <= value <= most, f"be from {least:,} to {most:,}")
 
 
+@dataclasses.dataclass(frozen=True)
+class ChosenBy:
+    """Annotates a union of models. An object is read as the one whose `key` has its value."""
+
+    key: str
+    default: str | None = None
+    mend: str = ""  # For an object that is none of them.
+
+    def __get_pydantic_core_schema__(self, union: Any, _: object) -> core_schema.CoreSchema:
+        models = get_args(union) or [union]
+        tags = {x: get_args(x.model_fields[self.key].annotation) for x in models}
+        known = " or ".join(tag for each in tags.values() for tag in each)
+
+        def read(value: object, info: pydantic.ValidationInfo) -> object:
+            if not isinstance(value, dict):
+                raise _must("be an object", value)
+            tag = value.get(self.key) or self.default
+            for model, own in tags.items():
+                if tag in own:
+                    return model.model_validate(value | {self.key: tag}, context=info.context)
+            raise Fault(f"must have a {self.key} of {known}, not {tag!r:.60}{self.mend}.")
+
+        return core_schema.with_info_plain_validator_function(read)
+
+
+def or_text(kind: str) -> BeforeValidator:
+    """For a list of parts: plain text stands for one part of this type."""
+    return BeforeValidator(lambda x: [{"type": kind, "text": x}] if isinstance(x, str) else x)
+
+
 def _as_whole(value: object) -> object:
     """JSON has one kind of number, so 2.0 is as whole as 2."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -150,4 +203,5 @@ def _as_whole(value: object) -> object:
 Whole = Annotated[int, BeforeValidator(_as_whole)]
 # This stops at the first bad item. Listing a million faults would hold up every other request.
 type Items[T] = Annotated[list[T], FailFast()]
+NonEmpty = Annotated[str, only_if(bool, "be some text")]
 TokenIds = Annotated[Items[Annotated[int, Field(ge=0, lt=2**31)]], must("be a list of token ids")]

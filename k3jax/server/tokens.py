@@ -2,9 +2,13 @@
 
 from typing import Annotated
 
+import numpy as np
+
 from k3jax.errors import UserError
+from k3jax.model.images import expand
 from k3jax.server.bodies import Body
 from k3jax.server.config import Served
+from k3jax.server.conversation import Conversation
 from k3jax.server.fields import Json, TokenIds, must
 from k3jax.text.tokenizer import Tokenizer
 
@@ -31,8 +35,15 @@ def tokenizer_info(served: Served) -> Json:
 
 def tokenize(body: Json, served: Served) -> Json:
     """Clients learn the id of `eos_token` by sending its spelling. Any other text stays text."""
-    text = TokenizeBody.read(body, served).prompt
-    ids = _tokenizer(served).encode(text, text in tokenizer_info(served).values())
+    if body.get("messages") is None:
+        text = TokenizeBody.read(body, served).prompt
+        ids = _tokenizer(served).encode(text, text in tokenizer_info(served).values())
+    else:
+        conversation = Conversation(body, served)
+        ids = conversation.prompt
+        if served.model:  # An image's placeholder is repeated for each of its tokens.
+            repeats = expand(np.array(ids), conversation.images, served.model).repeats
+            ids = np.repeat(ids, repeats).tolist()
     return {"tokens": ids, "count": len(ids), "max_model_len": served.context}
 
 

@@ -113,13 +113,14 @@ class Chat(Vocabulary):
         tool_choice: ToolChoice = None,
         response_format: Message | None = None,
         parallel_tool_calls: bool = True,
+        structured_outputs: Message | None = None,
     ) -> Grammar | None:
         """What enforces these options in an engine's `Request`, or None if any reply will do."""
         # Not at the top, since it needs llguidance, which only an extra installs.
         from k3jax.text.constrained.rules import reply_grammar
 
         written = text_of((partial_message(messages) or {}).get("content"))
-        options = (tool_choice, response_format, parallel_tool_calls, written)
+        options = (tool_choice, response_format, structured_outputs, parallel_tool_calls, written)
         declared = declared_tools(messages, tools)
         return reply_grammar(self, declared, thinking and not written, *options)
 

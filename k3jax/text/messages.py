@@ -11,7 +11,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 _TEXT_FIELDS = ("name", "tool", "reasoning_content", "reasoning")
 
 Message = dict[str, Any]
-ToolChoice = str | dict[str, Any] | None  # "auto", "none" or "required", or a named function.
+# "auto", "none" or "required"; or, in OpenAI's form, a named function or `allowed_tools`.
+ToolChoice = str | dict[str, Any] | None
 
 
 class Segment(NamedTuple):
@@ -64,6 +65,18 @@ def image_source(part: Message) -> Any:
 def declared_tools(messages: Sequence[Message], tools: Sequence[Message] | None) -> list[Message]:
     """With those that were declared in mid-conversation."""
     return [*(tools or ()), *(tool for message in messages for tool in message.get("tools") or ())]
+
+
+def read_tool_choice(choice: ToolChoice) -> tuple[str, list[str] | None]:
+    """Its mode, and the names of the tools that may be called, if not all may."""
+    match choice:
+        case {"allowed_tools": {"mode": str(mode), "tools": list(tools)}}:
+            return mode, [function_of(tool)["name"] for tool in tools]
+        case {"function": {"name": str(name)}}:
+            return "required", [name]
+        case str() | None:
+            return choice or "auto", None
+    raise UserError(f"tool_choice must name a function or allowed_tools, not {choice!r:.60}.")
 
 
 def effort_options(effort: str | None) -> dict[str, Any]:

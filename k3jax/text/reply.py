@@ -1,6 +1,7 @@
 """An assistant's message, put together from ids as they come. A subclass knows the markup."""
 
 import abc
+import bisect
 import codecs
 import operator
 import secrets
@@ -20,6 +21,11 @@ def _as_id(token: Any) -> int:
         raise UserError(f"A reply is one list of ids, but it holds {token!r:.40}.") from None
 
 
+def _begins_any(text: str, ordered: list[str]) -> bool:
+    place = bisect.bisect_left(ordered, text)
+    return place < len(ordered) and ordered[place].startswith(text)
+
+
 class ReplyParser(abc.ABC):
     """Serves streamed and whole replies alike: the deltas that it returns add up to `message`.
 
@@ -36,13 +42,14 @@ class ReplyParser(abc.ABC):
     ):
         self.stop_ids = frozenset(stop_ids)
         self.done = False  # Once the turn has ended, further ids are ignored.
-        self.met_stop_string = False
+        self.met_stop_string: str | None = None
+        self.heeds_stop_strings = True  # Its user may turn this off for the start of a reply.
         self.awaits_call = False  # If this is set, a stop string ends the content but not the turn.
         self.reasoning_tokens = 0  # Those of its text, without the tags.
         self._bytes_of = bytes_of
         self._specials = {token: spelling for spelling, token in special_ids.items()}
         self._thinking = thinking
-        self._stop = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
+        self._stop = sorted(filter(None, [stop] if isinstance(stop, str) else stop))
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._texts: dict[str, list[str]] = {"reasoning_content": [], "content": []}
         self._held = ""  # Content that may be the start of a stop string.
@@ -117,13 +124,15 @@ class ReplyParser(abc.ABC):
         if self.met_stop_string:
             return
         text = self._held + text
-        if found := [text.index(stop) for stop in self._stop if stop in text]:
-            self._held, self.met_stop_string = text[: min(found)], True
+        stops = self._stop if self.heeds_stop_strings else []
+        if found := [(text.index(stop), stop) for stop in stops if stop in text]:
+            end, self.met_stop_string = min(found)
+            self._held = text[:end]
             self.done = not self.awaits_call
             self._release()
             return
-        starts = (n for stop in self._stop for n in range(len(stop)) if text.endswith(stop[:n]))
-        safe = len(text) - max(starts, default=0)
+        starts = (i for i in range(len(text)) if _begins_any(text[i:], stops))
+        safe = next(starts, len(text)) if stops else len(text)
         self._add("content", text[:safe])
         self._held = text[safe:]
 
@@ -132,6 +141,7 @@ class ReplyParser(abc.ABC):
         self._held = ""
 
     def _begin_call(self, name: str, call_id: str | None = None) -> None:
+        self._release()  # Or the end of the content would come after the call.
         call_id = call_id or f"call_{secrets.token_hex(12)}"
         call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": ""}}
         self._deltas.append({"tool_calls": [{"index": len(self._calls), **call}]})

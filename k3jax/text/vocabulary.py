@@ -143,6 +143,11 @@ class Vocabulary:
         return xtml.EFFORTS if self.config.get(MEDIUM_EFFORT) else xtml.K3_EFFORTS
 
     @property
+    def closing_ids(self) -> tuple[int, ...]:
+        """The ids, other than `stop_ids`, after which a reply's text cannot go on."""
+        return () if self.chat_template else (self.special_ids[xtml.CLOSE],)
+
+    @property
     def stop_ids(self) -> tuple[int, ...]:
         """The ids that end an assistant's turn."""
         return tuple(self.special_ids[name] for name in _TURN_ENDS if name in self.special_ids)

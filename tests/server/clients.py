@@ -3,6 +3,7 @@
 import http.client
 import json
 import time
+from pathlib import Path
 
 KEY, OTHER_KEY, BLOCK = "open sesame", "swordfish", 16
 FLAGS = ("--dtype=float32", f"--hash_block_size={BLOCK}", "--slots=4", "--prefill_chunk=48")
@@ -13,7 +14,9 @@ FLAGS += (
     "--default_max_tokens=300",
     "--speculate=ngram",  # Which must change no reply.
 )
+SCRIPTED = Path(__file__).with_name("scripted_serve.py")
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+QUIET += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 HI = [{"role": "user", "content": "Hi"}]
 CITY = {
     "type": "object",
@@ -27,6 +30,16 @@ ENDLESS |= {"logit_bias": {"300": -100}}
 
 def tool(name="weather", **more):
     return {"type": "function", "function": {"name": name, "parameters": CITY} | more}
+
+
+def script(*turns):
+    """A user's text, after which `scripted_serve.py` gives these replies in turn."""
+    return f"Script: {json.dumps(turns)}"
+
+
+def turn(content="", reasoning="", **calls):
+    made = [{"function": {"name": name, "arguments": x}} for name, x in calls.items()]
+    return {"content": content, "reasoning_content": reasoning, "tool_calls": made}
 
 
 def chat(client, messages=HI, extra_body=None, **options):

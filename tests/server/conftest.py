@@ -1,10 +1,14 @@
+import shutil
+
+import anthropic
 import pytest
+from playwright.sync_api import sync_playwright
 
 import k3jax
 from benchmarks.serving.servers import started
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.helpers import toy_model
-from tests.server.clients import FLAGS, KEY, OTHER_KEY
+from tests.server.clients import FLAGS, KEY, OTHER_KEY, QUIET, SCRIPTED
 
 
 @pytest.fixture(scope="session")
@@ -20,9 +24,8 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(folder):
-    with started(
-        f"--model={folder}", f"--api_key={KEY}", f"--api_key={OTHER_KEY}", *FLAGS
-    ) as server:
+    keys = f"--api_key={KEY}", f"--api_key={OTHER_KEY}"
+    with started(f"--model={folder}", *keys, *FLAGS, script=SCRIPTED) as server:
         yield server.wait()
         assert "Traceback" not in server.output()
 
@@ -30,3 +33,25 @@ def server(folder):
 @pytest.fixture(scope="session")
 def client(server):
     return server.client(KEY)
+
+
+@pytest.fixture(scope="session")
+def claude(server):
+    return anthropic.Anthropic(base_url=server.url, api_key=KEY, max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def tab(browser):
+    page, errors = browser.new_page(), []
+    page.on("pageerror", lambda error: errors.append(error))
+    yield page
+    page.close()
+    assert not errors

@@ -3,8 +3,8 @@
 import base64
 import io
 import os
-import shutil
 
+import anthropic
 import numpy as np
 import openai
 import PIL.Image
@@ -16,7 +16,7 @@ from k3jax.cli.main import main
 from k3jax.model.images import preprocess
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.helpers import toy_model
-from tests.server.clients import QUIET
+from tests.server.clients import call
 from tests.training.test_hosts import free_port
 
 TOKENIZER = byte_tokenizer()
@@ -56,6 +56,52 @@ def chat(server, messages, effort="none"):
     options = {"temperature": 0, "max_tokens": 6, "extra_body": {"return_token_ids": True}}
     create = server.client().chat.completions.create
     return create(model="toy", messages=messages, reasoning_effort=effort, **options)
+
+
+def test_an_image_is_the_same_by_all_three_routes(server):
+    def counts(files):
+        first, second = (part(x)["image_url"]["url"] for x in files)
+        sources = [
+            {"type": "base64", "media_type": "image/png", "data": x.partition(",")[2]}
+            for x in (first, second)
+        ]
+        use = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        blocks = [[{"type": "image", "source": x}] for x in sources]
+        result = {"type": "tool_result", "tool_use_id": "a", "content": blocks[1]}
+        turns = zip(("user", "assistant", "user"), (blocks[0], [use], [result]), strict=True)
+        claude = anthropic.Anthropic(base_url=server.url, api_key="none")
+        message = claude.messages.create(
+            model="toy", max_tokens=1, messages=[{"role": r, "content": c} for r, c in turns]
+        ).usage
+        parts = [
+            [{"type": "input_image", "image_url": x, "detail": "auto"}] for x in (first, second)
+        ]
+        items = [
+            {"role": "user", "content": parts[0]},
+            {"type": "function_call", "call_id": "a", "name": "look", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": parts[1]},
+        ]
+        usage = (
+            server.client().responses.create(model="toy", input=items, max_output_tokens=1).usage
+        )
+        assert message.input_tokens + message.cache_read_input_tokens == usage.input_tokens
+        return (
+            usage.input_tokens,
+            message.cache_read_input_tokens,
+            usage.input_tokens_details.cached_tokens,
+        )
+
+    files = png(7), png(8, (40, 30))
+    messages = [
+        {"role": "user", "content": [part(files[0])]},
+        {"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "look"}}]},
+        {"role": "tool", "tool_call_id": "a", "content": [part(files[1])]},
+    ]
+    length = chat(server, messages, None).usage.prompt_tokens
+    cached = chat(server, messages, None).usage.prompt_tokens_details.cached_tokens
+    assert counts(files) == (length, cached, cached) and cached > length - 64
+    assert counts([png(9), files[1]])[1] < cached
+    assert call(server, "/tokenize", {"messages": messages})[1]["count"] == length + 3
 
 
 def test_images_go_with_their_calls_and_text_takes_none(server, folder):
@@ -145,27 +191,23 @@ def test_two_processes_share_a_large_image(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_page_sends_an_image(server, tmp_path):
-    api = pytest.importorskip("playwright.sync_api", reason="see docs/contributing.md")
-    if not (path := shutil.which("chromium")):
-        pytest.skip("chromium is not on the PATH")
+@pytest.mark.ci
+def test_the_page_sends_an_image(server, tab, tmp_path):
     (tmp_path / "a.png").write_bytes(png(1))
-    with api.sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=path, args=QUIET).new_page()
-        page.goto(server.url)
-        with page.expect_file_chooser() as chooser:
-            page.click("#attach")
-        chooser.value.set_files([tmp_path / "a.png"] * 2)
-        page.locator("#attached button").nth(1).click()
-        page.fill("#input", "What?")
-        page.click("#settings summary")
-        page.fill("#limit", "2")
-        page.click("#send")
-        wanted = chat(
-            server,
-            [{"role": "user", "content": [part(png(1)), {"type": "text", "text": "What?"}]}],
-            None,
-        )
-        assert page.text_content(".usage").startswith(f"{wanted.usage.prompt_tokens} prompt tokens")
-        assert page.locator(".user img").evaluate("image => image.naturalWidth") == 90
-        assert not page.locator("#attached img").count()
+    tab.goto(server.url)
+    with tab.expect_file_chooser() as chooser:
+        tab.click("#attach")
+    chooser.value.set_files([tmp_path / "a.png"] * 2)
+    tab.locator("#attached button").nth(1).click()
+    tab.fill("#input", "What?")
+    tab.click("#settings summary")
+    tab.fill("#limit", "2")
+    tab.click("#send")
+    wanted = chat(
+        server,
+        [{"role": "user", "content": [part(png(1)), {"type": "text", "text": "What?"}]}],
+        None,
+    )
+    assert tab.text_content(".usage").startswith(f"{wanted.usage.prompt_tokens} prompt tokens")
+    assert tab.locator(".user img").evaluate("image => image.naturalWidth") == 90
+    assert not tab.locator("#attached img").count()

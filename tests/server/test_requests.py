@@ -13,8 +13,8 @@ from k3jax.server.chat import ChatAnswer
 from k3jax.server.completions import TextAnswer
 from k3jax.server.config import Served, ServerConfig
 from k3jax.server.fields import parse_body
-from k3jax.text.tokenizer import byte_tokenizer, load_tokenizer
-from tests.server.clients import CITY, HI, tool
+from k3jax.text.tokenizer import byte_tokenizer, load_tokenizer, with_medium_effort
+from tests.server.clients import CITY, HI, tool, turn
 from tests.text.test_jinja import TOKENIZER as TEMPLATED
 
 BYTES = byte_tokenizer()
@@ -28,6 +28,15 @@ def read(body, route=ChatAnswer, tokenizer=BYTES, **config):
 
 def dynamic(tools, **more):
     return {"messages": [{"role": "system", "tools": tools} | more, *HI]}
+
+
+def allowing(*names, mode="auto"):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def structured(**wanted):
+    return {"structured_outputs": wanted}
 
 
 def as_schema(**described):
@@ -53,7 +62,7 @@ def as_schema(**described):
         (dynamic([tool() | {"type": "search"}]), "must be like"),
         *(
             (dynamic([tool(name)]), "name must match")
-            for name in (None, "", "1a", "a@", "a\n", "a" * 257)
+            for name in (None, "", "a b", "a@", "a\n", "a" * 257)
         ),
         (dynamic([tool()]) | {"tools": [tool()]}, "declared twice"),
         ({"tools": [tool(parameters="{}")]}, "must be an object"),
@@ -71,13 +80,32 @@ def as_schema(**described):
         (as_schema(schema=CITY), "a name and a schema"),
         (as_schema(name="x", schema="object"), "must be an object"),
         (as_schema(name="x", schema=CITY, strict="yes"), "true or false"),
-        ({"reasoning_effort": "medium"}, "reasoning_effort must be"),
-        ({"thinking": {"effort": "medium"}}, "effort must be"),
+        ({"reasoning_effort": "some"}, "reasoning_effort must be"),
+        ({"thinking": {"effort": "some"}}, "effort must be"),
         ({"thinking": {"type": "auto"}}, "enabled or disabled"),
         ({"thinking": True}, "must be an object"),
         ({"chat_template_kwargs": {"image_prompts": ["<|sep|>"]}}, "is none of"),
-        ({"stop": ["a"] * 6}, "at most 5"),
-        ({"stop": "é" * 17}, "32 bytes"),
+        ({"stop": ["a"] * 257}, "at most 256"),
+        ({"stop": "é" * 513}, "1,024 bytes"),
+        ({"tools": [tool()], "tool_choice": allowing("other")}, "not declared"),
+        ({"tools": [tool()], "tool_choice": allowing(mode="required")}, "allows no tool"),
+        ({"continue_final_message": True}, "last message of the assistant's"),
+        ({"add_generation_prompt": False}, "unless continue_final_message"),
+        ({"messages": [turn(f={}) | {"role": "assistant", "partial": True}]}, "send their results"),
+        ({"min_tokens": 9, "max_tokens": 8}, "above the limit of 8"),
+        ({"repetition_penalty": 0}, "repetition_penalty must be"),
+        (structured(), "exactly one of"),
+        (structured(regex="a", choice=["a"]), "exactly one of"),
+        (structured(structural_tag="{}"), "does not take structural_tag"),
+        (structured(choice=[]), "choose from"),
+        (structured(regex="(a"), "regex"),
+        (structured(regex="(?=a)b"), "regex cannot be enforced"),
+        (structured(json="{"), "json is not valid JSON"),
+        (structured(json={"not": {}}), "not is not supported"),
+        (structured(grammar="root ::= (nothing"), "neither Lark nor valid GBNF"),
+        (structured(grammar="start: nothing"), "grammar cannot be enforced"),
+        (structured(grammar="".join(f"r{i}: r{i + 1}\n" for i in range(3000))), "over 500 rules"),
+        (structured(regex="a") | as_schema(name="x", schema=CITY), "not both"),
         ({"max_tokens": 0}, "max_tokens must be"),
         ({"max_tokens": True}, "whole number"),
         ({"max_completion_tokens": 4000}, "context length of 4,096"),
@@ -111,7 +139,7 @@ CHAT_FAULTS = [
     ({"top_p": True}, "top_p must be a number, not True."),
     ({"top_p": 2}, "top_p must be from 0 to 1, not 2.0."),
     ({"ignore_eos": 1}, "ignore_eos must be true or false, not 1."),
-    ({"min_p": False}, "This route does not take min_p, unless it is 0; leave it out."),
+    ({"top_a": False}, "This route does not take top_a, unless it is 0; leave it out."),
     ({"stop": ["a", 1]}, "stop[1] must be text, not 1."),
     ({"messages": None}, "messages must be a list of at least one message."),
     (
@@ -150,8 +178,7 @@ ROUTES = [(ChatAnswer, {"seed": 1}), (TextAnswer, {"seed": 1, "prompt": "Hi"})]
 
 @pytest.mark.parametrize(("route", "body"), ROUTES)
 def test_a_field_that_could_change_the_reply_is_never_ignored(route, body):
-    asked = {"guided_json": CITY, "structured_outputs": {"regex": "a"}, "repetition_penalty": 1.1}
-    asked |= {"min_p": 0.1, "min_tokens": 3, "continue_final_message": True, "temprature": 0}
+    asked = {"guided_json": CITY, "length_penalty": 1.1, "bad_words": ["a"], "temprature": 0}
     for name, value in (asked | {"best_of": 2, "functions": [{"name": "f"}]}).items():
         with pytest.raises(UserError, match=f"does not take.* {name}"):
             read(body | {name: value}, route)
@@ -169,6 +196,9 @@ def test_what_clients_fill_in_unasked_changes_nothing(route, body):
     [
         ({}, "max"),
         ({"reasoning_effort": "none"}, None),
+        ({"reasoning_effort": "minimal"}, "low"),
+        ({"reasoning_effort": "medium"}, "high"),
+        ({"thinking": {"effort": "xhigh"}}, "max"),
         ({"reasoning_effort": "low", "thinking": {"effort": "high", "keep": "all"}}, "high"),
         ({"reasoning_effort": "low", "thinking": {"type": "enabled"}}, "low"),
         ({"thinking": {"type": "disabled", "effort": "nonsense", "keep": 3}}, None),
@@ -204,17 +234,70 @@ def test_the_default_limit_is_the_room_that_is_left():
     assert len(request.prompt) + request.max_new_tokens == 4096
 
 
-def test_strict_sampling_takes_only_moonshots_values():
-    for body in (
-        {"temperature": 1.1},
+@pytest.mark.parametrize(
+    "body",
+    [
+        *({"temperature": x} for x in (1.1, 2)),
+        {"temperature": 0, "reasoning_effort": "none"},
         {"top_p": 1},
         {"n": 2},
-        {"temperature": 0, "reasoning_effort": "none"},
-    ):
-        read(body)
-        with pytest.raises(UserError, match="takes only"):
-            read(body, strict_sampling=True)
-    assert read({"temperature": 0}, strict_sampling=True).requests[0].top_p == 0.95
+        {"presence_penalty": 0.5},
+        {"frequency_penalty": 0.5},
+        {"repetition_penalty": 1.1},
+        {"min_p": 0.1},
+        {"min_tokens": 1},
+        structured(regex="a"),
+        *({"reasoning_effort": x} for x in ("minimal", "medium", "xhigh")),
+        {"thinking": {"effort": "medium"}},
+        {"stop": ["a"] * 6},
+        {"stop": "é" * 17},
+        {"messages": [{"role": "developer", "content": "Be brief."}, *HI]},
+        {"tools": [tool("db.read")]},
+        dynamic([tool("24h-ferries")]),
+        {"tools": [tool()], "tool_choice": allowing("weather")},
+        {"tools": [tool()], "tool_choice": allowing()},
+    ],
+)
+def test_what_moonshot_refuses_is_refused_only_under_strict_sampling(body):
+    read(body)
+    with pytest.raises(UserError, match=r"takes only|must be low or high or max"):
+        read(body, strict_sampling=True)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *({"temperature": x} for x in (0, 0.6, 1)),
+        {"temperature": 0.6, "thinking": {"type": "disabled"}},
+        {"top_p": 0.95, "presence_penalty": 0, "frequency_penalty": 0, "n": 1},
+        {"stop": ["é" * 16] * 5},
+        dynamic([tool("_a-1"), tool("a" * 256)]) | {"tool_choice": "required"},
+    ],
+)
+def test_strict_sampling_takes_moonshots_values(body):
+    [request] = read(body, strict_sampling=True).requests
+    assert (request.top_p, request.prompt) == (0.95, read(body).requests[0].prompt)
+
+
+def test_medium_is_kept_for_a_model_that_knows_it():
+    k31 = with_medium_effort(BYTES)
+    [request] = read({"reasoning_effort": "medium"}, tokenizer=k31, strict_sampling=True).requests
+    assert "thinking_effort=medium" in k31.decode(request.prompt)
+
+
+def test_other_spellings_give_moonshots_prompt():
+    begun, rule = {"role": "assistant", "content": "Well"}, {"content": "Be brief."}
+    moonshots = [rule | {"role": "system"}, *HI, begun | {"partial": True}]
+    body = {"messages": [rule | {"role": "developer"}, *HI, begun], "continue_final_message": True}
+    for more in ({}, {"add_generation_prompt": False}):
+        assert read(body | more).requests[0].prompt == BYTES.encode_chat(moonshots)
+
+
+@pytest.mark.parametrize("opens", [True, False])
+def test_tokenize_takes_a_conversation(opens):
+    body = {"messages": HI, "tools": [tool()], "add_generation_prompt": opens}
+    ids = read(body | {"chat_template_kwargs": {"thinking": False}}, tokens.tokenize)["tokens"]
+    assert ids == BYTES.encode_chat(HI, [tool()], thinking=False, add_generation_prompt=opens)
 
 
 def test_a_model_with_its_own_template_keeps_its_turn_ends():

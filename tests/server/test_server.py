@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import re
 import signal
 import sys
 
@@ -30,8 +31,10 @@ from tests.server.clients import (
     call,
     chat,
     eventually,
+    script,
     send,
     tool,
+    turn,
 )
 
 TOKENIZER = byte_tokenizer()
@@ -111,16 +114,16 @@ def test_a_stream_adds_up_to_the_whole_reply(client, options, reason):
 def test_each_turn_finds_the_last_ones_history_in_the_cache(client, variant):
     messages, history = [{"role": "system", "content": variant * 20}], 0
     options = {"tools": [tool()], "response_format": AS_CITY if variant == "format" else None}
-    for turn in range(5):
-        if turn == 3:
+    for number in range(5):
+        if number == 3:
             messages.append({"role": "system", "tools": [tool("later")]})
         if messages[-1]["role"] != "tool":
-            messages.append({"role": "user", "content": f"Turn {turn}. " * 9})
-        choice = {1: "required", 3: {"type": "function", "function": {"name": "later"}}}.get(turn)
+            messages.append({"role": "user", "content": f"Turn {number}. " * 9})
+        choice = {1: "required", 3: {"type": "function", "function": {"name": "later"}}}.get(number)
         response = chat(
             client, messages, tool_choice=choice, max_tokens=250 if choice else 20, **options
         )
-        assert history - BLOCK < response.usage.prompt_tokens_details.cached_tokens or not turn
+        assert history - BLOCK < response.usage.prompt_tokens_details.cached_tokens or not number
         if variant == "edited":
             edited = [*messages[:-1], messages[-1] | {"content": "No, rather this."}]
             cached = chat(
@@ -131,7 +134,7 @@ def test_each_turn_finds_the_last_ones_history_in_the_cache(client, variant):
         history = len(TOKENIZER.encode_chat(messages, [tool()], add_generation_prompt=False))
         messages.append(response.choices[0].message.to_dict())
         for made in messages[-1].get("tool_calls", []):
-            assert made["function"]["name"] == ("later" if turn == 3 else "weather")
+            assert made["function"]["name"] == ("later" if number == 3 else "weather")
             messages.append({"role": "tool", "tool_call_id": made["id"], "content": "Cold."})
     assert sum(x["role"] == "tool" for x in messages) >= 2
 
@@ -191,6 +194,76 @@ def test_a_stop_string_ends_the_content_and_frees_the_request(server, client):
     assert response.choices[0].finish_reason == "stop"
     assert response.usage.completion_tokens == text.index(text[20:23]) + 3
     eventually(lambda: is_idle(server))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "pattern"),
+    [
+        ({"choice": ["oui", "nón"]}, "oui|nón"),
+        ({"regex": r"^\d{3}-[a-c]+\.$"}, r"[0-9]{3}-[a-c]+\."),
+        ({"grammar": 'root ::= "(" root ")" | [xy]'}, r"\(*[xy]\)*"),
+        ({"grammar": 'start: WORD ("," WORD)~2\nWORD: /[ab]{2}/'}, "[ab]{2}(,[ab]{2}){2}"),
+        ({"json": json.dumps({"enum": [[1], "a"]})}, r'\[ ?1 ?\]|"a"'),
+        ({"json": {"type": "string", "format": "ferry", "maxLength": 1}}, '".{0,6}"'),
+        ({"json_object": True}, r"(?s)\{.*\}"),
+    ],
+)
+def test_structured_outputs_hold_on_both_routes(client, wanted, pattern):
+    options = {"max_tokens": 120, "temperature": 1, "seed": 0, "logit_bias": {"300": -100}}
+    options["extra_body"] = {"structured_outputs": wanted} | IDS
+    response = chat(client, **options)
+    assert response.prompt_token_ids == TOKENIZER.encode_chat(HI)
+    assert re.fullmatch(pattern, response.choices[0].message.content)
+    [choice] = client.completions.create(model="toy", prompt="Hi", **options).choices
+    assert re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop"
+
+
+def test_allowed_tools_narrow_the_calls_and_not_the_prompt(client):
+    tools = [tool(name) for name in ("db.read", "24h-ferries", "weather")]
+    for name in ("db.read", "24h-ferries"):
+        allowed = {"mode": "required", "tools": [tool(name)]}
+        choice = {"type": "allowed_tools", "allowed_tools": allowed}
+        response = chat(client, tools=tools, tool_choice=choice, extra_body=IDS)
+        assert {x.function.name for x in response.choices[0].message.tool_calls} == {name}
+        assert response.prompt_token_ids == TOKENIZER.encode_chat(HI, tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("end", [TOKENIZER.turn_end_id, TOKENIZER.special_ids["<|close|>"], 46])
+def test_nothing_ends_the_text_before_min_tokens(client, end):
+    options = {"reasoning_effort": "none", "stop": ".", "logit_bias": {"97": 50, str(end): 100}}
+    texts = [
+        chat(client, max_tokens=20, extra_body={"min_tokens": n}, **options).choices[0].message
+        for n in (0, 9)
+    ]
+    assert [x.content for x in texts] == ["", ("." if end == 46 else "a") * 9]
+
+
+def test_the_last_of_many_long_stop_strings_is_found(client):
+    long = "ab" * 100 + "c"
+    asked = [{"role": "user", "content": script(turn(f"x abab{long} y"))}]
+    stop = [f"{long[:150]}{n}" for n in range(200)] + [long]
+    assert chat(client, asked, stop=stop).choices[0].message.content == "x abab"
+
+
+def test_routers_can_read_the_load(server):
+    def gauges():
+        names = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
+        [load] = call(server, "/v1/loads")[1]["loads"]
+        keys = ("num_running_reqs", "num_waiting_reqs", "token_usage")
+        return [server.metric(f"vllm:{x}") for x in names], [load[x] for x in keys]
+
+    connections = [send(server, "/v1/completions", ENDLESS) for _ in range(5)]
+    eventually(lambda: server.metric("k3jax_requests_waiting") == 1)
+    eventually(lambda: server.metric("k3jax_requests_running") == 4)
+    assert all(x[:2] == [4, 1] and 0 < x[2] < 1 for x in gauges())
+    for connection in connections:
+        connection.close()
+    eventually(lambda: is_idle(server))
+    assert gauges() == ([0, 0, 0],) * 2 and server.metric("k3jax_cache_blocks", state="cached")
+    blocks = server.metric("k3jax_cache_blocks") - server.metric(
+        "k3jax_cache_blocks", state="on_host"
+    )
+    assert server.metric("vllm:cache_config_info", num_gpu_blocks=str(int(blocks))) == 1
 
 
 def test_a_partial_message_is_continued(client):

@@ -66,7 +66,7 @@ class Constraints:
         _check(matcher)
         require(
             matcher.consume_tokens(list(grammar.written)),
-            "The partial message does not fit the response_format.",
+            "The partial message does not fit the format that the reply must have.",
         )
         trial, length, choices = matcher.deep_copy(), 1, 0
         while length < _MOST_TOKENS and choices < _MOST_CHOICES:

@@ -1,12 +1,13 @@
 """Collects the rules of a grammar in llguidance's Lark, and keeps count of what they cost."""
 
+import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from llguidance import LLMatcher, LLParserLimits
 
-from k3jax.errors import require
+from k3jax.errors import UserError, require
 from k3jax.text import xtml
 from k3jax.text.messages import Segment
 from k3jax.text.vocabulary import Vocabulary
@@ -41,6 +42,18 @@ def cause_of(error: str) -> str:
     return text.strip()[:300]
 
 
+@contextlib.contextmanager
+def naming(what: Callable[[], str]) -> Iterator[None]:
+    """Says in an error whose schema it was."""
+    try:
+        yield
+    except (ValueError, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        raise UserError(
+            f"The schema of {what()} cannot be enforced ({cause}); mend or simplify it."
+        ) from None
+
+
 class Rules:
     """One request's. Past any limit above, its methods raise UserError."""
 
@@ -64,7 +77,7 @@ class Rules:
     def define(self, name: str, choices: Sequence[str]) -> None:
         body, bare = "\n  | ".join(choices), name.removesuffix("::_")
         self._lines[bare] = f"{name} : {body}"
-        is_leaf = name.startswith("T") or body.startswith("%json")
+        is_leaf = name.startswith("T") or body.startswith(("%json", "%lark"))
         self._uses[bare] = [] if is_leaf else re.findall(r"\b[rT]\d+", body)
         self._size += len(body.encode())
         require(self._size <= MOST_BYTES, _TOO_COSTLY.format(MOST_BYTES, "bytes of grammar"))

@@ -17,6 +17,8 @@ def whole_match(pattern: str) -> str | None:
         pieces = pending.pop()
         starts, ends = pieces[:1] == ["^"], pieces[-1:] == ["$"]
         inside = pieces[starts : len(pieces) - ends]
+        while inside[:1] == ["^"] or inside[-1:] == ["$"]:  # As in `^(^a|b)`, once it is opened.
+            inside = inside[1:] if inside[0] == "^" else inside[:-1]
         if _ANCHORS.isdisjoint(inside):
             before, after = ("" if anchored else "(?s:.*)" for anchored in (starts, ends))
             wholes.append(f"{before}(?:{regex_to_lark(''.join(inside), 'dw')}){after}")

@@ -1,33 +1,21 @@
 """The replies that `tool_choice` and `response_format` allow, as a grammar in llguidance's Lark."""
 
-import contextlib
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 
 from k3jax.errors import UserError, require
 from k3jax.text import xtml
-from k3jax.text.constrained.lark import Rules
+from k3jax.text.constrained.content import content_rule
+from k3jax.text.constrained.lark import Rules, naming
 from k3jax.text.constrained.patterns import ANY_TEXT
-from k3jax.text.constrained.values import ANY_SPACE, ONE_LINE, Values
+from k3jax.text.constrained.values import ANY_SPACE, Values
 from k3jax.text.constrained.xtml_arguments import XtmlArguments
 from k3jax.text.grammar import Grammar
-from k3jax.text.messages import Message, Segment, ToolChoice
+from k3jax.text.messages import Message, Segment, ToolChoice, read_tool_choice
 from k3jax.text.vocabulary import Vocabulary
 
 MOST_CALLS = 32
 _SECTION = "<|tool_calls_section_begin|>"
 _NO_OBJECT = "no object fits it"
-
-
-@contextlib.contextmanager
-def _naming(what: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
-        raise UserError(
-            f"The schema of {what()} cannot be enforced ({cause}); mend or simplify it."
-        ) from None
 
 
 def _parameters(rules: Rules, function: Message) -> Values:
@@ -37,7 +25,7 @@ def _parameters(rules: Rules, function: Message) -> Values:
 
 
 def _json_arguments(rules: Rules, function: Message) -> str:
-    with _naming(lambda: f"{function['name']}'s parameters"):
+    with naming(lambda: f"{function['name']}'s parameters"):
         values = _parameters(rules, function)
         if not (lark := values.value([values.document.root, {"type": "object"}])):
             raise UserError(_NO_OBJECT)
@@ -51,7 +39,7 @@ def _xtml_arguments(rules: Rules, function: Message) -> str:
         name = arguments and arguments.name
         return f"{function['name']}'s " + (f"parameter {name:.60}" if name else "parameters")
 
-    with _naming(what):
+    with naming(what):
         arguments = XtmlArguments(rules, _parameters(rules, function))
         if not (lark := arguments.rule()):
             raise UserError("no value fits it" if arguments.name else _NO_OBJECT)
@@ -83,41 +71,26 @@ def _template_calls(rules: Rules, functions: list[Message], most: int) -> str:
     return f"{rules.special(_SECTION)} {call}{{1,{most}}} {last}"
 
 
-def _content(rules: Rules, response_format: Message | None, written: str) -> str | None:
-    """Without `strict`, only an object is promised."""
-    kind = (response_format or {}).get("type")
-    if response_format is None or kind not in ("json_object", "json_schema"):
-        return None
-    described = response_format.get("json_schema") if kind == "json_schema" else None
-    is_strict = described and described.get("strict") is not False
-    schema = described["schema"] if described and is_strict else {"type": "object"}
-    # It is on one line, unless a partial message has begun it otherwise.
-    space = ANY_SPACE if re.search("[\n\t]|  ", written) else ONE_LINE
-    with _naming(lambda: "response_format"):
-        if not (lark := Values(rules, schema, True, space).value([schema])):
-            raise UserError("no value fits it")
-    return lark
-
-
 def reply_grammar(
     vocabulary: Vocabulary,
     tools: Sequence[Message],
     thinking: bool,
     tool_choice: ToolChoice,
     response_format: Message | None,
+    structured_outputs: Message | None,
     parallel_tool_calls: bool,
     written: str,
 ) -> Grammar | None:
     """See `Chat.reply_grammar`."""
-    functions = [tool["function"] for tool in tools] if tool_choice != "none" else []
-    is_required = tool_choice == "required" or isinstance(tool_choice, dict)
-    if isinstance(tool_choice, dict):
-        functions = [x for x in functions if x["name"] == tool_choice["function"]["name"]]
+    mode, allowed = read_tool_choice(tool_choice)
+    functions = [tool["function"] for tool in tools] if mode != "none" else []
+    functions = [x for x in functions if allowed is None or x["name"] in allowed]
+    is_required = mode == "required"
     require(functions or not is_required, "tool_choice asks for a tool that was not declared.")
     rules, is_xtml = Rules(vocabulary), not vocabulary.chat_template
-    content = _content(rules, response_format, written)
+    content = content_rule(rules, response_format, structured_outputs, written)
     binds_calls = functions and (not parallel_tool_calls or any(x.get("strict") for x in functions))
-    if not (is_required or content or binds_calls or tool_choice == "none"):
+    if mode == "auto" and allowed is None and not (content or binds_calls):
         return None
 
     thinking = thinking and is_xtml

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, which Codex and the Agents SDK speak. It keeps no state here."""
