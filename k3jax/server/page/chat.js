@@ -1,80 +1,58 @@
-// Whatever a user, a tool or the model wrote reaches the page only as a text node.
-const $ = (id) => document.getElementById(id);
-let messages = [];
-let unanswered = []; // The calls whose results the user is still to type.
+// The conversation, and what the user can do with it. It is kept for as long as the tab is open.
+import { chunksOf, request } from "./api.js";
+import { $, clearErrors, draw, drawReply, following, picture, scrollToEnd, showError } from "./view.js";
+
+// The fields whose values outlast a reload. The API key is not stored.
+const KEPT = ["input", "result", "effort", "temperature", "limit", "choice", "system", "tools"];
+let turns = []; // Questions, replies, and calls' results.
 let attached = []; // The data URLs of the images that go with the next message.
-let stopper = null;
+let stopper = null; // There is one while a reply comes.
+let context = null; // The model's, in tokens.
 
-function add(parent, kind, text = "") {
-  const node = document.createElement("div");
-  node.className = kind;
-  node.textContent = text;
-  parent.append(node);
-  return node;
-}
-
-function picture(url) {
-  return Object.assign(new Image(), { src: url, alt: "An image of yours" });
-}
-
-function showAttached() {
-  const buttons = attached.map((url, place) => {
-    const button = Object.assign(document.createElement("button"), { title: "Remove this image" });
-    button.append(picture(url));
-    button.addEventListener("click", () => {
-      attached.splice(place, 1);
-      showAttached();
-    });
-    return button;
-  });
-  $("attached").replaceChildren(...buttons);
-}
-
-async function attach(files) {
-  for (const file of files) {
-    const reader = new FileReader();
-    await new Promise((resolve) => {
-      reader.onloadend = resolve;
-      reader.readAsDataURL(file);
-    });
-    if (reader.error) add($("log"), "error", `${file.name}: ${reader.error.message}`);
-    else attached.push(reader.result);
+function save() {
+  const fields = Object.fromEntries(KEPT.map((id) => [id, $(id).value]));
+  try {
+    sessionStorage.setItem("chat", JSON.stringify({ turns, attached, fields }));
+    $("unsaved").hidden = true;
+  } catch {
+    $("unsaved").hidden = false;
   }
-  showAttached();
 }
 
-function showState() {
-  showAttached();
-  $("send").textContent = stopper ? "Stop" : "Send";
-  const call = unanswered[0];
-  $("input").placeholder = call ? `The result of ${call.function.name}` : "Message";
-  $("log").scrollTop = $("log").scrollHeight;
+function restore() {
+  const saved = JSON.parse(sessionStorage.getItem("chat"));
+  if (!saved) return;
+  ({ turns, attached } = saved);
+  for (const id of KEPT) $(id).value = saved.fields[id];
+  turns.forEach(draw);
 }
 
-async function api(path, options = {}) {
-  const key = $("key").value.trim();
-  const headers = { "Content-Type": "application/json" };
-  if (key) headers.Authorization = `Bearer ${key}`;
-  const response = await fetch(`v1/${path}`, { headers, ...options });
-  if (response.status === 401) $("settings").open = true;
-  if (!response.ok) throw new Error((await response.json()).error.message);
-  return response;
-}
-
-async function* chunksOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
-    const events = (rest + part.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) {
-      if (event === "data: [DONE]") return;
-      const chunk = JSON.parse(event.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
+function isWhole(call) {
+  try {
+    return Boolean(JSON.parse(call.function.arguments));
+  } catch {
+    return false;
   }
-  throw new Error("The connection was lost.");
+}
+
+// The last reply's calls that have been neither answered nor skipped.
+function openCalls() {
+  const last = turns.findLastIndex((turn) => turn.role !== "tool");
+  if (stopper || turns[last]?.role !== "assistant") return [];
+  return turns[last].tool_calls.filter(isWhole).slice(turns.length - last - 1);
+}
+
+function asMessages({ role, text, images, ...turn }) {
+  if (role === "assistant") {
+    const { reasoning_content, content } = turn;
+    const tool_calls = turn.tool_calls.filter(isWhole);
+    const isEmpty = !(reasoning_content || content || tool_calls.length);
+    return isEmpty ? [] : [{ role, reasoning_content, content, tool_calls }];
+  }
+  if (turn.skipped) return [];
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  const content = parts.length ? [...parts, { type: "text", text }] : text;
+  return [{ role, content, tool_call_id: turn.callId }];
 }
 
 function requestBody() {
@@ -84,10 +62,10 @@ function requestBody() {
   try {
     tools = JSON.parse($("tools").value.trim() || "null");
   } catch (error) {
-    throw new Error(`The tools are not valid JSON: ${error.message}`);
+    throw new Error(`The tools under Settings are not valid JSON: ${error.message}`);
   }
   return JSON.stringify({
-    messages: [...system, ...messages],
+    messages: [...system, ...turns.flatMap(asMessages)],
     tools,
     tool_choice: $("choice").value,
     reasoning_effort: $("effort").value || null,
@@ -103,121 +81,196 @@ function describe({ usage, finish_reason }) {
   return `${usage.prompt_tokens} prompt tokens, ${cached} cached · ${usage.completion_tokens} new${cut}`;
 }
 
-async function streamInto(message, box) {
-  const nodes = { reasoning_content: add(box, "reasoning"), content: add(box, "content") };
-  const callNodes = [];
-  const options = { method: "POST", body: requestBody(), signal: stopper.signal };
-  for await (const chunk of chunksOf(await api("chat/completions", options))) {
-    const [choice] = chunk.choices;
-    const log = $("log");
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 40;
-    for (const [field, node] of Object.entries(nodes)) {
-      if (!choice.delta[field]) continue;
-      message[field] += choice.delta[field];
-      node.append(choice.delta[field]);
-    }
-    for (const { index, id, function: piece } of choice.delta.tool_calls ?? []) {
-      if (id) {
-        message.tool_calls[index] = { id, type: "function", function: { ...piece } };
-        callNodes[index] = add(box, "call", `${piece.name} `);
-      } else {
-        message.tool_calls[index].function.arguments += piece.arguments;
-        callNodes[index].append(piece.arguments);
-      }
-    }
-    if (choice.usage) add(box, "usage", describe(choice));
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
+function take(reply, choice) {
+  reply.reasoning_content += choice.delta.reasoning_content ?? "";
+  reply.content += choice.delta.content ?? "";
+  for (const { index, id, function: piece } of choice.delta.tool_calls ?? []) {
+    if (id) reply.tool_calls[index] = { id, type: "function", function: { ...piece } };
+    else reply.tool_calls[index].function.arguments += piece.arguments;
   }
+  if (choice.usage) reply.usage = describe(choice);
 }
 
-function isWhole(call) {
-  try {
-    return Boolean(JSON.parse(call.function.arguments));
-  } catch {
-    return false;
-  }
+// The server's own advice is for programs.
+function advice(error) {
+  if (error.status === 401) return "This server needs its API key. Type it in, then send again.";
+  if (error.code !== "context_length_exceeded") return error.message;
+  const size = context ? ` of ${context.toLocaleString("en")} tokens` : "";
+  const ways = ["Shorten your message"];
+  if ($("limit").value) ways.push("lower Most tokens under Settings");
+  if (turns.length) ways.push("press New chat, which keeps what you have typed");
+  return `This does not fit in the model's context${size}. ${ways.join(", or ")}.`;
 }
 
-// Returns whether the reply can stay in the conversation.
-async function reply() {
-  const message = { role: "assistant", reasoning_content: "", content: "", tool_calls: [] };
-  const conversation = messages; // "New chat" may replace it meanwhile.
-  const box = add($("log"), "assistant");
+// Takes the last turn back into its field, ahead of whatever has been typed there since.
+function handBack() {
+  const turn = turns.pop();
+  if (turn.skipped) return;
+  const field = $(turn.role === "tool" ? "result" : "input");
+  field.value = [turn.text, field.value].filter(Boolean).join("\n");
+  attached.unshift(...turn.images);
+}
+
+async function askForReply(lastNode) {
+  const reply = { role: "assistant", reasoning_content: "", content: "", tool_calls: [] };
+  const conversation = turns; // "New chat" may replace it meanwhile.
+  const { box, update } = drawReply(reply);
+  turns.push(reply);
   stopper = new AbortController();
+  update(true);
   showState();
+  scrollToEnd();
+  let failure = null;
   try {
-    await streamInto(message, box);
-  } catch (error) {
-    if (error.name !== "AbortError") {
-      add(box, "error", error.message);
-      return false;
+    const options = { method: "POST", body: requestBody(), signal: stopper.signal };
+    for await (const chunk of chunksOf(await api("chat/completions", options))) {
+      take(reply, chunk.choices[0]);
+      following(() => update(true));
     }
-  } finally {
-    stopper = null;
+  } catch (error) {
+    if (error.name !== "AbortError") failure = error;
   }
-  message.tool_calls = message.tool_calls.filter(isWhole);
-  conversation.push(message);
-  if (conversation === messages && $("tools").value.trim()) unanswered = [...message.tool_calls];
-  return true;
+  stopper = null;
+  following(() => {
+    update(false);
+    if (failure && conversation === turns) {
+      turns.pop();
+      handBack();
+      box.remove();
+      lastNode.remove();
+      showError(advice(failure));
+    }
+    showState();
+  });
+  if (failure) scrollToEnd();
 }
 
-async function submit() {
+function push(turn) {
+  clearErrors();
+  turns.push(turn);
+  return draw(turn);
+}
+
+const skipping = (call) => ({ role: "tool", skipped: call.function.name });
+
+function ask() {
   const text = $("input").value;
   if (stopper || !(text.trim() || attached.length)) return;
-  const urls = attached.splice(0);
-  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const content = urls.length ? [...images, { type: "text", text }] : text;
-  const call = unanswered.shift();
-  messages.push(call ? { role: "tool", tool_call_id: call.id, content } : { role: "user", content });
-  const node = add($("log"), call ? "tool" : "user", text);
-  node.prepend(...urls.map(picture));
+  openCalls().map(skipping).forEach(push);
   $("input").value = "";
-  if (!unanswered.length && !(await reply())) {
-    // Hand the text back, to be sent again.
-    messages.pop();
-    node.remove();
-    if (call) unanswered.unshift(call);
-    $("input").value ||= text;
-    attached.unshift(...urls);
+  askForReply(push({ role: "user", text, images: attached.splice(0) }));
+}
+
+function settleCall(isSkipped) {
+  const [call, ...rest] = openCalls();
+  if (!call) return;
+  const result = () => ({ text: $("result").value, images: attached.splice(0) });
+  const node = push(isSkipped ? skipping(call) : { role: "tool", callId: call.id, ...result() });
+  $("result").value = "";
+  const results = turns.slice(turns.findLastIndex((turn) => turn.role !== "tool") + 1);
+  if (!rest.length) $("input").focus();
+  if (!rest.length && results.some((turn) => !turn.skipped)) return askForReply(node);
+  showState();
+  scrollToEnd();
+}
+
+async function attach(files) {
+  for (const file of files) {
+    const reader = new FileReader();
+    await new Promise((resolve) => {
+      reader.onloadend = resolve;
+      reader.readAsDataURL(file);
+    });
+    if (reader.error) showError(`${file.name}: ${reader.error.message}`);
+    else attached.push(reader.result);
   }
   showState();
+}
+
+function showState() {
+  const buttons = attached.map((url, place) => {
+    const button = Object.assign(document.createElement("button"), { title: "Remove this image" });
+    button.append(picture(url));
+    button.addEventListener("click", () => {
+      attached.splice(place, 1);
+      showState();
+    });
+    return button;
+  });
+  $("attached").replaceChildren(...buttons);
+  $("send").textContent = stopper ? "Stop" : "Send";
+  const [call] = openCalls();
+  $("call").hidden = !call;
+  $("call-name").textContent = call?.function.name ?? "";
+  $("welcome").hidden = turns.length > 0;
+  save();
+}
+
+async function api(path, options) {
+  try {
+    return await request(path, $("key").value.trim(), options);
+  } catch (error) {
+    if (error.status === 401) $("settings").open = true;
+    throw error;
+  }
 }
 
 async function showModel() {
   try {
     const [model] = (await (await api("models")).json()).data;
-    $("model").textContent = model.id;
+    [$("model").textContent, context] = [model.id, model.max_model_len];
     $("attach").hidden = !model.supports_image_in;
   } catch (error) {
-    $("model").textContent = $("settings").open ? "needs its API key" : error.message;
+    $("model").textContent = error.status === 401 ? "needs its API key" : "cannot be reached";
   }
 }
 
-$("form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (stopper) stopper.abort();
-  else submit();
+// The second click of a double click would stop the reply, or answer the next call.
+function onClick(id, action) {
+  $(id).addEventListener("click", (event) => event.detail < 2 && action());
+}
+
+function onEnter(id, action) {
+  $(id).addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    if (!event.repeat) action();
+  });
+}
+
+onClick("send", () => (stopper ? stopper.abort() : ask()));
+onEnter("input", ask);
+onClick("answer", () => settleCall(false));
+onEnter("result", () => settleCall(false));
+onClick("skip", () => settleCall(true));
+onClick("example", () => {
+  $("input").value ||= $("example").textContent;
+  $("input").focus();
 });
-$("input").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  submit();
-});
-$("clear").addEventListener("click", () => {
+onClick("clear", () => {
   stopper?.abort();
-  [messages, unanswered, attached] = [[], [], []];
+  turns = [];
+  $("result").value = "";
   $("log").replaceChildren();
   showState();
 });
-$("attach").addEventListener("click", () => $("files").click());
+onClick("attach", () => $("files").click());
 $("files").addEventListener("change", async () => {
   await attach([...$("files").files]);
   $("files").value = "";
 });
-$("input").addEventListener("paste", (event) => {
+addEventListener("paste", (event) => {
   const files = [...event.clipboardData.files].filter((file) => file.type.startsWith("image/"));
-  if (!$("attach").hidden) attach(files);
+  if (files.length && !$("attach").hidden) attach(files);
 });
 $("key").addEventListener("change", showModel);
+addEventListener("pagehide", save);
+addEventListener("visibilitychange", save);
+try {
+  restore();
+} catch {
+  // The browser allows no storage, which `save` then shows.
+}
 showState();
+scrollToEnd();
 showModel();
