@@ -39,9 +39,11 @@ def ask(client: Any, **request: Any) -> Any:
     return client.chat.completions.create(model="model", **options | request)
 
 
-def record(client: Any, conversations: int, turns: int) -> list[tuple[dict[str, Any], Any]]:
+def record(
+    client: Any, conversations: int, turns: int, seed: int = 0
+) -> list[tuple[dict[str, Any], Any]]:
     """Each turn is a request for a call, its result, and a request for the answer."""
-    rng, log = random.Random(0), []
+    rng, log = random.Random(seed), []
     system = {"role": "system", "content": passage(rng, 1500)}
     histories: list[list[Any]] = [[system] for _ in range(conversations)]
 

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -57,18 +57,23 @@ class Server:
 
 
 @contextlib.contextmanager
-def started(
-    *flags: Any, environment: Mapping[str, str] | None = None, script: Path = SERVE
+def running(
+    command: Sequence[object], environment: Mapping[str, str] | None = None
 ) -> Iterator[Server]:
-    """On a free port. Call `wait` before using it."""
     with tempfile.NamedTemporaryFile() as log:
-        command = [sys.executable, str(script), "--port=0", *map(str, flags)]
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
+        process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
         try:
             yield Server(process, Path(log.name))
         finally:
             process.kill()
             process.wait()
+
+
+def started(
+    *flags: Any, environment: Mapping[str, str] | None = None, script: Path = SERVE
+) -> contextlib.AbstractContextManager[Server]:
+    """On a free port. Call `wait` before using it."""
+    return running([sys.executable, script, "--port=0", *flags], environment)
 
 
 @contextlib.contextmanager

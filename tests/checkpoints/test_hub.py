@@ -13,6 +13,7 @@ import huggingface_hub.utils._http
 import pytest
 
 import k3jax
+from benchmarks.serving.routers import free_port
 from k3jax import hub
 from k3jax.checkpoints.hf_identity import content_id
 from k3jax.checkpoints.shard_files import Files
@@ -20,7 +21,6 @@ from k3jax.errors import UserError
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.checkpoints.fake_hub import COMMIT, fake_hub
 from tests.helpers import GOLDEN, ROOT, assert_trees_close
-from tests.training.test_hosts import free_port
 
 PACKED = GOLDEN / "k3-mxfp4"
 SHARD = "model-00001-of-000002.safetensors"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import k3jax
+from benchmarks.serving.routers import free_port
 from k3jax.agents.tasks import Budgets, Task, write_task
 from k3jax.agents.verifiers import Verifier
 from k3jax.text.tokenizer import byte_tokenizer
@@ -15,7 +16,6 @@ from k3jax.training.metrics import read_metrics
 from tests.agents.doubles import endpoint
 from tests.agents.test_judge import judging, scores
 from tests.helpers import ROOT, toy_model
-from tests.training.test_hosts import free_port
 from tests.training.workspace import Workspace, finish, wait_until
 
 pytestmark = pytest.mark.slow

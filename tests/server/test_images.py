@@ -11,13 +11,13 @@ import PIL.Image
 import pytest
 
 import k3jax
+from benchmarks.serving.routers import free_port
 from benchmarks.serving.servers import started
 from k3jax.cli.main import main
 from k3jax.model.images import preprocess
 from k3jax.text.tokenizer import byte_tokenizer
 from tests.helpers import toy_model
 from tests.server.clients import call
-from tests.training.test_hosts import free_port
 
 TOKENIZER = byte_tokenizer()
 PARTS = {"layers": "S", "experts": 0, "index_topk": 16, "vocab_size": 512, "vision_layers": 1}

@@ -5,10 +5,10 @@ import os
 
 import pytest
 
+from benchmarks.serving.routers import free_port
 from benchmarks.serving.servers import started
 from tests.helpers import GOLDEN, golden
 from tests.server.clients import call, eventually, send
-from tests.training.test_hosts import free_port
 
 pytestmark = pytest.mark.slow
 

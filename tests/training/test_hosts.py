@@ -3,13 +3,13 @@
 import json
 import shutil
 import signal
-import socket
 import sys
 
 import jax.numpy as jnp
 import pytest
 
 import k3jax
+from benchmarks.serving.routers import free_port
 from k3jax.cli.main import main
 from tests.helpers import GOLDEN, assert_trees_close, bits, tensors_in
 from tests.training.bucket import bucket
@@ -19,12 +19,6 @@ pytestmark = pytest.mark.slow
 
 STEPS = "--config.steps=24"
 MESH = ("--config.mesh.expert=2", "--config.mesh.context=2", "--config.optimizer.offload=true")
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 @pytest.fixture(scope="module")
