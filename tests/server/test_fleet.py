@@ -99,7 +99,7 @@ def test_other_fields_get_through(by_prefix):
 
 def test_routing_by_session_changes_no_body(by_session):
     messages = [*DYNAMIC, BEGUN | {"partial": True}]
-    assert prompt(by_session, messages) == TOKENIZER.encode_chat(messages)
+    assert prompt(by_session, messages, user="u" * 100_000) == TOKENIZER.encode_chat(messages)
     body = {"model": "toy", "input": script(turn("Hello.")), "client_metadata": {"a": "b"}}
     assert call(by_session, "/v1/responses", body, **{"Content-Type": "application/json"})[0] == 200
 
