@@ -1,4 +1,4 @@
-"""Reads conversations in OpenAI's form, and renders them for fine-tuning."""
+"""Reads conversations and renders them for fine-tuning."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from k3jax.data.chat_formats import Record, in_openai_form
 from k3jax.data.images import ImageFile, read_image_file
-from k3jax.data.kinds import kind_of
-from k3jax.data.readers import NO_TEXT
-from k3jax.data.records import Record, read_json_records
+from k3jax.data.kinds import kind_of, read_records
+from k3jax.data.readers import BLANK, NO_TEXT
 from k3jax.data.store import TRAINED
 from k3jax.data.tally import Tally
 from k3jax.data.thinking import reasoning_of, stated_options, without_think_tags
@@ -46,11 +46,14 @@ def read_conversations(
     """One that does not state its mode thinks if it has reasoning, and `thinking` allows it."""
     tally = tally or Tally()
     for path in files:
-        is_json = kind_of(path, "messages", encoding) == "json"
-        require(is_json, f"{path} is text among conversations; train on one kind.")
+        kind = kind_of(path, "messages", encoding)
+        require(kind != "text", f"{path} is text among conversations; train on one kind.")
         where = None
-        for where, record in read_json_records(path, encoding, LONGEST_CONVERSATION):
+        for where, given in read_records(path, kind, None, encoding, LONGEST_CONVERSATION):
             try:
+                if not (record := in_openai_form(given)):
+                    tally.add(BLANK, where)
+                    continue
                 conversation, remarks = _render(record, tokenizer, thinking, path.parent)
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
@@ -129,15 +132,10 @@ def _broken_calls(messages: list[Message]) -> list[str]:
 
 
 def _check_record(record: Record) -> None:
-    require("messages" in record, f"there is no field 'messages', only {list(record)}.")
     messages = record["messages"]
     check_conversation(messages, record.get("tools"))
     require(
         record.get("tools") or not record.get("functions"), "a record has functions; use tools."
-    )
-    require(
-        not record.get("system") or any(x["role"] == "system" for x in messages),
-        "a record has system; make it the first of messages, with the role system.",
     )
     require(
         not (record.get("images") or record.get("image")),

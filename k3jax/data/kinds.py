@@ -1,17 +1,12 @@
 """Tells text, JSON and Parquet files apart, by their contents where a name does not say."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
-from k3jax.data.records import (
-    NotRecordsError,
-    Record,
-    is_conversation,
-    open_data,
-    read_json_records,
-)
+from k3jax.data.chat_formats import Record, chat_fields, is_conversation
+from k3jax.data.records import NotRecordsError, open_data, read_json_records, read_parquet_records
 
 Kind = Literal["text", "json", "parquet"]
 
@@ -53,21 +48,34 @@ def kind_of(path: Path, text_field: str, encoding: str | None) -> Kind:
     return "text" if is_prose else "json"
 
 
-def _first_record(path: Path, encoding: str | None) -> Record:
-    return next((record for _, record in read_json_records(path, encoding)), {})
+def read_records(
+    path: Path, kind: Kind, text_field: str | None, encoding: str | None, longest: int | None = None
+) -> Iterator[tuple[str, Record]]:
+    """Of JSON or Parquet. With a `text_field`, columns that documents do not need may be absent."""
+    if kind == "parquet":
+        return read_parquet_records(path, text_field)
+    return read_json_records(path, encoding, longest)
+
+
+def _first_record(records: Iterable[tuple[str, Record]]) -> Record:
+    return next((x for _, x in records if any(value is not None for value in x.values())), {})
 
 
 def has_usable_record(path: Path, text_field: str, encoding: str | None) -> bool:
     """Whether it begins with a JSON object that holds a document or a conversation."""
     try:
-        record = _first_record(path, encoding)
+        record = _first_record(read_json_records(path, encoding))
     except NotRecordsError:
         return False
-    return text_field in record or "messages" in record
+    return text_field in record or bool(chat_fields(record))
 
 
 def holds_conversations(files: Iterable[Path], text_field: str, encoding: str | None) -> bool:
     """The first record decides."""
-    in_json = (path for path in files if kind_of(path, text_field, encoding) == "json")
-    first = next(filter(None, (_first_record(path, encoding) for path in in_json)), {})
-    return is_conversation(first, text_field)
+    for path in files:
+        kind = kind_of(path, text_field, encoding)
+        if kind != "text" and (
+            first := _first_record(read_records(path, kind, text_field, encoding))
+        ):
+            return is_conversation(first, text_field)
+    return False

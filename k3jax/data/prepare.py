@@ -117,6 +117,8 @@ class _Reading:
                     self.images.add(place, image)
             count += len(each.ids)
             yield each.ids
+        names = name_some(list(map(str, self._files)))
+        require(count, f"The data set is empty: every conversation in {names} is blank.")
 
     def findings(self) -> dict[str, Any]:
         check_unchanged(self._source)

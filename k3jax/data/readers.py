@@ -5,20 +5,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from k3jax.data.kinds import kind_of, plain_name, starts_like_json
-from k3jax.data.records import (
-    Record,
-    is_conversation,
-    missing_field,
-    open_data,
-    read_json_records,
-    read_parquet_records,
-)
+from k3jax.data.chat_formats import Record, is_conversation
+from k3jax.data.kinds import kind_of, plain_name, read_records, starts_like_json
+from k3jax.data.records import missing_field, open_data
 from k3jax.data.tally import Tally
 from k3jax.errors import UserError
 from k3jax.text.vocabulary import LONGEST_PIECE
 
 BLOCK_CHARACTERS = 200_000
+BLANK = "Left out # blank record(s)"
 NO_TEXT = "Left out # file(s) with no text"
 # The last place where the tokenizer would split anyway: a line's start, or else a word's end.
 _SAFE_CUTS = (re.compile(r".*\n(?=\S)", re.DOTALL), re.compile(r".*\S(?= \S)", re.DOTALL))
@@ -45,10 +40,8 @@ def read_documents(
         kind = kind_of(path, text_field, encoding)
         if kind == "text":
             pieces = _read_text(path, encoding)
-        elif kind == "json":
-            pieces = _texts(read_json_records(path, encoding), text_field, tally)
         else:
-            pieces = _texts(read_parquet_records(path, text_field), text_field, tally)
+            pieces = _texts(read_records(path, kind, text_field, encoding), text_field, tally)
         if (first := next(pieces, None)) is None:
             tally.add(NO_TEXT, path)
             continue
@@ -82,16 +75,16 @@ def _texts(records: Iterable[tuple[str, Record]], text_field: str, tally: Tally)
     for where, record in records:
         if is_conversation(record, text_field):
             raise UserError(f"{where}: this is a conversation among documents; train on one kind.")
-        if text_field not in record:
+        if record and text_field not in record:
             raise missing_field(where, text_field, record)
-        text = record[text_field]
-        if not isinstance(text, str):
-            found = "null" if text is None else f"of type {type(text).__name__}"
+        text = record.get(text_field)
+        if not isinstance(text, str | None):
             raise UserError(
-                f"{where}: {text_field!r} is {found}, not text; mend or remove the record."
+                f"{where}: {text_field!r} is of type {type(text).__name__}, not text; mend or "
+                "remove the record."
             )
         if not text or text.isspace():
-            tally.add("Left out # blank record(s)", where)
+            tally.add(BLANK, where)
             continue
         # The tokenizer cuts a long text at these very places, so the ids are those of the whole.
         for start in range(0, len(text), LONGEST_PIECE):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from k3jax.data.chat_formats import FORMS, Record, chat_fields
 from k3jax.errors import UserError, require
 from k3jax.text_files import TextFile, open_text
 
@@ -16,8 +17,6 @@ LONGEST_RECORD = 64_000_000  # Characters.
 _PARQUET_ROWS = 8  # Read at once. Few, since each may be a whole book.
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s\ufeff]*")  # Files joined with `cat` keep each one's byte order mark.
-
-Record = dict[str, Any]
 
 
 class NotRecordsError(UserError):
@@ -38,27 +37,21 @@ def open_data(path: Path, encoding: str | None) -> contextlib.AbstractContextMan
     return open_text(path, encoding, mend)
 
 
-def is_conversation(record: Record, text_field: str) -> bool:
-    """A `text` beside `messages` is mostly the same conversation, in another model's template."""
-    messages = record.get("messages")
-    if text_field == "messages" or text_field not in record:
-        return "messages" in record
-    is_chat = isinstance(messages, list) and any(isinstance(x, dict) for x in messages)
-    return is_chat and text_field == "text"
-
-
 def missing_field(where: object, text_field: str, fields: Iterable[str]) -> UserError:
     return UserError(
         f"{where}: there is no field {text_field!r}, only {list(fields)}; name the one with the "
-        "text by data.text_field (--text_field for `k3jax prepare`). Conversations are JSON Lines "
-        "with OpenAI's `messages`."
+        "text by data.text_field (--text_field for `k3jax prepare`). A conversation has "
+        f"{FORMS}."
     )
 
 
 def read_json_records(
     path: Path, encoding: str | None = None, longest: int | None = None
 ) -> Iterator[tuple[str, Record]]:
-    """The objects of JSON Lines, of a JSON array, or of JSON that is indented over many lines."""
+    """The objects of JSON Lines, of a JSON array, or of JSON that is indented over many lines.
+
+    A null is given as an empty record.
+    """
     longest, is_first = longest or LONGEST_RECORD, True
     with open_data(path, encoding) as file:
         while True:
@@ -113,16 +106,23 @@ def _parse(text: str, path: Path, line: int) -> Iterator[tuple[str, Record]]:
             raise UserError(f"{where}: this JSON is nested too deeply; flatten it.") from None
         for item, record in enumerate(value if isinstance(value, list) else [value], 1):
             place = f"{where}, item {item}" if isinstance(value, list) else where
-            if not isinstance(record, dict):
+            if not isinstance(record, dict | None):
                 raise NotRecordsError(
                     f'{place}: each record must be one JSON object, like {{"text": "..."}} or '
                     '{"messages": [...]}.'
                 )
-            yield place, record
+            yield place, record or {}
 
 
-def read_parquet_records(path: Path, text_field: str) -> Iterator[tuple[str, Record]]:
-    """Each has only the column `text_field`."""
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object of a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(x) for key, x in value.items() if x is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
+def read_parquet_records(path: Path, text_field: str | None) -> Iterator[tuple[str, Record]]:
+    """Given `text_field`, each has only that column, and any that could hold a conversation."""
     import pyarrow  # Slow to import, and most runs never need it.
     import pyarrow.parquet
 
@@ -131,18 +131,15 @@ def read_parquet_records(path: Path, text_field: str) -> Iterator[tuple[str, Rec
         with pyarrow.parquet.ParquetFile(
             path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
         ) as file:
-            types = {field.name: field.type for field in file.schema_arrow}
-            is_chat = "messages" in types and pyarrow.types.is_nested(types["messages"])
-            require(
-                not (is_chat and text_field in ("text", "messages")),
-                f"{path} has conversations, in its column 'messages', and those must be JSON "
-                "Lines; convert it, or drop that column.",
-            )
-            if text_field not in types:
-                raise missing_field(path, text_field, types)
-            batches = file.iter_batches(_PARQUET_ROWS, columns=[text_field], use_threads=False)
-            values = (value for batch in batches for value in batch.column(0).to_pylist())
-            for number, value in enumerate(values, 1):
-                yield f"{path}, row {number}", {text_field: value}
+            columns = file.schema_arrow.names
+            if text_field:
+                wanted = {text_field, *chat_fields(columns)}
+                if not (found := [name for name in columns if name in wanted]):
+                    raise missing_field(path, text_field, columns)
+                columns = found
+            batches = file.iter_batches(_PARQUET_ROWS, columns=columns, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", {key: _without_nulls(x) for key, x in row.items()}
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} cannot be read as Parquet: {error}") from None

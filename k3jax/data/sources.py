@@ -143,7 +143,7 @@ def _is_data(path: Path, text_field: str, encoding: str | None, tally: Tally) ->
         tally.add("Left out # file(s) that are not text, such as images or archives", path)
         return False
     if kind == "json" and not has_usable_record(path, text_field, encoding):
-        fields = f"{text_field!r} or 'messages'"
+        fields = f"{text_field!r} or a conversation"
         tally.add(f"Left out # JSON file(s) that do not begin with a record with {fields}", path)
         return False
     return True

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from k3jax.data.records import Record
+from k3jax.data.chat_formats import Record
 from k3jax.errors import require
 from k3jax.text.messages import Message, effort_options, text_of
 

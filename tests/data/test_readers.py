@@ -157,8 +157,17 @@ def test_large_parquet_rows_are_read_a_few_at_a_time(tmp_path):
 def test_conversations_in_parquet_are_not_passed_over_for_their_text(tmp_path):
     table = pyarrow.table({"text": ["Hi"], "messages": [[{"role": "user", "content": "Hi"}]]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet")
-    with pytest.raises(UserError, match="must be JSON Lines"):
+    with pytest.raises(UserError, match="row 1: this is a conversation"):
         read(tmp_path / "a.parquet")
+
+
+def test_null_and_empty_records_are_counted(tmp_path):
+    lines = ["null", '{"text": null, "id": 1}', "{}", '{"text": "a"}', '{"text": " "}']
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    pyarrow.parquet.write_table(pyarrow.table({"text": [None, "b", ""]}), tmp_path / "b.parquet")
+    pieces = read_documents(sorted(tmp_path.iterdir()), tally=(tally := Tally()))
+    assert [piece.text for piece in pieces] == ["a", "b"]
+    assert tally.lines()[0].startswith(f"Left out 6 blank record(s): {tmp_path}/a.jsonl, line 1;")
 
 
 def test_parquet_gives_the_same_documents(tmp_path):
@@ -193,7 +202,7 @@ def test_a_long_text_comes_in_bounded_pieces_that_tokenize_like_the_whole(tmp_pa
             b'{"body": "a", "id": 1}',
             r"line 1: there is no field 'text', only \['body', 'id'\]",
         ),
-        ("a.jsonl", b'{"text": "a"}\n{"text": null}', "line 2: 'text' is null"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": 1}', "line 2: 'text' is of type int"),
         ("a.json", b'[{"text": "a"}, "b"]', "line 1, item 2: each record must be one JSON object"),
         ("a.json", b'[\n{"text": "a"},\n{"text" "b"}]', "line 3: this is not valid JSON .* 9"),
         ("a.jsonl", b'{"text": "a"\n{"text": "b"}', "line 1: this is not valid JSON"),
