@@ -17,7 +17,7 @@ from k3jax.checkpoints.hf_config import read_config, says_mxfp4, says_thinking
 from k3jax.checkpoints.hf_identity import content_id
 from k3jax.checkpoints.hf_origin import read_origin
 from k3jax.checkpoints.hf_tensors import Tensors
-from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.checkpoints.run_folder import RunFolder, Step
 from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError, require
 from k3jax.files import is_remote, read_json
@@ -51,14 +51,15 @@ def _folder(source: Source) -> Path:
 class Checkpoint:
     """Opening one reads only its config. `step` picks one of a run's; by default, the latest."""
 
-    def __init__(self, source: Source, step: int | None = None):
-        self._source, self._folder, self._step = source, _folder(source), step
+    def __init__(self, source: Source, step: Step = None):
+        self._source, self._folder = source, _folder(source)
+        self.step: int | None = None  # Of a run.
         self._run = RunFolder(self._folder)
         self._manifest = self._run.read() if self._run.exists() else None
         if self._manifest:
-            saved = self._run.saved_step(step)
+            self.step = self._run.saved_step(step)
             if step is not None:  # It never saw the longer rows of a later stage.
-                self._manifest = self._manifest.as_of_step(saved)
+                self._manifest = self._manifest.as_of_step(self.step)
             self.config = self._manifest.model
         else:
             require(
@@ -89,13 +90,18 @@ class Checkpoint:
 
     def identity(self) -> str:
         """Stands for its contents, wherever it lies. It reads little."""
-        return self._run.identity(self._step) if self._manifest else content_id(self._source)
+        return self._run.identity(self.step) if self._manifest else content_id(self._source)
 
     def thinks(self) -> bool:
         """False for a model that was trained in instruct mode."""
         if self._manifest:
             return self._manifest.thinks
         return says_thinking(read_json(self._folder / "config.json"))
+
+    @property
+    def row_length(self) -> int | None:
+        """Of a run, in training."""
+        return self._manifest.config.data.sequence_length if self._manifest else None
 
     def holdout_for(self, digest: str | None) -> Literal["everywhere", "end"] | None:
         """Where a run held out from, if it trained on the tokens with this digest."""
@@ -111,7 +117,7 @@ class Checkpoint:
     def read(self, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
         """Its weights under `config`, on the current mesh, with the large ones in `dtype`."""
         if self._manifest:
-            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self._step)
+            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self.step)
         else:
             stored = self.stored_config.plain(config.packed_experts and self.is_packed())
             model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
@@ -133,7 +139,7 @@ def load(
     *,
     kernels: str = "auto",
     packed: bool | None = None,
-    step: int | None = None,
+    step: Step = None,
 ) -> Model:
     """Loads a model onto the current mesh. A LoRA run's adapters are merged in.
 
@@ -146,7 +152,7 @@ def load(
             "interpret_gpu" run the TPU's and the GPU's kernels in the interpreter.
         packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
             default they are if they were stored or trained so.
-        step: Which of a run's checkpoints to load. By default, its latest.
+        step: Which of a run's checkpoints to load: its number, or "best". By default, its latest.
 
     Raises:
         ValueError: There is no such model or step, or a tensor is missing, unused or misshapen.

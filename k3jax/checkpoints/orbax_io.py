@@ -12,6 +12,7 @@ import jax
 from orbax.checkpoint import v1 as ocp
 
 from k3jax.checkpoints.checksums import checksums, find_damage
+from k3jax.checkpoints.retention import Marks, Retention, best_step
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import is_remote, parse_json
 from k3jax.model.trees import named_leaves, with_leaves
@@ -76,6 +77,17 @@ def _reading(directory: Path, step: int) -> Iterator[None]:
         ) from error
 
 
+def read_marks(directory: Path) -> dict[int, Marks]:
+    """By step. One whose marks cannot be read may be precious, and so counts as kept."""
+    marks = {}
+    for step in whole_steps(directory):
+        try:
+            marks[step] = Marks.read(_metadata(directory / str(step)).get("custom_metadata") or {})
+        except (OSError, UserError):
+            marks[step] = Marks(is_kept=True)
+    return marks
+
+
 def identity(directory: Path, step: int) -> str:
     """Stands for a checkpoint's model: its checksums, or with none, the nanosecond of its save."""
     with _reading(directory, step):
@@ -111,9 +123,9 @@ def _has_no_traceback(record: logging.LogRecord) -> bool:
 
 
 class Saver:
-    """Saves in the background, and keeps the latest `keep`. Leaving it waits for the last save.
+    """Saves in the background, and keeps the latest `keep` and any that their marks preserve.
 
-    `like` has about the size of what will be saved.
+    Leaving it waits for the last save. `like` has about the size of what will be saved.
     """
 
     def __init__(self, directory: Path, keep: int, like: Any):
@@ -124,17 +136,28 @@ class Saver:
         # Replicas share the writing of an array by slicing it, and each slice is a program.
         context.array.saving.min_slice_bytes_for_replica_parallel = 2**20
         with self._explained():
+            self._retention = Retention(keep, read_marks(directory))
             self._checkpointer = ocp.training.Checkpointer(
                 directory,
                 context=context,
-                preservation_policy=ocp.training.preservation_policies.LatestN(keep),
+                preservation_policy=self._retention,
                 cleanup_tmp_directories=True,
             )
 
-    def save(self, step: int, trees: dict[str, Any], overwrite: bool = False) -> None:
+    def would_be_best(self, marks: Marks) -> bool:
+        best = best_step(self._retention.marks)
+        to_beat = None if best is None else self._retention.marks[best].rank
+        return marks.rank is not None and (to_beat is None or marks.rank > to_beat)
+
+    def save(
+        self, step: int, trees: dict[str, Any], overwrite: bool = False, marks: Marks | None = None
+    ) -> None:
         """Returns once the arrays are copied to the host, so they may then be donated."""
         flat = {name: named_leaves(tree) for name, tree in trees.items()}
         metadata: dict[str, Any] = {"checksums": checksums(_as_one(flat))}
+        if marks and any(marks):
+            self._retention.marks[step] = marks
+            metadata |= {"is_kept": marks.is_kept, "rank": list(marks.rank or ())}
         with self._explained():
             self._checkpointer.wait()
             latest = latest_step(self._directory)

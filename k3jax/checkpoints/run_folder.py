@@ -8,11 +8,12 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.hf_origin import after_run, read_companions
 from k3jax.checkpoints.manifest import Manifest, read_manifest, write_manifest
+from k3jax.checkpoints.retention import best_step
 from k3jax.errors import UserError, require
 from k3jax.files import (
     LOCK,
@@ -30,6 +31,8 @@ from k3jax.model.weights import trained_leaves
 from k3jax.text import tokenizer as tokenizers
 
 log = logging.getLogger(__name__)
+
+type Step = int | Literal["best"] | None  # None is the latest.
 
 
 def split_frozen(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -81,14 +84,22 @@ class RunFolder:
     def latest_step(self) -> int | None:
         return orbax_io.latest_step(self.checkpoints)
 
-    def saved_step(self, step: int | None = None) -> int:
+    def saved_step(self, step: Step = None) -> int:
         """Returns `step` if it has a checkpoint, or by default the latest that has."""
         steps = orbax_io.whole_steps(self.checkpoints)
         require(steps, f"{self.path} has no checkpoint yet; let it train until it saves one.")
+        if step == "best":
+            if best := best_step(orbax_io.read_marks(self.checkpoints)):
+                return best
+            raise UserError(
+                f"{self.path} has kept no best checkpoint, as checkpoint.keep_best=true would "
+                f"have; choose a step from {', '.join(map(str, steps))}."
+            )
         require(
             step is None or step in steps,
             f"{self.path} has no checkpoint of step {step!r}; choose from "
-            f"{', '.join(map(str, steps))}. A run keeps only its latest checkpoint.keep of them.",
+            f"{', '.join(map(str, steps))}. "
+            "checkpoint.keep and checkpoint.keep_every say which a run keeps.",
         )
         return steps[-1] if step is None else int(step)
 

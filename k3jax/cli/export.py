@@ -19,13 +19,14 @@ def run(options: argparse.Namespace) -> None:
     packed = options.format and options.format == "mxfp4"
     with failing_together():  # All that can fail early does, since a large model loads slowly.
         check_unused(options.output)
-        config = Checkpoint(options.model).config.plain(bool(packed))
+        config = Checkpoint(options.model, options.step).config.plain(bool(packed))
         tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
         if tokenizer:
             check_tokenizer(tokenizer, config)
     with mesh_context(options.mesh or ("fsdp=-1" if jax.process_count() > 1 else None)):
         # In its own dtype or better, so that adapters are merged before anything is rounded.
-        model = load(options.model, "float32" if "float32" in (dtype, config.dtype) else dtype)
+        widest = "float32" if "float32" in (dtype, config.dtype) else dtype
+        model = load(options.model, widest, step=options.step)
         save(model, options.output, tokenizer=tokenizer, dtype=dtype, packed=packed)
     if is_first_host():
         experts = " with MXFP4 experts" * (

@@ -22,6 +22,32 @@ def _add_model(command: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_step(command: argparse.ArgumentParser) -> None:
+    def step(text: str) -> int | str:
+        return text if text == "best" else int(text)
+
+    command.add_argument("--step", type=step, help="of a run: a number, or best (default: latest)")
+
+
+def _add_evaluation(command: argparse.ArgumentParser) -> None:
+    _add_model(command)
+    _add_step(command)
+    add = command.add_argument
+    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    add("--data", **several, help="files, folders or globs, or a token store")
+    add("--max_tokens", type=int, help="of --data, in rows spread evenly over it (default: all)")
+    add("--text_field", help="of each record (default: text)")
+    add("--encoding", help="of text files with no byte order mark (default: UTF-8)")
+    add("--tasks", **several, help="of lm-evaluation-harness, as in hellaswag,arc_easy")
+    add("--include_path", help="a folder with tasks of your own")
+    add("--num_fewshot", type=int, help="examples before each question (default: the task's)")
+    add("--limit", type=int, help="the most questions of each task")
+    add("--context", type=int, help="(default: for --data a run's row length, and else 2048)")
+    add("--json", action="store_true", help="print the figures as JSON")
+    _add_execution(command)
+    _add_hosts(command)
+
+
 def _add_sampling(
     command: argparse.ArgumentParser, max_new_tokens: int, temperature: float
 ) -> None:
@@ -188,6 +214,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     check.add_argument("--only", default="", help="a regular expression for the cases' names")
 
+    _add_evaluation(command("eval", "Measure a model's loss on files, or its scores on tasks."))
+
     generate = command("generate", "Continue a text.")
     generate.add_argument("--prompt", default="", help="the text (default: start a new document)")
     _add_sampling(generate, max_new_tokens=400, temperature=0.8)
@@ -211,6 +239,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     export = command("export", "Write a model in the layout of Moonshot's releases.")
     _add_model(export)
+    _add_step(export)
     export.add_argument("output", help="a new folder, local or gs://")
     export.add_argument(
         "--format",

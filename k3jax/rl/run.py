@@ -56,7 +56,7 @@ def _with_efforts(config: TrainConfig, run: RunFolder, is_new: bool) -> TrainCon
     if config.rl.efforts:
         return config
     if is_new:
-        thinks = not config.init_from or Checkpoint(config.init_from).thinks()
+        thinks = not config.init_from or Checkpoint(config.init_from, config.init_step).thinks()
         efforts = ["max" if thinks else "none"]
     else:
         efforts = list(run.read().config.rl.efforts)

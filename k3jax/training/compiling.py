@@ -26,7 +26,7 @@ from k3jax.parallel.hosts import can_share_programs
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from k3jax.training.config import OptimizerConfig, TrainConfig
 from k3jax.training.fitting import Trace, choices, compile_first_fit, device_bytes
-from k3jax.training.optimizer import UpdateRule, init_optimizer
+from k3jax.training.optimizer import INITIALIZERS, UpdateRule
 from k3jax.training.step import LossFn, TrainState, next_token_loss, train_step
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ def weight_dtype(model: ModelConfig) -> str:
 def abstract_state(model: ModelConfig, optimizer: OptimizerConfig) -> TrainState:
     """The shapes, dtypes and shardings of a run's state on the current mesh."""
     shapes = abstract_model(model, weight_dtype(model))
-    state = on_devices(TrainState(shapes, jax.eval_shape(init_optimizer, shapes)))
+    state = on_devices(TrainState(shapes, jax.eval_shape(INITIALIZERS[optimizer.name], shapes)))
     if optimizer.offload:
         for name, x in state.optimizer.momentum.items():
             on_host = x.sharding.with_memory_kind("pinned_host")

@@ -57,10 +57,13 @@ class DataConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
+    name: Literal["muon", "adamw"] = "muon"
+    schedule: Literal["cosine", "wsd", "constant"] = "cosine"
     # With the rate and the decay at most 1, no update can take a weight anywhere near overflow.
     learning_rate: Fraction = Default(3e-3)
     warmup_fraction: Fraction = Default(0.01)
     final_fraction: Fraction = 0.1
+    decay_fraction: PositiveFraction = 0.2
     weight_decay: Fraction = Default(0.1)
     momentum: BelowOne = 0.95
     adam_b1: BelowOne = 0.9
@@ -82,6 +85,8 @@ class EvalConfig:
 class CheckpointConfig:
     every: NonNegativeInt = 250
     keep: PositiveInt = 2
+    keep_every: NonNegativeInt = 0
+    keep_best: bool = False
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,12 +145,14 @@ def split_teacher(teacher: str) -> tuple[str, str]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainConfig:
     steps: PositiveInt = 1000
+    epochs: PositiveFloat | None = None  # Once the data is known, this decides `steps`.
     stop_at: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31, description="from 0 to 2^31 - 1")] = 0
     log_every: PositiveInt = 10
     accumulation_steps: PositiveInt = 1
     async_collectives: bool = False
     init_from: str | None = None
+    init_step: PositiveInt | Literal["best"] | None = None
     model: ModelConfig = dataclasses.field(default_factory=ModelConfig)
     data: DataConfig = DataConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -161,6 +168,8 @@ class TrainConfig:
             "medium" not in self.rl.efforts or "S" in self.model.layers or self.init_from,
             f"rl.efforts must be some of none, {', '.join(K3_EFFORTS)}; only K3.1 has medium.",
         )
+        require(not (self.epochs and self.rl.tasks), "RL has no epochs; unset that, and set steps.")
+        require(self.init_from or not self.init_step, "init_step is a step of init_from; set that.")
         require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
         require(
             self.data.batch_size % self.accumulation_steps == 0,

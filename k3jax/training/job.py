@@ -6,6 +6,7 @@ new_run.py begins a run, and resuming.py takes up one that has a checkpoint.
 import dataclasses
 import hashlib
 import json
+import math
 import os
 from typing import Any
 
@@ -122,11 +123,13 @@ def _read_job(config: TrainConfig, run: RunFolder, manifest: Manifest) -> Job:
     rows: tuple[Rows | None, Rows | None] = (None, None)
     if stores:
         rows = rows_of(stores, config.data, manifest.model)
-    return Job(
-        config,
-        manifest.model,
-        load_tokenizer(run.tokenizer),
-        *rows,
-        run.latest_step() or 0,
-        manifest.present_stage,
-    )
+    start, stage = run.latest_step() or 0, manifest.present_stage
+    if config.epochs and rows[0]:
+        steps = stage.step + math.ceil(config.epochs * len(rows[0]) / config.data.batch_size)
+        require(
+            steps >= start,
+            f"{run.path} is already at step {start}, and epochs={config.epochs:g} ends at step "
+            f"{steps}; raise epochs, or use another workdir.",
+        )
+        config = dataclasses.replace(config, steps=steps)
+    return Job(config, manifest.model, load_tokenizer(run.tokenizer), *rows, start, stage)

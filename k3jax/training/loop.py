@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints import orbax_io
+from k3jax.checkpoints.retention import Marks
 from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.errors import require
 from k3jax.model.model import Model
@@ -90,14 +92,26 @@ def run_steps(
             )
 
             is_stopping = stop_requested()
-            if is_stopping or config.is_due(step, config.checkpoint.every):
+            marks = _marks(job, step, evaluation)
+            is_marked = marks.is_kept or saver.would_be_best(marks)
+            if is_stopping or is_marked or config.is_due(step, config.checkpoint.every):
                 recorder.sync()
                 trained, _ = split_frozen(state.model)  # The frozen weights are stored once, apart.
-                saver.save(step, state._asdict() | {"model": trained} | learner.position())
+                trees = state._asdict() | {"model": trained} | learner.position()
+                saver.save(step, trees, marks=marks)
             if is_stopping:
                 log.info("Stopping at step %d; the same command resumes from there.", step)
                 break
     return state, evaluation
+
+
+def _marks(job: Job, step: int, evaluation: Record) -> Marks:
+    config = job.config.checkpoint
+    score = evaluation.get("eval_success", -evaluation.get("eval_loss", math.nan))
+    return Marks(
+        is_kept=config.keep_every > 0 and step % config.keep_every == 0,
+        rank=(job.stage.number, score) if config.keep_best and math.isfinite(score) else None,
+    )
 
 
 def _profiled_steps(config: TrainConfig, start: int) -> range:

@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Manifest:
     """Fills the folder of a run that has no checkpoint yet, and returns its manifest."""
-    source = Checkpoint(config.init_from) if config.init_from else None
+    source = _source(config)
     origin = source.origin() if source else Origin()
     own_tokenizer = _own_tokenizer(config)
     tokenizer = own_tokenizer or new_tokenizer(config.data)
@@ -98,6 +98,10 @@ def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Man
     )
 
 
+def _source(config: TrainConfig) -> Checkpoint | None:
+    return Checkpoint(config.init_from, config.init_step) if config.init_from else None
+
+
 def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) -> ModelConfig:
     """The model that a new run would train, before the tokenizer is known.
 
@@ -113,7 +117,7 @@ def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) 
         asked.lora_rank or asked.lora_targets == ModelConfig.lora_targets,
         "model.lora_targets does nothing without model.lora_rank; set that too.",
     )
-    source = source or (Checkpoint(config.init_from) if config.init_from else None)
+    source = source or _source(config)
     require(
         config.rl.speculate != "mtp"
         or not config.rl.tasks
@@ -325,6 +329,12 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
             not model.mtp or model.lora_rank or (is_rl and config.init_from and not is_warmed_up)
         )
         and among("optimizer.mtp_weight"),
+        "optimizer.name is adamw": config.optimizer.name == "adamw"
+        and among("optimizer.momentum", "optimizer.offload"),
+        "optimizer.schedule is not wsd": config.optimizer.schedule != "wsd"
+        and among("optimizer.decay_fraction"),
+        "optimizer.schedule is constant": config.optimizer.schedule == "constant"
+        and among("optimizer.final_fraction"),
         "profile.steps is 0": not config.profile.steps and among("profile.start"),
     }
     return [f"Not used, since {why}: {', '.join(keys)}." for why, keys in reasons.items() if keys]

@@ -78,12 +78,17 @@ class MuonState:
 
 
 def learning_rate(config: "OptimizerConfig", step: int, steps: int) -> float:
-    """The rate of update `step`, counted from 1: a linear warm-up, then a cosine to the last."""
+    """The rate of update `step`, counted from 1: a linear warm-up, and then its schedule."""
     warmup = max(1, round(config.warmup_fraction * steps))
     if step < warmup:
         return config.learning_rate * step / warmup
-    cosine = (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
-    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * cosine)
+    if config.schedule == "constant":
+        return config.learning_rate
+    is_wsd = config.schedule == "wsd"
+    start = max(warmup, steps - max(1, round(config.decay_fraction * steps))) if is_wsd else warmup
+    progress = min(1, max(0, step - start) / max(1, steps - start))
+    left = 1 - progress if is_wsd else (1 + math.cos(math.pi * progress)) / 2
+    return config.learning_rate * (config.final_fraction + (1 - config.final_fraction) * left)
 
 
 def _is_matrix(name: str, weight: Weight) -> bool:
@@ -120,6 +125,14 @@ def init_optimizer(params: Any, adamw: Sequence[str] = ()) -> OptimizerState:
         return {k: jnp.zeros_like(x[...]) for k, x in trained.items() if (k in by_muon) == muon}
 
     return OptimizerState(zeros(True), zeros(False), zeros(False), jnp.zeros((), jnp.int32))
+
+
+def init_adamw(params: Any) -> OptimizerState:
+    return init_optimizer(params, adamw=["*"])
+
+
+INITIALIZERS: dict[str, Callable[[Any], OptimizerState]]
+INITIALIZERS = {"muon": init_optimizer, "adamw": init_adamw}  # By `optimizer.name`.
 
 
 def _muon_direction(

@@ -10,7 +10,7 @@ from typing import Any
 
 from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.manifest import Manifest, Sources, StoredConfig
-from k3jax.checkpoints.run_folder import RunFolder
+from k3jax.checkpoints.run_folder import RunFolder, Step
 from k3jax.data.provenance import has_contents
 from k3jax.data.store import open_store, read_manifest
 from k3jax.errors import UserError, name_some, require
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 # What a resumed run may set differently: its length, and how it is executed and watched.
 CHANGEABLE = (
-    *("steps", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
+    *("steps", "epochs", "stop_at", "log_every", "accumulation_steps", "optimizer.offload"),
     *("async_collectives", "eval.", "checkpoint.", "profile.", "mesh."),
     *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens", "rl.speculate"),
     *(f"model.{key}" for key in EXECUTION_KEYS),
@@ -136,6 +136,8 @@ def check_agreement(
         not differences,
         f"{run.path} was trained with {name_some(differences, 6)}; {mend}, or use another workdir.",
     )
+    if config.epochs:  # The steps that those make are checked once the data is open.
+        return
     require(
         config.steps >= start,
         f"{run.path} is already at step {start}, past steps={config.steps}; raise steps, or use "
@@ -146,7 +148,7 @@ def check_agreement(
         f"{run.path} is at step {start} already; raise "
         f"{'stop_at' if config.steps > start else 'steps'} to go on with longer rows.",
     )
-    if config.steps != stored.steps:
+    if config.steps != stored.steps and not stored.epochs:
         log.warning(
             "The learning rate now decays over %d steps, not %d.", config.steps, stored.steps
         )
@@ -201,7 +203,7 @@ def _with_true_sources(
 
     source, tokenizer = config.init_from, config.data.tokenizer
     if source:
-        began, found = sources.init_from, _identity_if_there(source)
+        began, found = sources.init_from, _identity_if_there(source, config.init_step)
         is_same = began == found if began and found else None
         source = settle("init_from", stored.init_from, source, is_same)
     if tokenizer != stored.data.tokenizer:
@@ -227,9 +229,9 @@ def _holds_tokenizer(source: str, own: Tokenizer) -> bool | None:
     return found.fingerprint == own.fingerprint
 
 
-def _identity_if_there(source: str) -> str | None:
+def _identity_if_there(source: str, step: Step) -> str | None:
     try:
-        return Checkpoint(source).identity()
+        return Checkpoint(source, step).identity()
     except (UserError, OSError):  # A resumed run does not need it.
         return None
 

@@ -28,7 +28,7 @@ from k3jax.training.config import TrainConfig
 from k3jax.training.job import Job, open_job
 from k3jax.training.metrics import run_log
 from k3jax.training.new_run import initial_model_config
-from k3jax.training.optimizer import init_optimizer
+from k3jax.training.optimizer import INITIALIZERS
 from k3jax.training.presets import preset_names
 from k3jax.training.step import TrainState
 
@@ -114,10 +114,13 @@ def initial_state(job: Job, run: RunFolder) -> TrainState:
             log.info("The run ended at step %d.", job.start)
         return TrainState(**run.restore(job.start, **targets._asdict()))
     if config.init_from:
-        log.info("Starting from the model in %s.", config.init_from)
-        model = Checkpoint(config.init_from).read(job.model, weight_dtype(job.model), config.seed)
+        source = Checkpoint(config.init_from, config.init_step)
+        at = f", at step {source.step}" if source.step else ""
+        log.info("Starting from the model in %s%s.", config.init_from, at)
+        model = source.read(job.model, weight_dtype(job.model), config.seed)
         run.write_frozen(model)
     else:
         model = create_model(job.model, config.seed)
     shardings = jax.tree.map(lambda x: x.sharding, targets.optimizer)
-    return TrainState(model, jax.jit(init_optimizer, out_shardings=shardings)(model))
+    init = jax.jit(INITIALIZERS[config.optimizer.name], out_shardings=shardings)
+    return TrainState(model, init(model))

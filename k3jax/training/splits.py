@@ -65,7 +65,7 @@ def prepare_split(
     pattern, location = getattr(data, split), str(run.tokens / folder)
     made = read_manifest(location) or {}
     if read_manifest(pattern):
-        _check_store(pattern, data, tokenizer)
+        check_store(pattern, data, tokenizer)
     elif resumed and made.get("complete") and made["sha256"] == resumed.data.get(split):
         trained_on = getattr(resumed.config.data, split)
         if doubt := _doubt_about_files(split, data, tokenizer, made["source"], trained_on, run):
@@ -109,13 +109,13 @@ def _describe(files: list[Path], data: DataConfig, tokenizer: Tokenizer) -> Sour
     return describe_source(files, data.text_field, tokenizer, data.thinking, data.encoding)
 
 
-def _check_store(location: str, data: DataConfig, tokenizer: Tokenizer) -> None:
+def check_store(location: str, data: DataConfig, tokenizer: Tokenizer) -> None:
     store = open_store(location)
     require(
         store.tokenizer.fingerprint == tokenizer.fingerprint
         and (store.ends is None or store.tokenizer.chat_template == tokenizer.chat_template),
-        f"The token store {location} has another tokenizer than this run; prepare it again "
-        "with --tokenizer set to the run's, or to the training store's.",
+        f"The token store {location} has another tokenizer than this model; prepare it again "
+        "with --tokenizer set to the model's, or to the training store's.",
     )
     source = store.manifest["source"]
     for key in ("text_field", "encoding", "thinking"):

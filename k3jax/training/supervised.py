@@ -5,10 +5,9 @@ import logging
 import time
 
 import jax
-import numpy as np
 
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import evaluation_batches, training_batches
+from k3jax.data.batches import training_batches
 from k3jax.data.packing import PackedConversations
 from k3jax.errors import require
 from k3jax.model.accounting import training_flops_per_token
@@ -20,13 +19,14 @@ from k3jax.parallel.hosts import failing_together
 from k3jax.parallel.rows import from_own_rows, own_rows
 from k3jax.training.compiling import batch_layout, compile_step, micro_batch_layout, step_tracer
 from k3jax.training.config import TrainConfig
+from k3jax.training.evaluation import summed_loss
 from k3jax.training.fitting import Trace
 from k3jax.training.job import Job
 from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, Record
 from k3jax.training.optimizer import learning_rate
 from k3jax.training.setup import TrainResult, initial_state, opened
-from k3jax.training.step import LossFn, TrainState, eval_step, next_token_loss
+from k3jax.training.step import LossFn, TrainState, next_token_loss
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def train_on_data(
     with opened(config, run, loss_name) as job:
         _describe_data(job)
         state = initial_state(job, run)
-        if job.start < config.last_step:
+        if job.start < job.config.last_step:
             state, evaluation = run_steps(job, run, state, DataLearner(job, loss_fn), callback)
         else:
             evaluation = held_out_loss(state.model, job)
@@ -129,10 +129,7 @@ def held_out_loss(model: Model, job: Job) -> Record:
     config = job.config
     rows = max(1, config.eval.max_tokens // config.data.sequence_length)
     layout = micro_batch_layout(config, job.model)
-    batches = evaluation_batches(job.eval, layout.shape[0], rows, own_rows(layout))
-    sums = [eval_step(model, from_own_rows(batch, layout)) for batch in batches]
-    loss, weight = np.sum(jax.device_get(sums), axis=0, dtype=np.float64)
-    return {"eval_loss": float(loss / weight)}
+    return {"eval_loss": summed_loss(model, job.eval, layout, rows).mean}
 
 
 def _describe_data(job: Job) -> None:
@@ -143,6 +140,10 @@ def _describe_data(job: Job) -> None:
         f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
         f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
     )
+    if job.config.epochs:
+        log.info(f"The run ends at step {job.config.steps:,}, as set by epochs and not by steps.")
+    if job.config.checkpoint.keep_best and not job.eval:
+        log.warning("Not used, since nothing is held out: checkpoint.keep_best.")
     for name, rows in {"training": job.train, "held-out": job.eval}.items():
         if isinstance(rows, PackedConversations):
             filled = rows.tokens / (len(rows) * rows.length)

@@ -78,6 +78,64 @@ def test_the_loaded_model_has_the_held_out_loss_that_was_reported(workspace, unb
     np.testing.assert_array_equal(rounded[name], named_leaves(model)[name])
 
 
+def evaluated(capsys, *arguments):
+    capsys.readouterr()
+    assert main(["eval", *map(str, arguments), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_eval_gives_the_held_out_loss_and_counts_bytes(workspace, unbroken, capsys):
+    held_out = workspace.path / "eval.txt"
+    got, size = (
+        evaluated(capsys, unbroken[0], "--data", held_out),
+        len(held_out.read_bytes().strip(b"\n")),
+    )
+    assert got["loss"] == pytest.approx(records(unbroken[0])[-1]["eval_loss"], abs=1e-5)
+    # The first byte is no target. The last newline is, and so is [EOS], which has no bytes.
+    assert (got["step"], got["context"], got["tokens"], got["bytes"]) == (STEPS, 32, size + 1, size)
+    assert got["perplexity"] == pytest.approx(np.exp(got["loss"]))
+    assert got["bits_per_byte"] == pytest.approx(got["loss"] * (size + 1) / size / np.log(2))
+
+
+def test_epochs_end_a_run_and_its_kept_and_best_checkpoints_can_be_used(
+    workspace, tmp_path, monkeypatch, capsys
+):
+    scores = iter([5.0, 3.0, 4.0, 3.0, 4.5, 4.0, 6.0, 9.0, 9.0, 9.0])
+    monkeypatch.setattr(supervised, "held_out_loss", lambda *_: {"eval_loss": next(scores)})
+    (tmp_path / "a.txt").write_text("x" * (32 * 8 * 7 - 1))  # With a newline and [EOS], 56 rows.
+    run, data = tmp_path / "run", {"data.train": str(tmp_path / "a.txt"), "eval.every": 1}
+
+    def kept(**changes):
+        k3jax.train(workspace.config(**data, **{"checkpoint.keep": 1}, **changes), run)
+        return sorted(int(path.name) for path in (run / "checkpoints").iterdir())
+
+    assert kept(epochs=2, **{"checkpoint.keep_every": 3, "checkpoint.keep_best": True}) == [
+        2,
+        3,
+        6,
+        7,
+    ]
+    assert records(run)[-1]["learning_rate"] == pytest.approx(0.001)
+    assert kept(epochs=2.1) == [2, 3, 6, 8]
+    with pytest.raises(UserError, match="epochs=1 ends at step 4; raise epochs"):
+        kept(epochs=1)
+
+    best, latest = (np.asarray(k3jax.load(run, step=x).head[...]) for x in (2, 8))
+    assert main(["export", str(run), str(tmp_path / "out"), "--step=best", "--format=float32"]) == 0
+    tuning = {
+        "init_from": str(run),
+        "init_step": "best",
+        "steps": 1,
+        "optimizer.learning_rate": 0.0,
+    }
+    tuning |= {"optimizer.weight_decay": 0.1, "optimizer.balance_experts": True}
+    tuned = k3jax.train(workspace.config(**data, **tuning), tmp_path / "tuned").model
+    for model in (k3jax.load(tmp_path / "out"), tuned):
+        assert np.array_equal(model.head[...], best) and not np.array_equal(best, latest)
+    with pytest.raises(UserError, match="has kept no best checkpoint"):
+        k3jax.load(tmp_path / "tuned", step="best")
+
+
 def test_the_printed_command_generates_more(workspace, unbroken):
     command = shlex.split(unbroken[1].splitlines()[-1])
     output = finish(workspace.start(*command, "--max_new_tokens=200", "--seed=1"))

@@ -9,6 +9,7 @@ import k3jax
 from k3jax.model.trees import named_leaves, with_leaves
 from k3jax.training.config import OptimizerConfig
 from k3jax.training.optimizer import (
+    INITIALIZERS,
     UpdateRule,
     apply_gradients,
     init_optimizer,
@@ -146,3 +147,28 @@ def test_the_rate_warms_up_over_a_hundredth_and_then_follows_a_cosine():
     rates = [learning_rate(config, step, 1000) for step in (1, 5, 10, 340, 505, 1000)]
     np.testing.assert_allclose(rates, [0.1, 0.5, 1, 0.775, 0.55, 0.1], rtol=1e-5)
     assert learning_rate(config, 1, 1) == 1
+
+
+@pytest.mark.parametrize(
+    ("schedule", "want"),
+    [("constant", [0.5, 1, 1, 1, 1, 1]), ("wsd", [0.5, 1, 1, 0.9955, 0.55, 0.1])],
+)
+def test_the_other_schedules(schedule, want):
+    config = OptimizerConfig(learning_rate=1.0, schedule=schedule)
+    rates = [learning_rate(config, step, 1000) for step in (5, 10, 800, 801, 900, 1000)]
+    np.testing.assert_allclose(rates, want, rtol=1e-5)
+
+
+def test_adamw_alone_matches_optax():
+    model, rule = toy_model(), UpdateRule.of(OptimizerConfig())
+    state = INITIALIZERS["adamw"](model)
+    params = {k: np.asarray(x) for k, x in named_leaves(model).items() if "router.bias" not in k}
+    assert not state.momentum and state.mean.keys() == params.keys()
+    decays = {name: not name.endswith(ADAMW[:-2]) for name in params}
+    oracle = optax.adamw(0.01, 0.9, 0.95, weight_decay=0.1, mask=decays)
+    grads = {name: normal(*x.shape) for name, x in params.items()}
+    updates, _ = jax.jit(lambda g, p: oracle.update(g, oracle.init(p), p))(grads, params)
+    after = named_leaves(
+        jax.jit(apply_gradients, static_argnums=0)(rule, model, grads, state, 0.01)[0]
+    )
+    assert_trees_close({k: np.asarray(after[k]) - x for k, x in params.items()}, updates, 1e-4)
