@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import os
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -35,13 +36,17 @@ class Outcome(NamedTuple):
 
 
 def recorded(client: Any, teams: int, conversations: int, turns: int) -> list[Turn]:
-    """Each team's conversations share a system prompt. The teams take turns."""
+    """Each team's conversations share a system prompt.
+
+    The teams take turns at random, or round robin could keep each on one server by luck.
+    """
     logs = [record(client, conversations, turns, seed) for seed in range(teams)]
+    queues = [queue for log in logs for queue in [iter(log)] * len(log)]
+    random.Random(0).shuffle(queues)
     numbers: dict[str, int] = {}
     return [
         Turn(numbers.setdefault(str(request["messages"][:2]), len(numbers)), request, response)
-        for together in zip(*logs, strict=True)
-        for request, response in together
+        for request, response in map(next, queues)
     ]
 
 

@@ -15,7 +15,7 @@ from benchmarks.serving.servers import Server, running
 
 FILES = Path(__file__).parents[2] / "docs/fleet"
 SMG = Path(sys.executable).with_name("smg")
-BY_PREFIX = "--policy cache_aware --worker-warmup-secs 0"
+BY_PREFIX = "--policy cache_aware --cache-threshold 0.02 --worker-warmup-secs 0"
 
 
 def free_port() -> int:

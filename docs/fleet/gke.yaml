@@ -44,6 +44,7 @@ spec:
             - smg
             - launch
             - --policy=cache_aware
+            - --cache-threshold=0.02
             - --worker-warmup-secs=0
             - --model-alias=kimi=k3
             - --disable-tokenizer-autoload

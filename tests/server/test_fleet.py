@@ -137,8 +137,7 @@ def test_conversations_stay_with_their_cache_and_outlast_a_server(folder):
     flags = f"--model={folder}", "--name=model", *FLAGS
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(started(*flags)).wait() for _ in range(3)]
-        turns = fleet.recorded(servers[0].client(), teams=3, conversations=1, turns=2)
-        del turns[4]  # Or round robin would keep three conversations on their servers.
+        turns = fleet.recorded(servers[0].client(), teams=3, conversations=1, turns=3)
         outcomes = {}
         for name in ("smg, round robin", policy):
             with fleet.ROUTERS[name](servers) as router:
