@@ -103,7 +103,8 @@ class Engine:
         expansion = check_request(request, self.config, self.sizes.context)
         constraint = None
         if request.grammar:
-            constraint = self.constraints.start(request.grammar, request.max_new_tokens)
+            limits = request.max_new_tokens, request.min_new_tokens
+            constraint = self.constraints.start(request.grammar, *limits)
         stop_ids = check_stop_ids(request.stop_ids, self.config)
         assert self.config.vocab_size
         generation = Generation(request, expansion, stop_ids, constraint, self.config.vocab_size)

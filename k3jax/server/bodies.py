@@ -1,7 +1,7 @@
 """What request bodies share. A field is used, known to leave the reply as it is, or refused."""
 
 import json
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, FailFast, Field, model_validator
 
@@ -43,7 +43,7 @@ _NEUTRAL: dict[str, object] = {
 _INSTEAD = {
     **dict.fromkeys(
         ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "json_schema"),
-        "use a completion's structured_outputs",
+        "use structured_outputs, in a chat or a completion",
     ),
     "functions": "declare them as a chat's tools",
     "function_call": "use a chat's tool_choice",
@@ -53,12 +53,15 @@ _INSTEAD = {
 class Body(Fields):
     """A whole request, on any route."""
 
+    OWN_NAMES: ClassVar[dict[str, str]] = {}  # For other protocols' fields.
     model: str | None = None  # `parse_body` has checked that it is served.
 
     @classmethod
     def other_key(cls, key: str, value: object, known: list[str]) -> None:
         if key in _NO_EFFECT:
             return
+        if (own := cls.OWN_NAMES.get(key)) and value != _NEUTRAL.get(key):
+            raise UserError(f"This route does not take the field {key}; use {own}.")
         instead = _INSTEAD.get(key)
         if key not in _NEUTRAL:
             mend = f"{instead}." if instead else fields.did_you_mean(key, known)
@@ -116,7 +119,7 @@ class StructuredOutputs(Fields):
     """vLLM's. It constrains the reply, and unlike a `response_format` is no part of the prompt."""
 
     json_: Annotated[Schema, BeforeValidator(_parse_if_text)] | None = Field(None, alias="json")
-    json_object: Literal[True] | None = None
+    json_object: Annotated[bool, only_if(bool, "be true, or left out")] | None = None
     choice: Annotated[Items[str], only_if(bool, "have some text to choose from")] | None = None
     regex: Source | None = None
     grammar: Source | None = None

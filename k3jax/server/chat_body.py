@@ -43,6 +43,12 @@ def check_sees_images(info: ValidationInfo) -> None:
         raise Fault("holds an image, and this model reads only text.")
 
 
+def refuse_chat_key(key: str, value: object) -> None:
+    """In another protocol's message. It would be dropped, and with it a part of the prompt."""
+    if value and key in ("tool_calls", "reasoning_content", "reasoning", "tools", "partial"):
+        raise Fault(f"has {key}, which only a chat's message takes; see docs/agent-apis.md.")
+
+
 def named_tool(name: str) -> Json:
     return {"type": "function", "function": {"name": name}}
 
@@ -287,7 +293,6 @@ class ChatBody(ChoicesBody):
         reasoning = None if self.reasoning_effort == "none" else self.reasoning_effort
         given = (self.thinking.effort, reasoning, self.chat_template_kwargs.thinking_effort)
         effort = next((x for x in given if x is not None), "max")
-        name = "reasoning_effort" if effort is reasoning else "The effort"
         taken = ({} if is_strict else _NEAREST_EFFORT) | {x: x for x in known}
-        require(effort in taken, f"{name} must be {' or '.join(taken)}, not {effort!r:.60}.")
+        require(effort in taken, f"The effort must be {' or '.join(taken)}, not {effort!r:.60}.")
         return taken[effort]

@@ -33,16 +33,18 @@ def _image_reader(served: Served) -> Callable[[object], Image]:
 
 
 class Conversation:
-    """`sent` is the body of a chat completion."""
+    """`sent` is the body of a chat completion, or if it `is_translated`, stands for another."""
 
-    def __init__(self, sent: Json, served: Served):
+    def __init__(self, sent: Json, served: Served, is_translated: bool = False):
         if served.tokenizer is None:
             raise UserError("This model has no tokenizer; send token ids to /v1/completions.")
         self.served, self.tokenizer = served, served.tokenizer
         body = ChatBody.read(sent, served)
         thinking = body.thinks(by_default=served.thinks)
         is_strict = served.config.strict_sampling
-        self.body = body = within_moonshots_limits(body, thinking) if is_strict else body
+        if is_strict:
+            body = within_moonshots_limits(body, thinking, is_translated)
+        self.body = body
 
         self._messages, self._tools = body.as_rendered(sent["messages"]), sent.get("tools")
         self._opens_reply = body.is_partial or body.add_generation_prompt is not False
@@ -66,6 +68,11 @@ class Conversation:
         partial = partial_message(self._messages)
         self._begins_in_reasoning = thinking and not (partial and text_of(partial.get("content")))
         self.uncounted = 0 if partial or self.tokenizer.chat_template else CHANNEL_TAG
+
+    @property
+    def prompt_tokens(self) -> int:
+        """As usage counts them."""
+        return self.length - self.uncounted
 
     @property
     def room(self) -> int:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import json
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, NoReturn, Self, get_args
 
@@ -32,10 +33,16 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not a JSON number")
 
 
+def _finite(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(f"the number {text:.40} is too large")
+    return value
+
+
 def parse_object(data: str | bytes, name: str) -> Json:
     too_deep = f"{name} is nested more than {MOST_DEPTH} levels deep; flatten it."
     try:
-        body = json.loads(data, parse_constant=_refuse)
+        body = json.loads(data, parse_constant=_refuse, parse_float=_finite)
     except RecursionError:
         raise UserError(too_deep) from None
     except ValueError as error:
@@ -190,9 +197,13 @@ class ChosenBy:
         return core_schema.with_info_plain_validator_function(read)
 
 
-def or_text(kind: str) -> BeforeValidator:
-    """For a list of parts: plain text stands for one part of this type."""
-    return BeforeValidator(lambda x: [{"type": kind, "text": x}] if isinstance(x, str) else x)
+def _as_parts(content: object) -> object:
+    if not isinstance(content, str | list):
+        raise _must("be text or a list", content)
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+OR_TEXT = BeforeValidator(_as_parts)  # For a list of parts, of which plain text stands for one.
 
 
 def _as_whole(value: object) -> object:

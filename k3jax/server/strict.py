@@ -9,7 +9,7 @@ from k3jax.server.chat_body import AllowedChoice, ChatBody
 _TOOL_NAME = "[A-Za-z_][A-Za-z0-9_-]{0,255}"
 
 
-def within_moonshots_limits(body: ChatBody, thinking: bool) -> ChatBody:
+def within_moonshots_limits(body: ChatBody, thinking: bool, is_translated: bool) -> ChatBody:
     """Refuses what Moonshot does, and gives the body Moonshot's defaults."""
 
     def only(holds: object, what: str) -> None:
@@ -18,7 +18,8 @@ def within_moonshots_limits(body: ChatBody, thinking: bool) -> ChatBody:
     only(stops_fit(body.stop, 5, 32), "a stop of at most 5 strings of at most 32 bytes each")
     only(all(x.role != "developer" for x in body.messages), "the role system, not developer")
     only(body.structured_outputs is None, "a response_format, not structured_outputs")
-    only(not isinstance(body.tool_choice, AllowedChoice), "a tool_choice without allowed_tools")
+    is_narrowed = isinstance(body.tool_choice, AllowedChoice) and not is_translated
+    only(not is_narrowed, "a tool_choice without allowed_tools")
     for name in (tool.function.name for tool in body.declared_tools):
         only(re.fullmatch(_TOOL_NAME, name), f"tool names that match {_TOOL_NAME}, not {name}")
     allowed = {  # The first of each is the default.

@@ -206,8 +206,8 @@ def _with_attributes(messages: Sequence[Message]) -> Iterator[tuple[Message, dic
                     name = function_of(calls[answered - 1])["name"]
                 if not name:
                     raise UserError(
-                        "A tool message answers no call of the assistant message before it; give "
-                        "it that call's id as tool_call_id, or the tool's name as name."
+                        "A tool's result answers no call of the assistant message before it; give "
+                        "it that call's id (in a chat as tool_call_id, or else the tool's name)."
                     )
                 yield result, {"role": "tool", "tool": name, "index": str(answered)}
             continue

@@ -1,6 +1,7 @@
 """Real servers behind real routers, set up as docs/fleet.md says."""
 
 import contextlib
+import dataclasses
 import shutil
 import subprocess
 
@@ -129,6 +130,17 @@ def test_it_reads_the_load(server, by_prefix):
     with contextlib.closing(send(server, "/v1/completions", ENDLESS)):
         eventually(lambda: running() == [1])
     eventually(lambda: running() == [0])
+
+
+def test_a_conversation_stays_put_when_a_turn_adds_much_text(server):
+    """One server stands for two, under two names."""
+    twin = dataclasses.replace(server, url=server.url.replace("127.0.0.1", "localhost"))
+    with smg([server, twin], BY_PREFIX, KEY) as router:
+        create = router.client(KEY).chat.completions.with_raw_response.create
+        for letter in "abcdef":
+            turns = [{"role": "user", "content": letter * size} for size in (10, 60, 400)]
+            replies = (create(model="toy", messages=turns[:n], max_tokens=1) for n in (1, 2, 3))
+            assert len({reply.headers["x-smg-routed-worker-id"] for reply in replies}) == 1
 
 
 @pytest.mark.slow

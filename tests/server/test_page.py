@@ -130,6 +130,25 @@ def test_a_question_outlasts_the_server_and_so_does_what_was_typed_since(page):
     assert page.input_value("#input") == "A long question\nx"
 
 
+def test_a_failed_question_leaves_a_call_open(page):
+    exchange(page, lambda: say(page, script(turn(weather={}))))
+    page.fill("#result", "Snow.")
+    page.route(CHAT, lambda route: route.abort())
+    say(page, "Never mind.")
+    expect(page.locator(".error")).to_be_visible()
+    assert page.is_visible("#call") and not page.locator(".skipped").count()
+    assert (page.input_value("#result"), page.input_value("#input")) == ("Snow.", "Never mind.")
+
+
+def test_what_came_of_a_broken_reply_stays(page):
+    chunk = json.dumps({"choices": [{"delta": {"content": "Half"}}]})
+    page.route(CHAT, lambda route: route.fulfill(body=f"data: {chunk}\n\n"))
+    say(page, "Tell me")
+    expect(page.locator(".error")).to_contain_text("connection was lost")
+    assert (page.text_content(".user"), page.text_content(".content")) == ("Tell me", "Half")
+    assert page.is_visible(".stopped") and page.input_value("#input") == "Tell me"
+
+
 def test_a_reload_keeps_the_conversation_the_draft_and_the_settings(page):
     asked = script(turn("One.", "Hm.", weather={}), turn("Two."))
     page.fill("#system", "Be brief.")
@@ -159,6 +178,10 @@ def test_replies_and_errors_show_on_a_small_screen_with_settings_open(page):
     assert page.get_attribute("#settings", "open") is not None
     for shown in (".content", ".usage", "#skip", "#send"):
         expect(page.locator(shown)).to_be_in_viewport(ratio=0.99)
+    page.set_viewport_size({"width": 375, "height": 360})  # As with a keyboard.
+    for shown in (".usage", "#send"):
+        expect(page.locator(shown)).to_be_in_viewport(ratio=0.99)
+    page.set_viewport_size({"width": 375, "height": 553})
     page.fill("#tools", "{")
     say(page, "Again")
     expect(page.locator(".error")).to_be_in_viewport(ratio=0.99)

@@ -98,7 +98,7 @@ def as_schema(**described):
         (structured(regex="a", choice=["a"]), "exactly one of"),
         (structured(structural_tag="{}"), "does not take structural_tag"),
         (structured(choice=[]), "choose from"),
-        (structured(regex="(a"), "regex"),
+        *((structured(regex=x), "unmatched bracket") for x in ("(a", "a)|(b", "\ud83d")),
         (structured(regex="(?=a)b"), "regex cannot be enforced"),
         (structured(json="{"), "json is not valid JSON"),
         (structured(json={"not": {}}), "not is not supported"),

@@ -238,6 +238,16 @@ def test_nothing_ends_the_text_before_min_tokens(client, end):
     assert [x.content for x in texts] == ["", ("." if end == 46 else "a") * 9]
 
 
+def test_a_grammar_is_not_led_to_its_end_before_min_tokens(server):
+    body = {
+        "prompt": "x",
+        "min_tokens": 50,
+        "max_tokens": 60,
+        "structured_outputs": {"regex": "a+"},
+    }
+    assert call(server, "/v1/completions", body)[1]["choices"][0]["text"].startswith("a" * 50)
+
+
 def test_the_last_of_many_long_stop_strings_is_found(client):
     long = "ab" * 100 + "c"
     asked = [{"role": "user", "content": script(turn(f"x abab{long} y"))}]
@@ -336,6 +346,7 @@ def test_the_key_guards_the_api_but_not_the_probes(server, client):
     [
         ("chat/completions", b"{", 400, "not valid JSON"),
         ("chat/completions", b"\xff\xfe\xfd", 400, "not valid JSON"),
+        ("chat/completions", b'{"metadata": 1e999}', 400, "too large"),
         ("chat/completions", b"[]", 400, "JSON object"),
         ("chat/completions", b"[" * 200_000, 400, "nested"),
         ("chat/completions", b'{"a":' * 70 + b"1" + b"}" * 70, 400, "nested"),

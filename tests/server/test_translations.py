@@ -223,6 +223,28 @@ def test_tools_are_added_and_removed_in_mid_conversation():
     assert prompt({"input": items}, responses.ResponseAnswer) == BYTES.encode_chat([*HI, later])
 
 
+def test_a_reply_that_comes_back_in_pieces_is_one_turn():
+    *before, reply, results = MESSAGES["messages"][:3]
+    pieces = [reply | {"content": [block]} for block in reply["content"]]
+    want = prompt({"messages": [*before, reply, results]})
+    assert prompt({"messages": [*before, *pieces, results]}) == want
+    asked, thought, words, *rest = RESPONSES["input"][:8]
+    assert prompt({"input": [asked, words, thought, *rest]}, responses.ResponseAnswer) == want
+
+
+def test_only_the_line_of_a_billing_header_is_dropped():
+    joined = {"system": "x-anthropic-billing-header: a\n\nBe brief.", "messages": HI}
+    assert prompt(joined) == BYTES.encode_chat([CHAT["messages"][0], *HI])
+
+
+REMOVAL = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "weather"}}
+
+
+def test_strict_sampling_lets_a_tool_be_removed():
+    body = saying(REMOVAL, role="system") | {"tools": [ANTHROPIC_TOOL]}
+    assert read(body, messages.MessageAnswer, strict_sampling=True).requests[0].grammar
+
+
 def saying(*blocks, role="user"):
     return {"messages": [{"role": role, "content": list(blocks)}]}
 
@@ -232,7 +254,7 @@ def saying(*blocks, role="user"):
     [
         ({"messages": []}, "^messages must be a list of at least one"),
         ({"messages": [{"role": "tool"}]}, r"^messages\[0\] must have a role of user or"),
-        ({"messages": [{"role": "user"}]}, r"^messages\[0\].content must be a list"),
+        ({"messages": [{"role": "user"}]}, r"^messages\[0\].content must be text or a list"),
         (saying({"type": "document"}), r"content\[0\] must have a type of text or image or"),
         (saying({"type": ["text"]}), "must have a type of"),
         (saying({"type": "text", "text": 1}), r"^messages\[0\].content\[0\].text must be text"),
@@ -247,8 +269,16 @@ def saying(*blocks, role="user"):
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "never edits"),
         ({"mcp_servers": [{}]}, "does not take the field mcp_servers"),
         ({"n": 2}, "does not take n"),
-        ({"stop": ["a"]}, "does not take the field stop"),
-        ({"max_tokens": 10**6}, "context length"),
+        ({"stop": ["a"]}, "use stop_sequences"),
+        ({"messages": [*HI, CHAT["messages"][2]]}, "which only a chat's message takes"),
+        ({"output_config": {"effort": "none"}}, "disable thinking"),
+        (saying(REMOVAL, role="system"), "which is no tool"),
+        (
+            saying(REMOVAL, role="system")
+            | {"tools": [ANTHROPIC_TOOL], "tool_choice": {"type": "tool", "name": "weather"}},
+            "was removed",
+        ),
+        ({"max_tokens": 10**6}, "may be 131,072 at most"),
     ],
 )
 def test_bad_messages_are_refused(body, message):
@@ -276,7 +306,10 @@ def test_bad_messages_are_refused(body, message):
         ({"truncation": "auto"}, "^truncation must be disabled"),
         ({"include": ["message.output_text.logprobs"]}, "only /v1/chat/completions"),
         ({"text": {"format": {"type": "json_schema"}}}, "^text.format.schema must be an object"),
-        ({"messages": HI}, "does not take the field messages"),
+        ({"messages": HI}, "use input"),
+        ({"max_tokens": 9}, "use max_output_tokens"),
+        ({"input": [*HI, CHAT["messages"][2]]}, "which only a chat's message takes"),
+        ({"tools": [FLAT_TOOL], "tool_choice": tool()}, "must be like"),
     ],
 )
 def test_bad_responses_are_refused(body, message):

@@ -3,6 +3,7 @@
 import json
 import secrets
 
+from k3jax.errors import require
 from k3jax.server.blocks import Block, BlockAnswer, pack_reasoning
 from k3jax.server.config import MOONSHOT_MAX_TOKENS, Served
 from k3jax.server.conversation import Conversation
@@ -19,17 +20,19 @@ _DELTAS = {  # The type of a block's deltas, and the key of their text.
 
 
 def count_tokens(sent: Json, served: Served) -> Json:
-    conversation = Conversation(as_chat(MessagesBody.read(sent, served)), served)
-    return {"input_tokens": conversation.length - conversation.uncounted}
+    chat = as_chat(MessagesBody.read(sent, served))
+    return {"input_tokens": Conversation(chat, served, is_translated=True).prompt_tokens}
 
 
 class MessageAnswer(BlockAnswer):
     def __init__(self, sent: Json, served: Served):
         body = MessagesBody.read(sent, served)
-        conversation = Conversation(as_chat(body), served)
+        conversation = Conversation(as_chat(body), served, is_translated=True)
         # Its clients must give a limit, and so give a large one whatever room is left.
         asked, room = body.max_tokens or 0, conversation.room
-        self._is_short_of_room = room < asked <= max(served.context, MOONSHOT_MAX_TOKENS)
+        most = max(served.context, MOONSHOT_MAX_TOKENS)
+        require(asked <= most, f"max_tokens may be {most:,} at most, not {asked:,}.")
+        self._is_short_of_room = room < asked
         super().__init__(conversation, room if self._is_short_of_room else None)
         self._shows_reasoning = not (body.thinking and body.thinking.display == "omitted")
         self._eager = {tool.name for tool in body.tools if tool.eager_input_streaming}

@@ -1,13 +1,14 @@
 """The body of a request in Anthropic's Messages API."""
 
 import json
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from k3jax.server.bodies import SamplingBody, Schema, Stops
-from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images
+from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images, refuse_chat_key
 from k3jax.server.fields import (
+    OR_TEXT,
     ChosenBy,
     Fault,
     Fields,
@@ -18,7 +19,6 @@ from k3jax.server.fields import (
     Whole,
     must,
     only_if,
-    or_text,
 )
 
 _BY_TYPE = ChosenBy("type")
@@ -26,6 +26,10 @@ _BY_TYPE = ChosenBy("type")
 
 class Block(Fields, extra="ignore"):
     """Clients send back many keys that are no part of the prompt, such as `cache_control`."""
+
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        refuse_chat_key(key, value)
 
 
 class Text(Block):
@@ -105,9 +109,9 @@ class ToolReference(Block):
 class ToolResult(Block):
     type: Literal["tool_result"]
     tool_use_id: NonEmpty
-    content: Annotated[
-        Items[Annotated[Text | Picture | ToolReference, _BY_TYPE]], or_text("text")
-    ] = Field(default_factory=list)
+    content: Annotated[Items[Annotated[Text | Picture | ToolReference, _BY_TYPE]], OR_TEXT] = Field(
+        default_factory=list
+    )
     is_error: bool = False
 
 
@@ -147,17 +151,20 @@ class ToolChange(Block):
 
 class UserTurn(Block):
     role: Literal["user"]
-    content: Annotated[Items[Annotated[Text | Picture | ToolResult, _BY_TYPE]], or_text("text")]
+    content: Annotated[Items[Annotated[Text | Picture | ToolResult, _BY_TYPE]], OR_TEXT]
 
 
 class AssistantTurn(Block):
     role: Literal["assistant"]
-    content: Annotated[Items[Annotated[Text | Thought | ToolUse, _BY_TYPE]], or_text("text")]
+    content: Annotated[Items[Annotated[Text | Thought | ToolUse, _BY_TYPE]], OR_TEXT]
 
 
 class SystemTurn(Fields):
     role: Literal["system"]
-    content: Annotated[Items[Annotated[Text | ToolChange, _BY_TYPE]], or_text("text")]
+    content: Annotated[Items[Annotated[Text | ToolChange, _BY_TYPE]], OR_TEXT]
+
+
+Turn = Annotated[UserTurn | AssistantTurn | SystemTurn, ChosenBy("role")]
 
 
 class ToolChoice(Fields):
@@ -178,7 +185,12 @@ class OutputFormat(Fields):
 
 
 class OutputConfig(Fields):
-    effort: Effort | None = None
+    effort: (
+        Annotated[
+            Effort, only_if(lambda x: x != "none", "be an effort; for none, disable thinking")
+        ]
+        | None
+    ) = None
     format: OutputFormat | None = None
 
 
@@ -194,11 +206,20 @@ class ContextManagement(Fields):
 
 
 class MessagesBody(SamplingBody):
+    OWN_NAMES: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("max_completion_tokens", "max_output_tokens"), "max_tokens"),
+        **dict.fromkeys(("reasoning", "reasoning_effort"), "output_config.effort"),
+        "input": "messages",
+        "instructions": "system",
+        "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+        "response_format": "output_config.format",
+        "stop": "stop_sequences",
+    }
     messages: Annotated[
-        Items[Annotated[UserTurn | AssistantTurn | SystemTurn, ChosenBy("role")]],
+        Items[Turn],
         only_if(bool, "be a list of at least one message"),
     ]
-    system: Annotated[Items[Text], or_text("text")] = Field(default_factory=list)
+    system: Annotated[Items[Text], OR_TEXT] = Field(default_factory=list)
     max_tokens: TokenLimit | None = None
     stop_sequences: Stops = Field(default_factory=list)
     tools: Items[OwnTool] = Field(default_factory=list)

@@ -1,6 +1,7 @@
 """Translates a request in Anthropic's Messages API into a chat request."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 from k3jax.errors import require
@@ -9,16 +10,17 @@ from k3jax.server.chat_body import as_content, named_tool
 from k3jax.server.fields import Json, shown
 from k3jax.server.messages import body as api
 
-# Claude Code's first system block begins so. It varies, and so would spoil the prefix.
-_BILLING_HEADER = "x-anthropic-billing-header"
+# Claude Code's first system block is this line. It varies, and so would spoil the prefix.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n*")
 _MODES = {"auto": "auto", "none": "none", "any": "required"}
 
 
 def as_chat(body: api.MessagesBody) -> Json:
     history = _History(body.tools)
-    if system := [x for x in body.system if x.text and not x.text.startswith(_BILLING_HEADER)]:
+    texts = (_BILLING_HEADER.sub("", block.text) for block in body.system)
+    if system := [api.Text(type="text", text=text) for text in texts if text]:
         history.add("system", system)
-    for turn in body.messages:
+    for turn in _with_calls_joined(body.messages):
         match turn:
             case api.UserTurn():
                 history.add_user(turn)
@@ -47,9 +49,25 @@ def as_chat(body: api.MessagesBody) -> Json:
     return chat
 
 
+def _with_calls_joined(turns: list[api.Turn]) -> list[api.Turn]:
+    """Some clients send a reply's blocks as several messages. Its results answer all its calls."""
+    joined: list[api.Turn] = []
+    for turn in turns:
+        last = joined[-1] if joined else None
+        if isinstance(last, api.AssistantTurn) and isinstance(turn, api.AssistantTurn):
+            blocks = [*last.content, *turn.content]
+            is_thought = last.content and all(isinstance(x, api.Thought) for x in last.content)
+            if is_thought or any(isinstance(x, api.ToolUse) for x in blocks):
+                joined[-1] = last.model_copy(update={"content": blocks})
+                continue
+        joined.append(turn)
+    return joined
+
+
 def _tool_choice(choice: api.ToolChoice | None, history: "_History") -> str | Json | None:
     if choice and choice.type == "tool":
         require(choice.name, "A tool_choice of type tool needs the tool's name.")
+        require(choice.name not in history.removed, "tool_choice names a tool that was removed.")
         return named_tool(choice.name or "")
     require(not (choice and choice.name), "Only a tool_choice of type tool takes a name.")
     mode = _MODES[choice.type] if choice else None
@@ -112,6 +130,7 @@ class _History:
             else:
                 name = block.tool.name
             if block.type == "tool_removal":
+                require(name in self._tools, f"A message removes {shown(name)}, which is no tool.")
                 self.removed.add(name)
                 texts.append(api.Text(type="text", text=f"The tool {name} is not available now.\n"))
             elif name in self.removed and name in self.loaded:

@@ -102,19 +102,19 @@ function advice(error) {
   return `This does not fit in the model's context${size}. ${ways.join(", or ")}.`;
 }
 
-// Takes the last turn back into its field, ahead of whatever has been typed there since.
-function handBack() {
-  const turn = turns.pop();
+// Puts a turn back into its field, ahead of whatever has been typed there since.
+function handBack(turn) {
   if (turn.skipped) return;
   const field = $(turn.role === "tool" ? "result" : "input");
   field.value = [turn.text, field.value].filter(Boolean).join("\n");
   attached.unshift(...turn.images);
 }
 
-async function askForReply(lastNode) {
+// `sent` are the nodes of the turns that this is a reply to, which are the last.
+async function askForReply(sent) {
   const reply = { role: "assistant", reasoning_content: "", content: "", tool_calls: [] };
   const conversation = turns; // "New chat" may replace it meanwhile.
-  const { box, update } = drawReply(reply);
+  const { box, update, isSilent } = drawReply(reply);
   turns.push(reply);
   stopper = new AbortController();
   update(true);
@@ -134,15 +134,19 @@ async function askForReply(lastNode) {
   following(() => {
     update(false);
     if (failure && conversation === turns) {
-      turns.pop();
-      handBack();
-      box.remove();
-      lastNode.remove();
+      // What has come of a reply stays, and its question with it.
+      if (isSilent()) {
+        turns.splice(-sent.length - 1).slice(0, -1).forEach(handBack);
+        for (const node of [...sent, box]) node.remove();
+      } else if (!$("input").value && turns.at(-2).role === "user") {
+        handBack(turns.at(-2));
+      }
       showError(advice(failure));
     }
     showState();
   });
   if (failure) scrollToEnd();
+  else $("result").value = "";
 }
 
 function push(turn) {
@@ -156,9 +160,9 @@ const skipping = (call) => ({ role: "tool", skipped: call.function.name });
 function ask() {
   const text = $("input").value;
   if (stopper || !(text.trim() || attached.length)) return;
-  openCalls().map(skipping).forEach(push);
+  const skipped = openCalls().map(skipping).map(push);
   $("input").value = "";
-  askForReply(push({ role: "user", text, images: attached.splice(0) }));
+  askForReply([...skipped, push({ role: "user", text, images: attached.splice(0) })]);
 }
 
 function settleCall(isSkipped) {
@@ -169,7 +173,7 @@ function settleCall(isSkipped) {
   $("result").value = "";
   const results = turns.slice(turns.findLastIndex((turn) => turn.role !== "tool") + 1);
   if (!rest.length) $("input").focus();
-  if (!rest.length && results.some((turn) => !turn.skipped)) return askForReply(node);
+  if (!rest.length && results.some((turn) => !turn.skipped)) return askForReply([node]);
   showState();
   scrollToEnd();
 }

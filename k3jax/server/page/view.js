@@ -16,13 +16,21 @@ export function scrollToEnd() {
   $("log").scrollTop = $("log").scrollHeight;
 }
 
+const isAtEnd = (height) => $("log").scrollHeight - $("log").scrollTop - height < 8;
+
 // Makes a change. The log follows its end only for a reader who was there already.
 export function following(change) {
-  const log = $("log");
-  const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 8;
+  const wasAtEnd = isAtEnd($("log").clientHeight);
   change();
   if (wasAtEnd) scrollToEnd();
 }
+
+// Likewise when it shrinks, as it does when Settings or a phone's keyboard opens.
+let lastHeight = 0;
+new ResizeObserver(() => {
+  if (isAtEnd(lastHeight)) scrollToEnd();
+  lastHeight = $("log").clientHeight;
+}).observe($("log"));
 
 export function showError(text) {
   add($("log"), "error", text).role = "alert";
@@ -42,19 +50,19 @@ export function drawReply(turn) {
   const extend = (node, text) => {
     if (text.length > node.textContent.length) node.append(text.slice(node.textContent.length));
   };
+  const isSilent = () => !(turn.reasoning_content || turn.content || turn.tool_calls.length);
   function update(isLive) {
     extend(reasoning, turn.reasoning_content);
     extend(content, turn.content);
     turn.tool_calls.forEach(({ function: call }, index) => {
       extend(calls.children[index] ?? add(calls, "call"), `${call.name} ${call.arguments}`);
     });
-    const isSilent = !(turn.reasoning_content || turn.content || turn.tool_calls.length);
     if (turn.usage) [note.className, note.textContent] = ["usage", turn.usage];
     else if (!isLive) [note.className, note.textContent] = ["stopped", "Stopped before its end."];
-    else [note.className, note.textContent] = isSilent ? ["waiting", "Waiting for the model…"] : ["", ""];
+    else [note.className, note.textContent] = isSilent() ? ["waiting", "Waiting for the model…"] : ["", ""];
   }
   update(false);
-  return { box, update };
+  return { box, update, isSilent };
 }
 
 export function draw(turn) {

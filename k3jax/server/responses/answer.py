@@ -23,8 +23,8 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "reasoning", "text",
 
 
 def count_tokens(sent: Json, served: Served) -> Json:
-    conversation = Conversation(as_chat(ResponsesBody.read(sent, served)), served)
-    count = conversation.length - conversation.uncounted
+    chat = as_chat(ResponsesBody.read(sent, served))
+    count = Conversation(chat, served, is_translated=True).prompt_tokens
     return {"object": "response.input_tokens", "input_tokens": count}
 
 
@@ -37,7 +37,7 @@ def _part(item: Json, text: str) -> Json:
 class ResponseAnswer(BlockAnswer):
     def __init__(self, sent: Json, served: Served):
         body = ResponsesBody.read(sent, served)
-        super().__init__(Conversation(as_chat(body), served))
+        super().__init__(Conversation(as_chat(body), served, is_translated=True))
         self._tools, self._numbers = declared_tools(body), itertools.count()
         self._output: list[Json] = []  # The items that are done.
         self._item: Json = {}  # The latest, as it was when it was added.
@@ -57,6 +57,9 @@ class ResponseAnswer(BlockAnswer):
 
     def is_held(self, call: Block) -> bool:
         """A custom tool's input is plain text, in which nothing would show that it was cut off."""
+        return self._is_custom(call)
+
+    def _is_custom(self, call: Block) -> bool:
         return call.name in self._tools and isinstance(self._tools[call.name].tool, CustomTool)
 
     def whole(self) -> Json:
@@ -131,7 +134,7 @@ class ResponseAnswer(BlockAnswer):
         call = {"call_id": block.call_id, "name": block.name}
         if (declared := self._tools.get(block.name)) and declared.namespace:
             call |= {"name": declared.tool.name, "namespace": declared.namespace.name}
-        if self.is_held(block):
+        if self._is_custom(block):
             return {"type": "custom_tool_call", **call, "input": ""}
         return {"type": "function_call", **call, "arguments": ""}
 

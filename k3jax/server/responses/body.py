@@ -1,13 +1,14 @@
 """The body of a request in OpenAI's Responses API."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from k3jax.errors import require
 from k3jax.server.bodies import SamplingBody, Schema, Source, Stops, StreamOptions
-from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images
+from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images, refuse_chat_key
 from k3jax.server.fields import (
+    OR_TEXT,
     ChosenBy,
     Fault,
     Fields,
@@ -17,7 +18,6 @@ from k3jax.server.fields import (
     OrderedFields,
     Whole,
     only_if,
-    or_text,
 )
 
 STATELESS = "This server keeps no state; send the whole conversation as input each time."
@@ -27,6 +27,10 @@ _BY_TYPE = ChosenBy("type")
 
 class Item(Fields, extra="ignore"):
     """Clients send back many keys that are no part of the prompt, such as `id` and `status`."""
+
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        refuse_chat_key(key, value)
 
 
 class Text(Item):
@@ -60,7 +64,7 @@ class Picture(Item):
         return {"type": "image_url", "image_url": {"url": self.image_url}}
 
 
-Content = Annotated[Items[Annotated[Text | Refusal | Picture, _BY_TYPE]], or_text("text")]
+Content = Annotated[Items[Annotated[Text | Refusal | Picture, _BY_TYPE]], OR_TEXT]
 
 
 class Tool(OrderedFields):
@@ -176,6 +180,10 @@ class NamedTool(Fields):
     name: str
     namespace: str | None = None
 
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        Tool.other_key(key, value, known)
+
 
 class AllowedTools(Fields):
     type: Literal["allowed_tools"]
@@ -214,6 +222,13 @@ class TextOptions(Fields):
 
 
 class ResponsesBody(SamplingBody):
+    OWN_NAMES: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_output_tokens"),
+        **dict.fromkeys(("thinking", "reasoning_effort"), "reasoning.effort"),
+        "messages": "input",
+        "response_format": "text.format",
+        "system": "instructions",
+    }
     input: Annotated[
         Items[InputItem],
         BeforeValidator(lambda x: [{"role": "user", "content": x}] if isinstance(x, str) else x),

@@ -1,5 +1,6 @@
 """Translates a request in OpenAI's Responses API into a chat request."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -69,29 +70,33 @@ def _content(parts: api.Content) -> str | list[Json]:
     return as_content([x.as_part() for x in parts])
 
 
+def _is_assistants(item: api.InputItem) -> bool:
+    is_message = isinstance(item, api.Message) and item.role == "assistant"
+    return is_message or isinstance(item, api.Reasoning | api.Call)
+
+
 def _messages(items: list[api.InputItem]) -> Iterator[Json]:
-    """Adjacent reasoning, text and calls are one turn of the assistant's."""
-    turn: list[api.InputItem] = []
-    has_call = False
-    for item in items:
-        is_message = isinstance(item, api.Message) and item.role == "assistant"
-        is_assistants = is_message or isinstance(item, api.Reasoning | api.Call)
-        has_call = has_call or isinstance(item, api.Call)
-        # A turn that has answered in text can go on only if it calls a tool.
-        if turn and (not is_assistants or (isinstance(turn[-1], api.Message) and not has_call)):
-            yield _assistant_message(turn)
-            turn, has_call = [], False
+    for is_assistants, run in itertools.groupby(items, _is_assistants):
         if is_assistants:
-            turn.append(item)
-        elif isinstance(item, api.Message):
-            role = "user" if item.role == "user" else "system"
-            yield {"role": role, "content": _content(item.content)}
-        elif isinstance(item, api.CallOutput):
-            yield {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
-        elif isinstance(item, api.MoreTools):
-            yield {"role": "system", "tools": list(map(_as_tool, _flattened(item.tools)))}
-    if turn:
-        yield _assistant_message(turn)
+            yield from map(_assistant_message, _turns(list(run)))
+            continue
+        for item in run:
+            if isinstance(item, api.Message):
+                role = "user" if item.role == "user" else "system"
+                yield {"role": role, "content": _content(item.content)}
+            elif isinstance(item, api.CallOutput):
+                content = _content(item.output)
+                yield {"role": "tool", "tool_call_id": item.call_id, "content": content}
+            elif isinstance(item, api.MoreTools) and (tools := list(_flattened(item.tools))):
+                yield {"role": "system", "tools": list(map(_as_tool, tools))}
+
+
+def _turns(items: list[api.InputItem]) -> Iterator[list[api.InputItem]]:
+    """Adjacent items with a call are one turn. With no call, each text ends a turn."""
+    has_call = any(isinstance(item, api.Call) for item in items)
+    ends = [] if has_call else [i for i, x in enumerate(items, 1) if isinstance(x, api.Message)]
+    for start, end in itertools.pairwise(sorted({0, *ends, len(items)})):
+        yield items[start:end]
 
 
 def _assistant_message(items: list[api.InputItem]) -> Json:

@@ -37,12 +37,15 @@ class Constraints:
         self._compiled: weakref.WeakKeyDictionary[Grammar, tuple[llguidance.LLMatcher, int]]
         self._compiled = weakref.WeakKeyDictionary()
 
-    def start(self, grammar: Grammar, limit: int) -> "Constraint":
-        """Raises UserError for a schema that is invalid or cannot be enforced."""
+    def start(self, grammar: Grammar, limit: int, least: int = 0) -> "Constraint":
+        """For a reply of `least` to `limit` tokens.
+
+        Raises UserError for a schema that is invalid or cannot be enforced.
+        """
         if grammar not in self._compiled:
             self._compiled[grammar] = self._compile(grammar)
         matcher, shortest = self._compiled[grammar]
-        return Constraint(self, matcher.deep_copy(), grammar, limit, shortest)
+        return Constraint(self, matcher.deep_copy(), grammar, limit, least, shortest)
 
     def mask(self, matcher: llguidance.LLMatcher) -> tuple[np.ndarray, bool]:
         """The ids that a model may write next, and whether the grammar would take the hint."""
@@ -95,6 +98,7 @@ class Constraint:
         matcher: llguidance.LLMatcher,
         grammar: Grammar,
         limit: int,
+        least: int,
         shortest: int,
     ):
         self._shared, self._matcher, self._grammar = shared, matcher, grammar
@@ -104,7 +108,7 @@ class Constraint:
         self._text_deadline = self._lost_deadline = limit
         if shortest <= limit:
             self._text_deadline = (limit - shortest) * 2 // 3
-            self._lost_deadline = (limit - 2 * shortest) * 3 // 4
+            self._lost_deadline = max((limit - 2 * shortest) * 3 // 4, least)
         self._overruled: collections.deque[bool] = collections.deque(maxlen=4)
         self._mask = np.zeros(0, np.int32)  # The grammar's, for the next token.
         self._allowed: np.ndarray | None = None  # And what is left of it, once that is known.

@@ -6,7 +6,7 @@ from llguidance import gbnf_to_lark
 
 from k3jax.errors import UserError, require
 from k3jax.text.constrained.lark import MOST_DEPTH, Rules, literal, naming
-from k3jax.text.constrained.patterns import whole_match
+from k3jax.text.constrained.patterns import is_balanced, whole_match
 from k3jax.text.constrained.schemas import Schema
 from k3jax.text.constrained.values import ANY_SPACE, ONE_LINE, Values
 from k3jax.text.grammar import Grammar
@@ -31,7 +31,7 @@ def content_rule(
     # Without `strict`, only an object is promised.
     is_strict = described and described.get("strict") is not False
     schema = described["schema"] if described and is_strict else {"type": "object"}
-    return _json(rules, schema, space, "response_format")
+    return _json(rules, schema, space, "the response's format")
 
 
 def text_grammar(vocabulary: Vocabulary, structured: Message) -> Grammar:
@@ -57,6 +57,11 @@ def _structured(rules: Rules, structured: Message, space: str) -> str:
             rules.spend(len(choices))
             return _checked(rules, "choice", " | ".join(map(literal, choices)), is_lexeme=True)
         case {"regex": pattern}:
+            text = pattern.encode(errors="backslashreplace").decode()
+            require(
+                text == pattern and is_balanced(pattern),
+                "structured_outputs.regex has an unmatched bracket, or half of a surrogate pair.",
+            )
             lexeme = whole_match(f"^(?:{pattern})$")
             require(lexeme, "structured_outputs.regex has a ^ or $ inside it; take that out.")
             return _checked(rules, "regex", lexeme or "", is_lexeme=True)

@@ -35,6 +35,8 @@ def cause_of(error: str) -> str:
     """llguidance's message, without the places and lines of a grammar that the user never saw."""
     if "symbols.len()" in error:
         return "the request's schemas are too large in all"
+    if "NoExtensionBias" in error:
+        return "no text can go on to fit it"
     lines = (line.strip() for line in error.splitlines() if not re.match(r"\s*\d*\s*[|^]", line))
     text = re.sub(
         r"at \d+\(\d+\): |failed to compile JSON schema: |<non-verbose/>", "", " ".join(lines)

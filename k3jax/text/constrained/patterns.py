@@ -29,6 +29,11 @@ def whole_match(pattern: str) -> str | None:
     return f"/{'|'.join(wholes)}/"
 
 
+def is_balanced(pattern: str) -> bool:
+    depths = _depths(_PIECE.findall(pattern))
+    return not depths or (min(depths) >= 0 and depths[-1] == 0)
+
+
 def _depths(pieces: list[str]) -> list[int]:
     """How many groups are open after each piece."""
     depths, depth = [], 0
