@@ -6,6 +6,7 @@ A field's annotation says what it may hold, and pydantic enforces that. The word
 import dataclasses
 import difflib
 import functools
+import glob
 import numbers
 import os
 import types
@@ -109,6 +110,14 @@ def check_types(settings: Any, prefix: str) -> None:
 
 def parse_value(key: str, text: str, kind: Any) -> Any:
     """Reads a value as typed on a command line. `kind` is one of `field_types`."""
+    if kind == str | tuple[str, ...]:
+        # A file's name may have a comma, and a glob brackets.
+        path = os.path.expanduser(text)
+        is_list = "," in text or (text.startswith("[") and text.endswith("]"))
+        if not is_list or os.path.exists(path) or glob.glob(path, recursive=True):
+            return text
+        inside = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+        return tuple(item.strip().strip("'\"") for item in inside.split(",") if item.strip())
     plain, optional = _unwrap_optional(kind)
     if optional and text.lower() in ("none", ""):
         return None

@@ -1,7 +1,7 @@
 """A run's run.json, which is read, checked and upgraded here alone. See docs/formats.md.
 
-A run has stages. Each has longer rows than the last, and may have other data and another batch
-size. The manifest describes the present stage, and its `stages` keep those before.
+A run has stages. Each may have longer rows than the last, other data, another batch size and
+another learning rate. The manifest describes the present stage, and its `stages` keep the others.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class _Section(pydantic.BaseModel, frozen=True, extra="allow"):
 
 
 class StoredData(_Section, frozen=True):
-    train: str
+    train: str | tuple[str, ...]
     eval: str | None = None
     holdout_from: Literal["everywhere", "end"] | None = None
     thinking: StrictBool = True
@@ -63,6 +63,7 @@ class PastStage(pydantic.BaseModel, frozen=True):
     config: StoredData
     data: dict[str, str]
     stores: dict[str, str]
+    settings: dict[str, Any] = {}  # Its other parts of the config that a later stage may change.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,7 +118,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
         return stage
 
     def with_stage_ended(self, step: int) -> Self:
-        ended = PastStage(end=step, config=self.config.data, data=self.data, stores=self.stores)
+        config = self.config.to_dict()
+        settings = {"stage": config.get("stage", 0), "optimizer": config.get("optimizer", {})}
+        ended = PastStage(
+            end=step, config=self.config.data, data=self.data, stores=self.stores, settings=settings
+        )
         return self.model_copy(update={"stages": (*self.stages, ended)})
 
     def as_of_step(self, step: int) -> Self:
@@ -126,7 +131,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
         if len(earlier) == len(self.stages):
             return self
         then = self.stages[len(earlier)]
-        config = self.config.model_copy(update={"data": then.config})
+        config = self.config.model_copy(update={"data": then.config, **then.settings})
         return self.model_copy(
             update={"config": config, "data": then.data, "stores": then.stores, "stages": earlier}
         )

@@ -31,7 +31,8 @@ from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 from k3jax.training.compiling import micro_batch_layout
 from k3jax.training.config import DataConfig, TrainConfig
 from k3jax.training.evaluation import figures, summed_loss, target_bytes
-from k3jax.training.splits import check_store, rows_of
+from k3jax.training.rows import check_images, cut_store
+from k3jax.training.splits import Split, check_store
 
 CONTEXT = 2048  # For a model that is no run, and so states no length of its rows.
 TOKENS_AT_ONCE = 4096  # On each replica, unless one row is longer.
@@ -49,12 +50,10 @@ def run(options: argparse.Namespace) -> None:
             tokenizer = load_tokenizer(options.model)
             data = DataConfig(
                 sequence_length=options.context or checkpoint.row_length or CONTEXT,
-                text_field=options.text_field or DataConfig.text_field,
                 encoding=options.encoding,
                 thinking=checkpoint.thinks(),
-                holdout=0,
             )
-            store = options.data and held.enter_context(_store_of(options.data, data, tokenizer))
+            store = options.data and held.enter_context(_store_of(options, data, tokenizer))
             tasks = options.tasks and _task_manager(options)
             is_alone = not options.mesh and jax.process_count() == 1
             sizes = mesh_sizes(options.mesh or (None if is_alone else "fsdp=-1"))
@@ -82,13 +81,16 @@ def _check(options: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _store_of(patterns: list[str], data: DataConfig, tokenizer: Tokenizer) -> Iterator[TokenStore]:
+def _store_of(
+    options: argparse.Namespace, data: DataConfig, tokenizer: Tokenizer
+) -> Iterator[TokenStore]:
+    patterns, field = options.data, options.text_field or "text"
     if any(map(read_manifest, patterns)):
         require(len(patterns) == 1, "Give a token store on its own as --data.")
-        check_store(patterns[0], data, tokenizer)
+        check_store(Split("eval", patterns[0], field), data, tokenizer)
         yield open_store(patterns[0])
         return
-    field, encoding, tally = data.text_field, data.encoding, Tally()
+    encoding, tally = data.encoding, Tally()
     found = [path for each in patterns for path in find_files(each, field, encoding, tally)]
     with tempfile.TemporaryDirectory() as folder:
         files = without_repeats(found, tally)
@@ -101,7 +103,8 @@ def _on_data(
 ) -> dict[str, Any]:
     length = data.sequence_length
     try:
-        rows, _ = rows_of({"train": store}, data, model.config)
+        check_images({"train": store}, model.config)
+        rows, _ = cut_store(store, data, 0, model.config)
     except UserError as error:
         ours = str(error).replace("data.sequence_length", "--context")
         raise UserError(ours.replace("data.train", "--data")) from None

@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> None:
     field, encoding, tally = options.text_field, options.encoding, Tally()
     found = [path for each in options.inputs for path in find_files(each, field, encoding, tally)]
     files = without_repeats(found, tally)
-    tokenizer = make_tokenizer(options.tokenizer, vocab_size, files, field, encoding)
+    tokenizer = make_tokenizer(options.tokenizer, vocab_size, [(files, field)], encoding)
     prepare(files, options.output, tokenizer, field, not options.nothinking, encoding, tally)
     manifest = open_store(options.output).manifest
     kind = "conversation" if "conversations" in manifest else "document"

@@ -17,6 +17,7 @@ Batch = dict[str, np.ndarray]  # Those arrays, each [B, T], and perhaps those of
 
 class Rows(Protocol):
     length: int
+    tokens: int  # In all of them, without padding.
 
     def __len__(self) -> int: ...
 
@@ -43,9 +44,10 @@ class Windows:
         self._spans = np.array([[0, stream.shape[0]]]) if spans is None else spans
         # Where each span begins once they are joined, and where the last one ends.
         self._offsets = np.append(0, np.cumsum(self._spans[:, 1] - self._spans[:, 0]))
+        self.tokens = int(self._offsets[-1]) - 1
 
     def __len__(self) -> int:
-        return math.ceil((int(self._offsets[-1]) - 1) / self.length)
+        return math.ceil(self.tokens / self.length)
 
     def __getitem__(self, index: int) -> Batch:
         parts = self._parts(index * self.length, (index + 1) * self.length + 1)
@@ -87,13 +89,15 @@ def _read(row: Callable[[int, int], Batch], steps: range, rows: Sequence[int]) -
 
 
 def training_batches(
-    source: Rows, batch_size: int, seed: int, first_step: int, rows: Sequence[int] | None = None
+    order: grain.MapDataset[Batch],
+    batch_size: int,
+    first_step: int,
+    rows: Sequence[int] | None = None,
 ) -> Iterator[Batch]:
-    """Endless, and reshuffled on every pass. `first_step` batches are skipped at no cost.
+    """From an endless order of rows. `first_step` batches are skipped at no cost.
 
     Only `rows` of each batch are read, if they are given.
     """
-    order: grain.MapDataset[Batch] = grain.MapDataset.source(source).shuffle(seed).repeat()
     steps = range(first_step, 2**31)
     return _read(lambda step, i: order[step * batch_size + i], steps, rows or range(batch_size))
 

@@ -3,7 +3,7 @@
 import concurrent.futures
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +34,17 @@ _THREADS = 16
 
 
 def make_tokenizer(
-    choice: str, vocab_size: int, files: list[Path], text_field: str, encoding: str | None = None
+    choice: str,
+    vocab_size: int,
+    sources: Sequence[tuple[list[Path], str]],
+    encoding: str | None = None,
 ) -> Tokenizer:
-    """`choice` is "bytes", "bpe", or where to find a tokenizer."""
+    """`choice` is "bytes", "bpe", or where to find one. A source is files and their text field."""
     if choice == "bytes":
         return byte_tokenizer()
     if choice == "bpe":
-        if holds_conversations(files, text_field, encoding):
-            return train_bpe(_rendered(files, encoding), vocab_size)
-        pieces = read_documents(files, text_field, encoding)
-        return train_bpe((piece.text for piece in pieces), vocab_size)
+        texts = [_texts(files, text_field, encoding) for files, text_field in sources]
+        return train_bpe(_evenly(texts), vocab_size)
     if choice.startswith("gs://") and read_manifest(choice):
         return open_store(choice).tokenizer
     require(
@@ -51,6 +52,24 @@ def make_tokenizer(
         f"The tokenizer must be bytes, bpe, a tiktoken file or a folder with one, not {choice}.",
     )
     return load_tokenizer(choice)
+
+
+def _texts(files: list[Path], text_field: str, encoding: str | None) -> Iterator[str]:
+    if holds_conversations(files, text_field, encoding):
+        return _rendered(files, encoding)
+    return (piece.text for piece in read_documents(files, text_field, encoding))
+
+
+def _evenly(sources: list[Iterator[str]]) -> Iterator[str]:
+    """Takes from whichever has given least, since a BPE learns only from the first of its text."""
+    given = dict.fromkeys(sources, 0)
+    while given:
+        source = min(given, key=given.__getitem__)
+        if (text := next(source, None)) is None:
+            del given[source]
+        else:
+            given[source] += len(text)
+            yield text
 
 
 def _rendered(files: list[Path], encoding: str | None) -> Iterator[str]:

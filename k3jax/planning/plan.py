@@ -25,7 +25,7 @@ from k3jax.planning.memory import WORKING, advise, known_host_memory, known_memo
 from k3jax.planning.meshes import is_on_paper, planned_mesh, planned_network
 from k3jax.planning.step_time import time_step
 from k3jax.training.compiling import check_batch, compiler_options, step_tracer
-from k3jax.training.config import TrainConfig
+from k3jax.training.config import TrainConfig, listed
 from k3jax.training.fitting import Fitted, choices, compile_first_fit
 from k3jax.training.new_run import initial_model_config
 
@@ -71,15 +71,15 @@ def planned_model(config: TrainConfig) -> ModelConfig:
     if model.vocab_size:
         return model
     require(
-        not is_remote(data.train) and not is_remote(data.tokenizer),
+        not any(map(is_remote, (*listed(data.train), data.tokenizer))),
         "Planning opens no bucket, so it cannot see the tokenizer; set model.vocab_size.",
     )
-    if read_manifest(data.train):
-        size = open_store(data.train).tokenizer.vocab_size
+    if store := next(filter(read_manifest, listed(data.train)), None):
+        size = open_store(store).tokenizer.vocab_size
     elif data.tokenizer == "bpe":
         size = data.vocab_size
     else:
-        size = make_tokenizer(data.tokenizer, data.vocab_size, [], data.text_field).vocab_size
+        size = make_tokenizer(data.tokenizer, data.vocab_size, []).vocab_size
     return dataclasses.replace(model, vocab_size=size)
 
 

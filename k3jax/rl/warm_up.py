@@ -37,7 +37,9 @@ def warm_up(config: TrainConfig, run: RunFolder, backend: Backend | None) -> Non
             steps=rl.warm_up_steps,
             stop_at=None,
             log_every=TrainConfig.log_every,
-            data=dataclasses.replace(config.data, train=str(data), eval=None),
+            data=dataclasses.replace(
+                config.data, train=str(data), weights=(), eval=None, text_field="text"
+            ),
             optimizer=dataclasses.replace(config.optimizer, learning_rate=rl.warm_up_learning_rate),
             eval=TrainConfig.eval,
             checkpoint=TrainConfig.checkpoint,

@@ -4,6 +4,7 @@ docs/config.md describes every field.
 """
 
 import dataclasses
+import itertools
 import re
 from typing import Annotated, Any, Literal, get_args
 
@@ -42,11 +43,12 @@ class Default(float):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DataConfig:
-    train: str = SAMPLE
+    train: str | tuple[str, ...] = SAMPLE
+    weights: tuple[PositiveFloat, ...] = ()  # With none, each source counts by its size.
     eval: str | None = None  # None: a part of the training data is held out.
     holdout: BelowOne = 0.02
     holdout_from: HoldoutFrom | None = None  # None: everywhere, in a new run.
-    text_field: str = "text"
+    text_field: str | tuple[str, ...] = "text"
     encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
     tokenizer: str = "bytes"
@@ -136,6 +138,30 @@ class RLConfig:
         )
 
 
+def listed(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
+def _check_sources(data: DataConfig) -> None:
+    patterns, fields = listed(data.train), listed(data.text_field)
+    count = len(patterns)
+    require(count and all(patterns), "data.train is empty; give a file, a glob or a token store.")
+    require(
+        len(data.weights) in (0, count),
+        f"data.weights has {len(data.weights)} number(s) for the {count} source(s) of data.train; "
+        "give one for each, or none.",
+    )
+    require(
+        len(fields) in (1, count),
+        f"data.text_field has {len(fields)} name(s) for the {count} source(s) of data.train; give "
+        "one for each, or one for all.",
+    )
+    require(
+        len(set(zip(patterns, itertools.cycle(fields)))) == count,
+        "data.train has a source twice; keep one, and give it more of data.weights.",
+    )
+
+
 def split_teacher(teacher: str) -> tuple[str, str]:
     """`DOMAIN/EFFORT=SOURCE` to its two sides. The left one may be `DOMAIN`, or left out."""
     match = re.fullmatch(r"([\w*-]+(?:/\w+)?)=(.+)", teacher)
@@ -148,6 +174,7 @@ class TrainConfig:
     epochs: PositiveFloat | None = None  # Once the data is known, this decides `steps`.
     stop_at: PositiveInt | None = None
     seed: Annotated[int, Field(ge=0, lt=2**31, description="from 0 to 2^31 - 1")] = 0
+    stage: NonNegativeInt = 0  # A resumed run that raises this begins a new stage.
     log_every: PositiveInt = 10
     accumulation_steps: PositiveInt = 1
     async_collectives: bool = False
@@ -170,7 +197,7 @@ class TrainConfig:
         )
         require(not (self.epochs and self.rl.tasks), "RL has no epochs; unset that, and set steps.")
         require(self.init_from or not self.init_step, "init_step is a step of init_from; set that.")
-        require(self.data.train, "data.train is empty; give a file, a glob or a token store.")
+        _check_sources(self.data)
         require(
             self.data.batch_size % self.accumulation_steps == 0,
             f"accumulation_steps ({self.accumulation_steps}) must divide data.batch_size "

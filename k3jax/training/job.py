@@ -15,7 +15,6 @@ import numpy as np
 from k3jax import hub
 from k3jax.checkpoints.manifest import Manifest, Stage
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import Rows
 from k3jax.errors import require
 from k3jax.files import is_remote
 from k3jax.model.config import ModelConfig
@@ -25,16 +24,14 @@ from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 from k3jax.training.config import (
     TrainConfig,
     as_stored,
+    listed,
     split_teacher,
     stored_config,
 )
 from k3jax.training.new_run import begin_run
 from k3jax.training.resuming import resume_run
-from k3jax.training.splits import (
-    open_split,
-    patterns_of,
-    rows_of,
-)
+from k3jax.training.rows import RunRows, rows_of
+from k3jax.training.splits import open_split, splits_of
 
 # These may differ from host to host.
 PATH_KEYS = (
@@ -48,8 +45,7 @@ class Job:
     config: TrainConfig
     model: ModelConfig  # With what the tokenizer and `init_from` decide filled in.
     tokenizer: Tokenizer
-    train: Rows | None  # None in reinforcement learning, which makes its own.
-    eval: Rows | None
+    rows: RunRows | None  # None in reinforcement learning, which makes its own.
     start: int  # The steps already taken.
     stage: Stage
 
@@ -98,7 +94,8 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
     def model_source(source: str | None) -> Any:
         return source if hub.is_id(source) else absolute(source)
 
-    paths = {key: absolute(getattr(config.data, key)) for key in ("train", "eval")}
+    train = tuple(map(absolute, listed(config.data.train)))
+    paths = {"train": train if train[1:] else train[0], "eval": absolute(config.data.eval)}
     data = dataclasses.replace(config.data, tokenizer=model_source(config.data.tokenizer), **paths)
     teachers = map(split_teacher, config.rl.teachers)
     rl = dataclasses.replace(
@@ -114,22 +111,20 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
 def _read_job(config: TrainConfig, run: RunFolder, manifest: Manifest) -> Job:
     config = as_stored(config, stored_config(manifest, run.manifest))
     stores = {}
-    for split, pattern in patterns_of(config).items():
+    for split, pattern, _ in splits_of(config):
         stores[split] = open_split(pattern, run, manifest.stores.get(split, split))
         require(
             stores[split].manifest["sha256"] == manifest.data.get(split),
             f"{pattern} holds other tokens here than on the first process; give all the same data.",
         )
-    rows: tuple[Rows | None, Rows | None] = (None, None)
-    if stores:
-        rows = rows_of(stores, config.data, manifest.model)
+    rows = rows_of(stores, config.data, manifest.model) if stores else None
     start, stage = run.latest_step() or 0, manifest.present_stage
-    if config.epochs and rows[0]:
-        steps = stage.step + math.ceil(config.epochs * len(rows[0]) / config.data.batch_size)
+    if config.epochs and rows:
+        steps = stage.step + math.ceil(config.epochs * len(rows.train) / config.data.batch_size)
         require(
             steps >= start,
             f"{run.path} is already at step {start}, and epochs={config.epochs:g} ends at step "
             f"{steps}; raise epochs, or use another workdir.",
         )
         config = dataclasses.replace(config, steps=steps)
-    return Job(config, manifest.model, load_tokenizer(run.tokenizer), *rows, start, stage)
+    return Job(config, manifest.model, load_tokenizer(run.tokenizer), rows, start, stage)

@@ -42,7 +42,11 @@ type Callback = Callable[[Record], object]
 
 def _summary(record: Record) -> str:
     shown = {name: x for name, x in record.items() if name != "loss" or "reward" not in record}
-    return ", ".join(form.format(shown[name]) for name, form in SUMMARIES.items() if name in shown)
+    main = ", ".join(form.format(shown[name]) for name, form in SUMMARIES.items() if name in shown)
+    by_source = (
+        f"{name.partition('/')[2]} {x:.4f}" for name, x in record.items() if "eval_loss/" in name
+    )
+    return f"{main}; held out, by source: {each}" if (each := ", ".join(by_source)) else main
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -34,15 +34,17 @@ from k3jax.training.config import (
     TrainConfig,
     for_a_new_run,
     left_alone,
+    listed,
     split_teacher,
 )
+from k3jax.training.rows import check_images
 from k3jax.training.splits import (
-    check_images,
     learns_to_think,
     new_tokenizer,
     open_split,
-    patterns_of,
     prepare_split,
+    splits_of,
+    training_stores,
 )
 
 log = logging.getLogger(__name__)
@@ -69,19 +71,20 @@ def begin_run(config: TrainConfig, run: RunFolder, loss_name: str | None) -> Man
         teachers=tuple(Checkpoint(split_teacher(x)[1]).identity() for x in config.rl.teachers),
     )
 
-    folders = {split: split for split in patterns_of(config)}
-    digests = {split: prepare_split(split, config.data, run, split, tokenizer) for split in folders}
-    stores = {split: open_split(getattr(config.data, split), run, split) for split in folders}
+    splits = splits_of(config)
+    folders = {x.name: x.name for x in splits}
+    digests = {x.name: prepare_split(x, config.data, run, x.name, tokenizer) for x in splits}
+    stores = {x.name: open_split(x.pattern, run, x.name) for x in splits}
     model = _for_images(model, stores)
     for line in unused_keys(config, initial, tokenizer_is_given=own_tokenizer is not None):
         log.warning(line)
     settled = _with_defaults(config, model, source, digests.get("train"))
 
     thinking = config.data.thinking
-    store = stores.get("train")
-    if store is None or store.ends is not None:  # RL and conversations teach it to end its turn.
-        model = _stopping_at(model, tokenizer.stop_ids)
-        thinking = learns_to_think(store, config.data) if store else thinking
+    chats = [store for store in training_stores(stores) if store.ends is not None]
+    if chats or not stores:  # Conversations and RL teach it to end its turn.
+        model = stopping_at(model, tokenizer.stop_ids)
+        thinking = any(learns_to_think(x, config.data) for x in chats) if chats else thinking
     elif source:  # Plain text teaches neither mode.
         thinking = thinking and source.thinks()
     run.write_origin(origin, tokenizer)
@@ -199,7 +202,7 @@ def _for_images(model: ModelConfig, stores: dict[str, TokenStore]) -> ModelConfi
     if not model.vision_layers:
         check_images(stores, model)
         return model
-    has_images = "train" in stores and stores["train"].images is not None
+    has_images = any(store.images for store in training_stores(stores))
     require(
         has_images or model.tower in (None, "frozen"),
         "The vision tower is to be trained, but the training data has no image; unset model.tower, "
@@ -220,8 +223,8 @@ def _own_tokenizer(config: TrainConfig) -> Tokenizer | None:
     source, data = config.init_from, config.data
     if source and find_tokenizer(source):
         return load_tokenizer(source)
-    if read_manifest(data.train):
-        return open_store(data.train).tokenizer
+    if store := next(filter(read_manifest, listed(data.train)), None):
+        return open_store(store).tokenizer
     if source and data.tokenizer in ("bytes", "bpe"):  # Which would give its ids other meanings.
         require(
             not (hub.small_files(source) / FAST_FILE).is_file(),
@@ -243,10 +246,10 @@ def _fit_to_tokenizer(model: ModelConfig, tokenizer: Tokenizer, source: str | No
     model = dataclasses.replace(model, vocab_size=size, pad_id=pad_id)
     if model.vision_layers and model.image_id is None:
         model = dataclasses.replace(model, image_id=tokenizer.image_id)
-    return _stopping_at(model, (tokenizer.eos_id,))
+    return stopping_at(model, (tokenizer.eos_id,))
 
 
-def _stopping_at(model: ModelConfig, ids: tuple[int, ...]) -> ModelConfig:
+def stopping_at(model: ModelConfig, ids: tuple[int, ...]) -> ModelConfig:
     return dataclasses.replace(model, stop_ids=tuple(dict.fromkeys([*model.stop_ids, *ids])))
 
 
@@ -299,12 +302,13 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
     reasons = {
         "there are no rl.tasks": not is_rl and among("rl."),
         "RL makes its own data": is_rl
-        and among("data.train", "data.eval", "data.holdout", "eval.max_tokens"),
+        and among("data.train", "data.weights", "data.eval", "data.holdout", "eval.max_tokens"),
         "there is no rl.judge_url": is_rl and not rl.judge_url and among("rl.judge_model"),
         "there is no rl.sandbox_url": is_rl and not rl.sandbox_url and among("rl.sandbox_template"),
         "there are no rl.teachers": is_rl and not rl.teachers and among("rl.teacher_clip"),
         "data.eval is given": not is_rl
         and data.eval
+        and len(listed(data.train)) == 1
         and among("data.holdout") * (data.holdout != TrainConfig.data.holdout),
         "the model or the token store has its own tokenizer": tokenizer_is_given
         and not is_warmed_up

@@ -3,7 +3,6 @@
 import dataclasses
 import glob
 import logging
-import operator
 import os
 from pathlib import Path
 from typing import Any
@@ -20,16 +19,20 @@ from k3jax.text.tokenizer import Tokenizer, load_tokenizer
 from k3jax.training.config import (
     TrainConfig,
     as_stored,
+    listed,
     split_teacher,
     stored_config,
 )
-from k3jax.training.new_run import executed_as
+from k3jax.training.new_run import executed_as, stopping_at
 from k3jax.training.splits import (
+    Split,
     learns_to_think,
     open_split,
-    patterns_of,
     prepare_split,
+    splits_of,
+    training_stores,
 )
+from k3jax.training.stages import STAGE_KEYS, changed_by_stage, is_new_stage
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +44,6 @@ CHANGEABLE = (
     *("rl.eval_", "rl.judge_url", "rl.sandbox_url", "rl.mcp", "rl.cache_tokens", "rl.speculate"),
     *(f"model.{key}" for key in EXECUTION_KEYS),
 )
-# The settings that a new stage may change, besides those that any resumed run may.
-STAGE_KEYS = tuple(
-    f"data.{key}"
-    for key in ("sequence_length", "batch_size", "train", "eval", "text_field", "encoding")
-)
 
 
 def resume_run(config: TrainConfig, run: RunFolder, start: int, loss_name: str | None) -> Manifest:
@@ -53,38 +51,45 @@ def resume_run(config: TrainConfig, run: RunFolder, start: int, loss_name: str |
     written = run.read()
     manifest = written.as_of_step(start)  # A stage that never reached a checkpoint binds nobody.
     stored = stored_config(manifest, run.manifest)
-    config = as_stored(config, stored)
+    latest = stored_config(written, run.manifest)
+    is_latest = not (is_new_stage(config, latest) or is_new_stage(latest, config))
+    config = as_stored(config, latest if is_latest else stored)  # Even an unsaved stage's rate.
     _check_loss(manifest.loss_fn, loss_name, run)
     check_agreement(config, stored, run, start, has_unsaved_stage=manifest is not written)
     tokenizer = load_tokenizer(run.tokenizer)
     config = _with_true_sources(config, stored, manifest.sources, run, tokenizer)
 
-    patterns = patterns_of(config)
-    folders = {split: split for split in patterns} | manifest.stores
-    kept = set(patterns)  # The splits that must hold the tokens that they did.
-    if _is_new_stage(config, stored):
+    splits, before = splits_of(config), splits_of(stored)
+    # The splits that must hold the tokens that they did, each with what it was.
+    kept = {new.name: old for new in splits for old in before if new.name == old.name}
+    old_folders, old_digests = manifest.stores, manifest.data
+    if is_new_stage(config, stored):
         manifest = manifest.with_stage_ended(start)
-        reading = operator.attrgetter("text_field", "encoding")
-        is_read_alike = reading(config.data) == reading(stored.data)
-        kept = {k for k in kept if is_read_alike and patterns[k] == getattr(stored.data, k)}
-        folders |= {k: f"{k}-{len(manifest.stages)}" for k in patterns.keys() - kept}
-    digests = {
-        k: prepare_split(
-            k, config.data, run, folders[k], tokenizer, manifest if k in kept else None
-        )
-        for k in patterns
-    }
+        is_read_alike = config.data.encoding == stored.data.encoding
+        kept = {x.name: y for x in splits for y in before if is_read_alike and _is_same(x, y)}
+    folders, digests, stores = {}, {}, {}
+    for split in splits:
+        name, old = split.name, kept.get(split.name)
+        new_folder = f"{name}-{len(manifest.stages)}"
+        folders[name] = old_folders.get(old.name, old.name) if old else new_folder
+        trained_on = (old, old_digests.get(old.name)) if old else None
+        digests[name] = prepare_split(split, config.data, run, folders[name], tokenizer, trained_on)
+        stores[name] = open_split(split.pattern, run, folders[name])
 
-    thinking = config.data.thinking and manifest.thinking
-    store = None if config.rl.tasks else open_split(config.data.train, run, folders["train"])
-    if store and store.ends is not None:
-        thinking = learns_to_think(store, config.data)
-    if store and store.images and manifest.model.tower == "frozen" and not config.model.tower:
+    thinking, model = (
+        config.data.thinking and manifest.thinking,
+        executed_as(manifest.model, config),
+    )
+    if chats := [store for store in training_stores(stores) if store.ends is not None]:
+        thinking = any(learns_to_think(store, config.data) for store in chats)
+        model = stopping_at(model, tokenizer.stop_ids)  # The run may have begun on plain text.
+    has_images = any(store.images for store in training_stores(stores))
+    if has_images and model.tower == "frozen" and not config.model.tower:
         log.warning("The vision tower stays frozen, as it was when the run began.")
-    config = _without_unchecked_paths(config, stored, run, {k: folders[k] for k in kept})
+    config = _without_unchecked_paths(config, kept, run, folders)
     return Manifest(
         config=StoredConfig.model_validate(dataclasses.asdict(config)),
-        model=executed_as(manifest.model, config),
+        model=model,
         data=digests,
         stores=folders,
         stages=manifest.stages,
@@ -105,8 +110,9 @@ def _check_loss(began: str | None, asked: str | None, run: RunFolder) -> None:
     )
 
 
-def _is_new_stage(config: TrainConfig, stored: TrainConfig) -> bool:
-    return config.data.sequence_length > stored.data.sequence_length
+def _is_same(one: Split, other: Split) -> bool:
+    """Wherever each stands in its mixture."""
+    return (one.key, one.pattern, one.text_field) == (other.key, other.pattern, other.text_field)
 
 
 def check_agreement(
@@ -117,7 +123,7 @@ def check_agreement(
     has_unsaved_stage: bool = False,
 ) -> None:
     """Refuses a config that differs from the stored one in more than a resumed run may."""
-    changeable = (*CHANGEABLE, *(STAGE_KEYS if _is_new_stage(config, stored) else ()))
+    changeable = (*CHANGEABLE, *changed_by_stage(config, stored))
     unread = () if stored.rl.tasks else [f"rl.{key}" for key in vars(stored.rl) if key != "tasks"]
     shape = vars(stored.model).keys() - set(TUNING_KEYS) if stored.init_from else ()
     changeable = (*changeable, *unread, *(f"model.{key}" for key in shape))
@@ -130,6 +136,8 @@ def check_agreement(
         and not _may_have_moved(key, before[key], now[key])
     ]
     mend = f"resume it with its own settings, by --config={run.path}"
+    if differences and all(x.startswith(STAGE_KEYS) for x in differences):
+        mend += f", or begin a new stage by --config.stage={stored.stage + 1}"
     if has_unsaved_stage:
         mend = "to take back the stage that it began, set each of those keys to its old value"
     require(
@@ -144,9 +152,9 @@ def check_agreement(
         "another workdir.",
     )
     require(
-        config.last_step > start or not _is_new_stage(config, stored),
+        config.last_step > start or not is_new_stage(config, stored),
         f"{run.path} is at step {start} already; raise "
-        f"{'stop_at' if config.steps > start else 'steps'} to go on with longer rows.",
+        f"{'stop_at' if config.steps > start else 'steps'} to go on with a new stage.",
     )
     if config.steps != stored.steps and not stored.epochs:
         log.warning(
@@ -157,8 +165,10 @@ def check_agreement(
 def _may_have_moved(key: str, before: Any, now: Any) -> bool:
     if not (before and now):
         return False
-    if key in ("data.train", "data.eval", "data.tokenizer", "init_from"):
-        return True  # These are then known by their contents.
+    if key == "data.train":
+        return len(listed(before)) == len(listed(now))  # They are then known by their contents.
+    if key in ("data.eval", "data.tokenizer", "init_from"):
+        return True  # As are these.
     if key in ("rl.tasks", "rl.teachers"):
         return len(before) == len(now) and all(map(_is_same_or_moved, before, now))
     return False
@@ -237,13 +247,18 @@ def _identity_if_there(source: str, step: Step) -> str | None:
 
 
 def _without_unchecked_paths(
-    config: TrainConfig, stored: TrainConfig, run: RunFolder, folders: dict[str, str]
+    config: TrainConfig, kept: dict[str, Split], run: RunFolder, folders: dict[str, str]
 ) -> TrainConfig:
     """A store with no checksums of its files cannot vouch for new ones, so the old path stays."""
-    unchecked = {
-        split: getattr(stored.data, split)
-        for split, folder in folders.items()
-        if not read_manifest(getattr(config.data, split))
-        and not has_contents(open_store(str(run.tokens / folder)).manifest["source"])
-    }
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **unchecked))
+
+    def path(split: Split) -> str:
+        if split.name not in kept or read_manifest(split.pattern):
+            return split.pattern
+        source = open_store(str(run.tokens / folders[split.name])).manifest["source"]
+        return split.pattern if has_contents(source) else kept[split.name].pattern
+
+    if not (paths := {split.name: path(split) for split in splits_of(config)}):
+        return config
+    held_out, train = paths.pop("eval", None), tuple(paths.values())
+    data = dataclasses.replace(config.data, train=train if train[1:] else train[0], eval=held_out)
+    return dataclasses.replace(config, data=data)

@@ -5,9 +5,10 @@ import logging
 import time
 
 import jax
+import numpy as np
 
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import training_batches
+from k3jax.data.batches import Rows, training_batches
 from k3jax.data.packing import PackedConversations
 from k3jax.errors import require
 from k3jax.model.accounting import training_flops_per_token
@@ -61,10 +62,11 @@ class DataLearner:
     headline = "loss"
 
     def __init__(self, job: Job, loss_fn: LossFn):
-        assert job.train
+        assert job.rows
+        self._mixture = job.rows.train
         config, stage, layout = job.config, job.stage, batch_layout(job.config, job.model)
-        position = (config.seed + stage.number, job.start - stage.step)
-        rows = training_batches(job.train, config.data.batch_size, *position, own_rows(layout))
+        order, taken = self._mixture.shuffled(config.seed + stage.number), job.start - stage.step
+        rows = training_batches(order, config.data.batch_size, taken, own_rows(layout))
         self._job, self._batches = job, (from_own_rows(batch, layout) for batch in rows)
         self._step_tokens = config.data.batch_size * config.data.sequence_length
         self._timed_tokens, self._seconds = 0, 0.0
@@ -92,6 +94,8 @@ class DataLearner:
         metrics = {name: value.item() for name, value in jax.device_get(results).items()}
         self._timed_tokens += self._step_tokens
         self._seconds += time.perf_counter() - started
+        if len(self._mixture.sources) > 1:
+            metrics |= self._mixture.progress((step - stage.step) * config.data.batch_size)
         return state, {"tokens": stage.tokens + (step - stage.step) * self._step_tokens} | metrics
 
     def evaluate(self, model: Model) -> Record:
@@ -124,33 +128,56 @@ def _with_plain_metrics(trace: Trace, remat: str) -> jax.stages.Traced:
 
 def held_out_loss(model: Model, job: Job) -> Record:
     """Always the next-token loss, so that runs with different losses can be compared."""
-    if not job.eval:
-        return {}
-    config = job.config
-    rows = max(1, config.eval.max_tokens // config.data.sequence_length)
+    assert job.rows
+    config, shares = job.config, job.rows.train.shares
+    most_rows = max(1, config.eval.max_tokens // config.data.sequence_length)
     layout = micro_batch_layout(config, job.model)
-    return {"eval_loss": summed_loss(model, job.eval, layout, rows).mean}
+    losses = {
+        name: summed_loss(model, rows, layout, most_rows).mean
+        for name, rows in job.rows.held_out.items()
+    }
+    record = {f"eval_loss/{name}": loss for name, loss in losses.items()}
+    if job.rows.eval:
+        return {"eval_loss": summed_loss(model, job.rows.eval, layout, most_rows).mean} | record
+    if not losses:
+        return {}
+    mean = np.average(list(losses.values()), weights=[shares[name] for name in losses])
+    return {"eval_loss": float(mean)} | record
 
 
 def _describe_data(job: Job) -> None:
-    assert job.train
-    data, steps = job.config.data, job.config.steps - job.stage.step
-    passes = steps * data.batch_size / len(job.train)
+    assert job.rows
+    (train, held_out, held_out_by_source), config = job.rows, job.config
+    data, steps = config.data, config.steps - job.stage.step
+    passes = steps * data.batch_size / len(train)
     log.info(
-        f"Data: {len(job.train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
+        f"Data: {len(train):,} rows of {data.sequence_length} tokens, with a vocabulary of "
         f"{job.tokenizer.vocab_size:,}; {steps:,} steps make {passes:.2g} passes"
     )
-    if job.config.epochs:
-        log.info(f"The run ends at step {job.config.steps:,}, as set by epochs and not by steps.")
-    if job.config.checkpoint.keep_best and not job.eval:
+    if config.epochs:
+        log.info(f"The run ends at step {config.steps:,}, as set by epochs and not by steps.")
+    if config.checkpoint.keep_best and not (held_out or held_out_by_source):
         log.warning("Not used, since nothing is held out: checkpoint.keep_best.")
-    for name, rows in {"training": job.train, "held-out": job.eval}.items():
-        if isinstance(rows, PackedConversations):
-            filled = rows.tokens / (len(rows) * rows.length)
-            kept = rows.count - rows.too_long
-            log.info(f"Conversations: {kept:,} fill {filled:.0%} of the {name} rows")
-            if rows.too_long:
-                log.warning(
-                    f"Left out {rows.too_long:,} of {rows.count:,} {name} conversations as too "
-                    f"long; data.sequence_length={rows.longest} would hold them all."
-                )
+    is_mixture, at_end = len(train.sources) > 1, train.progress(steps * data.batch_size)
+    for name, rows in train.sources.items():
+        if is_mixture:
+            log.info(
+                f"Source {name}: {train.shares[name]:.1%} of the tokens, which is "
+                f"{at_end[f'tokens/{name}']:,} in {at_end[f'passes/{name}']:.2g} passes over its "
+                f"{rows.tokens:,}"
+            )
+        _describe_conversations(rows, "training")
+        _describe_conversations(held_out_by_source.get(name), "held-out")
+    _describe_conversations(held_out, "held-out")
+
+
+def _describe_conversations(rows: Rows | None, kind: str) -> None:
+    if not isinstance(rows, PackedConversations):
+        return
+    filled = rows.tokens / (len(rows) * rows.length)
+    log.info(f"Conversations: {rows.count - rows.too_long:,} fill {filled:.0%} of the {kind} rows")
+    if rows.too_long:
+        log.warning(
+            f"Left out {rows.too_long:,} of {rows.count:,} {kind} conversations as too long; "
+            f"data.sequence_length={rows.longest} would hold them all."
+        )

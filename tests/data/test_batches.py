@@ -4,6 +4,11 @@ import numpy as np
 import tensorstore as ts
 
 from k3jax.data.batches import Windows, evaluation_batches, training_batches
+from k3jax.data.mixture import Mixture
+
+
+def shuffled(rows, seed=0):
+    return Mixture({"only": rows}).shuffled(seed)
 
 
 def windows(ids, length, eos=-1):
@@ -29,7 +34,7 @@ def test_rows_shift_by_one_split_at_eos_and_pad_the_end():
 
 
 def row_starts(seed, first_step, steps):
-    batches = training_batches(windows(range(4 * 30 + 1), 4), 4, seed, first_step)
+    batches = training_batches(shuffled(windows(range(4 * 30 + 1), 4), seed), 4, first_step)
     return [start for batch in itertools.islice(batches, steps) for start in batch["tokens"][:, 0]]
 
 
@@ -61,8 +66,10 @@ def test_a_process_reads_its_own_rows_and_no_others():
             return super().__getitem__(index)
 
     read, stream = set(), ts.array(np.arange(4 * 10_000 + 1))
-    mine = list(itertools.islice(training_batches(Watched(stream, 4, -1), 8, 0, 3, [1, 6]), 2))
-    everyones = list(itertools.islice(training_batches(Windows(stream, 4, -1), 8, 0, 3), 40))
+    mine = list(
+        itertools.islice(training_batches(shuffled(Watched(stream, 4, -1)), 8, 3, [1, 6]), 2)
+    )
+    everyones = list(itertools.islice(training_batches(shuffled(Windows(stream, 4, -1)), 8, 3), 40))
     for own, whole in zip(mine, everyones, strict=False):
         np.testing.assert_array_equal(own["tokens"], whole["tokens"][[1, 6]])
     assert read <= {start // 4 for whole in everyones for start in whole["tokens"][[1, 6], 0]}

@@ -13,7 +13,8 @@ from k3jax.errors import UserError
 from k3jax.model.config import ModelConfig
 from k3jax.text.tokenizer import Tokenizer, byte_tokenizer
 from k3jax.training.config import DataConfig
-from k3jax.training.splits import learns_to_think, rows_of
+from k3jax.training.rows import cut_store
+from k3jax.training.splits import learns_to_think
 
 BYTES = byte_tokenizer()
 HI = {"role": "user", "content": "Hi"}
@@ -30,7 +31,7 @@ def test_each_conversation_that_fits_lies_whole_in_one_segment(tmp_path):
     records = list(synthetic.conversations(60))
     store = store_of(tmp_path, "\n".join(map(json.dumps, records)))
     data = DataConfig(sequence_length=600, holdout=0.1, holdout_from="end")
-    train, held_out = rows_of({"train": store}, data, ModelConfig())
+    train, held_out = cut_store(store, data, 0.1, ModelConfig())
 
     def segments(rows):
         for row in map(rows.__getitem__, range(len(rows))):
@@ -51,7 +52,7 @@ def test_each_conversation_that_fits_lies_whole_in_one_segment(tmp_path):
     assert train.too_long and len(train) < train.count - train.too_long
     longest = max(len(ids) for ids, _ in encoded) - 1
     with pytest.raises(UserError, match=f"All 60 conversations are longer .* to {longest} for"):
-        rows_of({"train": store}, DataConfig(sequence_length=50), ModelConfig())
+        cut_store(store, DataConfig(sequence_length=50), 0, ModelConfig())
 
 
 def test_packing_loses_nothing_and_wastes_little():
@@ -201,7 +202,7 @@ def test_a_bad_record_is_named_with_its_line(record, message, tmp_path):
 
 def test_a_bpe_learnt_from_conversations_knows_their_tags(tmp_path):
     (tmp_path / "chat.jsonl").write_text(f"{GOOD}\n" * 9)
-    tokenizer = make_tokenizer("bpe", 900, [tmp_path / "chat.jsonl"], "text")
+    tokenizer = make_tokenizer("bpe", 900, [([tmp_path / "chat.jsonl"], "text")])
     assert [len(tokenizer.encode(word)) for word in ("message", "response", "Héllo")] == [1, 1, 1]
 
 

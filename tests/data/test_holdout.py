@@ -10,14 +10,15 @@ from k3jax.errors import UserError
 from k3jax.model.config import ModelConfig
 from k3jax.text.tokenizer import byte_tokenizer
 from k3jax.training.config import DataConfig
-from k3jax.training.splits import rows_of
+from k3jax.training.rows import cut_store
 
 BYTES, FIRST = byte_tokenizer(), 1000
 
 
 def split(ids, ends=None, **data):
     store = TokenStore(ts.array(ids), None if ends is None else ts.array(ends), BYTES, {})
-    return rows_of({"train": store}, DataConfig(**data), ModelConfig())
+    config = DataConfig(**data)
+    return cut_store(store, config, config.holdout, ModelConfig())
 
 
 def positions(rows):

@@ -28,6 +28,11 @@ def job(loss_name=None, **data):
         return open_job(freeze({"data": {"sequence_length": 2000} | data}), run, loss_name)
 
 
+def only(job):
+    [rows] = job.rows.train.sources.values()
+    return rows
+
+
 def text(job, windows):
     row = windows[0]
     return job.tokenizer.decode([row["tokens"][0], *row["targets"][row["weights"] > 0]])
@@ -35,9 +40,9 @@ def text(job, windows):
 
 def test_the_end_can_be_held_out_and_is_then_not_trained_on():
     opened = job(train="a.txt", holdout=0.01, holdout_from="end")
-    assert text(opened, opened.train) == "abcdefghi " * 99
-    assert text(opened, opened.eval) == "the end!\n[EOS]"
-    assert job(train="a.txt", holdout=0).eval is None
+    assert text(opened, only(opened)) == "abcdefghi " * 99
+    assert text(opened, opened.rows.eval) == "the end!\n[EOS]"
+    assert job(train="a.txt", holdout=0).rows.eval is None
 
 
 def test_a_store_brings_its_tokenizer_to_the_model_and_to_raw_eval_data(capsys):
@@ -45,7 +50,7 @@ def test_a_store_brings_its_tokenizer_to_the_model_and_to_raw_eval_data(capsys):
     assert "of 1 document(s), with a vocabulary of 520" in capsys.readouterr().out
     opened = job(train="store", eval="b.txt")
     assert (opened.model.vocab_size, opened.model.stop_ids) == (520, (265,))
-    assert text(opened, opened.eval) == "something else\n[EOS]"
+    assert text(opened, opened.rows.eval) == "something else\n[EOS]"
     assert job(train="b.txt", tokenizer="store/tiktoken.model").model.vocab_size == 520
     with pytest.raises(UserError, match="another tokenizer"):
         job(train="b.txt", eval="store")
@@ -58,7 +63,7 @@ def test_before_the_first_checkpoint_data_may_change_and_is_tokenized_only_if_it
     job(train="a.txt", batch_size=2)
     assert stored.stat().st_mtime_ns == written
     opened = job(train="b.txt", holdout=0)
-    assert text(opened, opened.train) == "something else\n[EOS]"
+    assert text(opened, only(opened)) == "something else\n[EOS]"
 
 
 def test_after_a_checkpoint_a_store_with_other_tokens_is_refused(tmp_path):
@@ -79,7 +84,7 @@ def test_data_may_move_but_not_change(tmp_path, kind):
     main(["prepare", "a.txt", "--output=here/store"])
     name = {"raw": "a.txt", "store": "store"}[kind]
     before = job(train=f"here/{name}")
-    trained_on = text(before, before.train)
+    trained_on = text(before, only(before))
     (tmp_path / "run" / "checkpoints" / "5").mkdir(parents=True)
     shutil.copytree("here", "there", copy_function=shutil.copy)
     shutil.rmtree("here")
@@ -87,7 +92,7 @@ def test_data_may_move_but_not_change(tmp_path, kind):
         job(train="b.txt")
     for path in (f"there/{name}", "there/a.txt", "there/store"):
         after = job(train=path)
-        assert (after.start, text(after, after.train)) == (5, trained_on)
+        assert (after.start, text(after, only(after))) == (5, trained_on)
     with pytest.raises(UserError, match=r"data.eval=None \(not"):
         job(train="there/store", eval="b.txt")
 
@@ -103,7 +108,7 @@ def test_files_are_known_by_their_contents(tmp_path, caplog):
     job(train="b.txt", holdout=0)
     overwrite_in_disguise(tmp_path / "b.txt")
     opened = job(train="b.txt", holdout=0)
-    assert text(opened, opened.train) == "SOMETHING ELSE\n[EOS]"
+    assert text(opened, only(opened)) == "SOMETHING ELSE\n[EOS]"
     checkpoint(tmp_path, 5)
     shutil.copy("b.txt", "renamed.txt")
     job(train="renamed.txt", holdout=0)
@@ -115,7 +120,7 @@ def test_files_are_known_by_their_contents(tmp_path, caplog):
         job(train="other/renamed.txt", holdout=0)
     opened = job(train="renamed.txt", holdout=0)
     assert "has changed or gone" in caplog.text
-    assert text(opened, opened.train) == "SOMETHING ELSE\n[EOS]"
+    assert text(opened, only(opened)) == "SOMETHING ELSE\n[EOS]"
 
 
 def test_a_run_with_no_checksums_of_its_files_resumes_and_says_so(tmp_path, caplog):
@@ -135,7 +140,7 @@ def test_a_run_with_no_checksums_of_its_files_resumes_and_says_so(tmp_path, capl
 
 def test_held_out_files_in_the_training_folder_are_not_trained_on(caplog):
     opened = job(train=".", eval="a.txt")
-    assert text(opened, opened.train) == "something else\n[EOS]"
+    assert text(opened, only(opened)) == "something else\n[EOS]"
     assert "Left out of training 1 file(s) of data.eval" in caplog.text
 
 
@@ -154,7 +159,7 @@ def test_what_is_left_out_is_told_by_prepare_and_by_each_run_of_those_tokens(tmp
         assert is_told()
     for source in ("store", "in", "in"):
         opened = job(train=source, encoding="cp1252", holdout=0)
-        assert is_told() and text(opened, opened.train) == "café[EOS]"
+        assert is_told() and text(opened, only(opened)) == "café[EOS]"
     job(train="store", text_field="body", holdout=0)
     assert "data.text_field=body does not change the token store" in caplog.text
 
@@ -166,7 +171,7 @@ def test_runs_and_stores_among_the_data_are_not_data(tmp_path, pattern):
     (tmp_path / "run" / "metrics.jsonl").write_text('{"step": 1}')
     (tmp_path / "run" / "c.txt").write_text("the user's own")
     opened = job(train=pattern, holdout=0)
-    assert text(opened, opened.train).endswith("something else\n[EOS]the user's own\n[EOS]")
+    assert text(opened, only(opened)).endswith("something else\n[EOS]the user's own\n[EOS]")
 
 
 def test_a_run_folder_serves_as_its_own_config(tmp_path):
@@ -185,7 +190,7 @@ def test_longer_rows_begin_a_stage_that_may_bring_other_data_and_another_batch(t
     second = {"train": "b.txt", "holdout": 0, "sequence_length": 4000, "batch_size": 2}
     opened = job(**second)
     assert opened.stage == Stage(number=1, step=5, tokens=5 * 16 * 2000)
-    assert text(opened, opened.train) == "something else\n[EOS]"
+    assert text(opened, only(opened)) == "something else\n[EOS]"
     checkpoint(tmp_path, 8)
     assert job(**second).stage == opened.stage
     with pytest.raises(UserError, match=r"sequence_length=4000 \(not 2000\)"):
@@ -193,7 +198,7 @@ def test_longer_rows_begin_a_stage_that_may_bring_other_data_and_another_batch(t
     (tmp_path / "b.txt").unlink()
     opened = job(**second | {"sequence_length": 8000})
     assert opened.stage == Stage(number=2, step=8, tokens=5 * 16 * 2000 + 3 * 2 * 4000)
-    assert text(opened, opened.train) == "something else\n[EOS]"
+    assert text(opened, only(opened)) == "something else\n[EOS]"
 
 
 def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
@@ -204,7 +209,7 @@ def test_a_stage_that_never_saved_can_be_taken_back(tmp_path):
         job(train="a.txt", batch_size=2)
     assert job(train="a.txt", sequence_length=4000).stage.number == 1
     after = job(train="a.txt")
-    assert (after.stage, text(after, after.train)) == (Stage(), text(before, before.train))
+    assert (after.stage, text(after, only(after))) == (Stage(), text(before, only(before)))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from orbax.checkpoint import v1 as ocp
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import k3jax
@@ -134,6 +135,24 @@ def test_epochs_end_a_run_and_its_kept_and_best_checkpoints_can_be_used(
         assert np.array_equal(model.head[...], best) and not np.array_equal(best, latest)
     with pytest.raises(UserError, match="has kept no best checkpoint"):
         k3jax.load(tmp_path / "tuned", step="best")
+
+
+def test_a_stage_mixes_in_other_data_and_keeps_the_optimisers_state(workspace, copy, tmp_path):
+    (tmp_path / "x.txt").write_text("xq" * 3000)
+    shutil.rmtree(copy / "checkpoints/60")  # A step back.
+    keys = {"data.train": [workspace.config().data.train, tmp_path / "x.txt"], "stage": 1}
+    keys |= {"data.weights": [3, 1], "data.eval": None, "optimizer.schedule": "constant"}
+    k3jax.train(workspace.config(**keys), copy)
+    *_, last = lines = records(copy)
+    assert [x["step"] for x in lines] == list(range(1, STEPS + 1))
+    assert last["learning_rate"] == pytest.approx(0.01) and last["tokens/x"] == pytest.approx(
+        512, abs=16
+    )
+    own, other = (x for name, x in last.items() if name.startswith("eval_loss/"))
+    assert own < other and last["eval_loss"] == pytest.approx(0.75 * own + 0.25 * other)
+    assert "Source x: 25.0% of the tokens" in (copy / "train.log").read_text()
+    stored = ocp.load_checkpointables(copy / "checkpoints/60", {"optimizer": None})
+    assert stored["optimizer"]["updates"] == STEPS
 
 
 def test_the_printed_command_generates_more(workspace, unbroken):
