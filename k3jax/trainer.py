@@ -48,6 +48,10 @@ def train(
             not (loss_fn and frozen.rl.tasks),
             "RL has its own loss, which the rl.* keys set; give loss_fn only without rl.tasks.",
         )
+        require(
+            not (loss_fn and frozen.data.preferences),
+            "DPO has its own loss; give loss_fn only without data.preferences.",
+        )
     if frozen.rl.tasks:
         return train_on_tasks(frozen, run, callback)
     return train_on_data(frozen, run, loss_fn, callback)

@@ -52,6 +52,7 @@ class RunFolder:
         self.tokens = self.path / "tokens"
         self.origin = self.path / "origin"
         self.frozen = self.path / "frozen"
+        self.reference = self.path / "reference"
         self.tasks = self.path / "tasks.json"
         self.compiled = self.path / "compiled"
         self.warm_up, self.typical = self.path / "warm_up", self.path / "typical.json"
@@ -194,7 +195,8 @@ class RunFolder:
 
     def _claim(self) -> None:
         ours = (self.checkpoints, self.tokenizer, self.tokens, self.metrics, self.tensorboard)
-        for path in (*ours, self.origin, self.frozen, self.groups, self.path / "config.json"):
+        others = (self.origin, self.frozen, self.reference, self.groups, self.path / "config.json")
+        for path in (*ours, *others):
             require(
                 not path.exists(),
                 f"{self.path} is not a run folder but holds {path.name}; use another workdir.",

@@ -266,4 +266,7 @@ def make_parser() -> argparse.ArgumentParser:
     prepare.add_argument(
         "--nothinking", action="store_true", help="render conversations in instruct mode"
     )
+    prepare.add_argument(
+        "--preferences", action="store_true", help="read chosen and rejected replies, for DPO"
+    )
     return parser

@@ -20,11 +20,14 @@ def run(options: argparse.Namespace) -> None:
     found = [path for each in options.inputs for path in find_files(each, field, encoding, tally)]
     files = without_repeats(found, tally)
     tokenizer = make_tokenizer(options.tokenizer, vocab_size, [(files, field)], encoding)
-    prepare(files, options.output, tokenizer, field, not options.nothinking, encoding, tally)
+    reading = (field, not options.nothinking, encoding, tally, options.preferences)
+    prepare(files, options.output, tokenizer, *reading)
     manifest = open_store(options.output).manifest
     kind = "conversation" if "conversations" in manifest else "document"
     print(
         f"{options.output} holds {manifest['tokens']:,} tokens of {manifest[kind + 's']:,} "
         f"{kind}(s), with a vocabulary of {tokenizer.vocab_size:,}, from {len(files):,} file(s).\n"
         f"Train on it with --config.data.train={shlex.quote(options.output)}"
+        + " --config.data.preferences=true"
+        * options.preferences
     )

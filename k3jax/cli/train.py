@@ -68,7 +68,8 @@ def _train(options: argparse.Namespace) -> None:
         ) from error
 
     if result.eval_loss is not None and is_first_host():
-        print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per token", flush=True)
+        unit = "pair" if config.data.preferences else "token"
+        print(f"\nHeld-out loss: {result.eval_loss:.4f} nats per {unit}", flush=True)
     if result.eval_success is not None and is_first_host():
         print(f"\nHeld-out success: {result.eval_success:.1%}", flush=True)
     if jax.process_count() > 1:  # A sample would keep a whole pod waiting.

@@ -14,6 +14,7 @@ Record = dict[str, Any]
 _LISTS = (("messages",), ("conversations",), ("conversation",))
 _ALPACA = (("instruction", "output"), ("instruction", "response"))
 _COMPLETIONS = (("prompt", "completion"), ("prompt", "response"))
+PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 FORMS = (
     "`messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and "
     "`completion`"
@@ -28,7 +29,7 @@ _ROLES = {
 
 def chat_fields(fields: Collection[str]) -> tuple[str, ...]:
     """Those that would hold a conversation, or none."""
-    forms = (*_LISTS, *_ALPACA, *_COMPLETIONS)
+    forms = (*_LISTS, *_ALPACA, *_COMPLETIONS, *PAIRS)
     return next((form for form in forms if all(x in fields for x in form)), ())
 
 
@@ -37,7 +38,7 @@ def is_conversation(record: Record, text_field: str) -> bool:
     form = chat_fields(record)
     if text_field not in record or (text_field,) in _LISTS[:2]:
         return bool(form)
-    if text_field != "text" or not form:
+    if text_field != "text" or not form or form in PAIRS:
         return False
     first = record[form[0]]
     if form in _LISTS:
@@ -50,7 +51,11 @@ def in_openai_form(record: Record) -> Record | None:
     given = {key: value for key, value in record.items() if value is not None}
     form = chat_fields(given) or chat_fields(record)
     require(form or not given, f"there is no field 'messages', only {list(record)}; use {FORMS}.")
-    if not form or _is_blank(given.get(form[-1])):
+    require(
+        form not in PAIRS,
+        "this is a preference; set data.preferences=true, or for `k3jax prepare` --preferences.",
+    )
+    if not form or is_blank(given.get(form[-1])):
         return None
     if form in _LISTS:
         messages = _from_list(_parsed(given.pop(form[0]), form[0]))
@@ -62,13 +67,13 @@ def in_openai_form(record: Record) -> Record | None:
         has_one = any(isinstance(x, dict) and x.get("role") == "system" for x in messages)
         if not has_one:
             messages.insert(0, {"role": "system", "content": given.pop("system")})
-    if _is_blank(given.get("system")):
+    if is_blank(given.get("system")):
         given.pop("system", None)
     tools = given.pop("tools", None)
-    return given | {"messages": messages} | ({} if _is_blank(tools) else {"tools": _tools(tools)})
+    return given | {"messages": messages} | ({} if is_blank(tools) else {"tools": _tools(tools)})
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
@@ -160,18 +165,19 @@ def _from_alpaca(record: Record, answer: str) -> list[Message]:
     ]
 
 
+def as_turns(value: Any, role: str) -> list[Message]:
+    """Text is one message with this role."""
+    if isinstance(value, str):
+        return [{"role": role, "content": value}]
+    require(
+        isinstance(value, list) and all(isinstance(x, dict) for x in value),
+        f"a prompt and its reply must each be text or messages, not {value!r:.60}.",
+    )
+    return _from_list(value)
+
+
 def _from_completion(prompt: Any, completion: Any) -> list[Message]:
-    """Each is text or a list of messages. Only the completion is learnt."""
-
-    def turns(value: Any, role: str) -> list[Message]:
-        if isinstance(value, str):
-            return [{"role": role, "content": value}]
-        require(
-            isinstance(value, list) and all(isinstance(x, dict) for x in value),
-            f"a prompt and its completion must each be text or messages, not {value!r:.60}.",
-        )
-        return _from_list(value)
-
-    history = turns(prompt, "user")
+    """Only the completion is learnt."""
+    history = as_turns(prompt, "user")
     history = [x | {"weight": 0} if x.get("role") == "assistant" else x for x in history]
-    return history + turns(completion, "assistant")
+    return history + as_turns(completion, "assistant")

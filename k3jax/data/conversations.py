@@ -10,6 +10,7 @@ import numpy as np
 from k3jax.data.chat_formats import Record, in_openai_form
 from k3jax.data.images import ImageFile, read_image_file
 from k3jax.data.kinds import kind_of, read_records
+from k3jax.data.pairs import as_pair
 from k3jax.data.readers import BLANK, NO_TEXT
 from k3jax.data.store import TRAINED
 from k3jax.data.tally import Tally
@@ -20,6 +21,7 @@ from k3jax.text.messages import Message, check_conversation, function_of, is_tra
 from k3jax.text.tokenizer import Tokenizer
 
 LONGEST_CONVERSATION = 16_000_000  # Characters. Unlike a document, it is tokenized in one piece.
+_NO_PREFERENCE = "Left out # pair(s) with a blank reply, or with two that are the same"
 _OTHER_NAMES = {"function_call": "tool_calls", "thinking": "reasoning_content"}
 _RECORD_FIELDS = {"messages", "tools", "reasoning_effort", "thinking", "chat_template_kwargs"}
 _MESSAGE_FIELDS = {  # Besides the role, the content and a name.
@@ -36,14 +38,22 @@ class Conversation(NamedTuple):
     images: list[ImageFile]  # One for each placeholder among the ids.
 
 
+# With sentences for the tally about what its record was not taken to say.
+type Rendered = tuple[Conversation, list[str]]
+
+
 def read_conversations(
     files: Iterable[Path],
     tokenizer: Tokenizer,
     thinking: bool,
     encoding: str | None = None,
     tally: Tally | None = None,
+    as_pairs: bool = False,
 ) -> Iterator[Conversation]:
-    """One that does not state its mode thinks if it has reasoning, and `thinking` allows it."""
+    """One that does not state its mode thinks if it has reasoning, and `thinking` allows it.
+
+    With `as_pairs`, each record gives its chosen conversation, and then its rejected one.
+    """
     tally = tally or Tally()
     for path in files:
         kind = kind_of(path, "messages", encoding)
@@ -51,15 +61,16 @@ def read_conversations(
         where = None
         for where, given in read_records(path, kind, None, encoding, LONGEST_CONVERSATION):
             try:
-                if not (record := in_openai_form(given)):
-                    tally.add(BLANK, where)
-                    continue
-                conversation, remarks = _render(record, tokenizer, thinking, path.parent)
+                read = (_render_pair if as_pairs else _render_one)(
+                    given, tokenizer, thinking, path.parent
+                )
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
-            for remark in remarks:
+            if not read:
+                tally.add(_NO_PREFERENCE if as_pairs else BLANK, where)
+            for remark in (x for _, each in read for x in each):
                 tally.add(remark, where)
-            yield conversation
+            yield from (conversation for conversation, _ in read)
         if where is None:
             tally.add(NO_TEXT, path)
 
@@ -71,10 +82,21 @@ def encode_conversations(
     return (each.ids for each in read_conversations(files, tokenizer, thinking, encoding))
 
 
-def _render(
-    record: Record, tokenizer: Tokenizer, thinking: bool, folder: Path
-) -> tuple[Conversation, list[str]]:
-    """The conversation, and sentences for the tally about what it was not taken to say."""
+def _render_one(given: Record, *options: Any) -> list[Rendered]:
+    record = in_openai_form(given)
+    return [_render(record, *options)] if record else []
+
+
+def _render_pair(given: Record, *options: Any) -> list[Rendered]:
+    """If one reply thinks, both do, or their prompts would differ."""
+    records = as_pair(given) or ()
+    pair = [_render(record, *options) for record in records]
+    if len({conversation.thinking for conversation, _ in pair}) > 1:
+        return [_render(x | {"thinking": {"type": "enabled"}}, *options) for x in records]
+    return pair
+
+
+def _render(record: Record, tokenizer: Tokenizer, thinking: bool, folder: Path) -> Rendered:
     _check_record(record)
     messages, template = record["messages"], tokenizer.chat_template
     can_reason = template is None or "reasoning" in template

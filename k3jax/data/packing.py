@@ -36,9 +36,19 @@ def pack(sizes: np.ndarray, capacity: int) -> list[list[int]]:
     return rows
 
 
+def row_sizes(starts: np.ndarray, ends: np.ndarray, images: "ImagesInRows | None") -> np.ndarray:
+    """How much of a row each conversation takes, or each pair of them."""
+    sizes = ends - starts - 1  # The last id is only a target.
+    sizes += images.added(starts, ends) if images else 0
+    return sizes.reshape(len(sizes), -1).sum(axis=1)
+
+
 class PackedConversations:
     """Those that span `starts` to `ends` in the stream. One that no row can hold is left out,
-    since cutting it would teach a turn with no end or no beginning."""
+    since cutting it would teach a turn with no end or no beginning.
+
+    If `starts` and `ends` are [N, 2], each pair stays together, and its weights add up to 1.
+    """
 
     def __init__(
         self,
@@ -48,14 +58,14 @@ class PackedConversations:
         length: int,
         images: "ImagesInRows | None" = None,
     ):
-        sizes = ends - starts - 1  # The last id is only a target.
-        sizes += images.added(starts, ends) if images else 0
+        sizes = row_sizes(starts, ends, images)
         fits = sizes <= length
         self.length, self._images = length, images
         self.count, self.too_long = len(sizes), int(np.sum(~fits))
         self.longest, self.tokens = int(sizes.max()), int(sizes[fits].sum())
         self._stream = stream
-        self._spans = np.stack([starts[fits], ends[fits]], axis=1)
+        self._spans = np.stack([starts[fits], ends[fits]], axis=-1)
+        self._are_pairs = starts.ndim == 2
         self._rows = pack(sizes[fits], length)
 
     def __len__(self) -> int:
@@ -66,7 +76,8 @@ class PackedConversations:
         if self._images:
             shapes = image_arrays(self._images.model)
             row |= {name: np.zeros((self.length, n), dtype) for name, (n, dtype) in shapes.items()}
-        for number, (start, end) in enumerate(self._spans[self._rows[index]].tolist(), 1):
+        spans = self._spans[self._rows[index]].reshape(-1, 2)
+        for number, (start, end) in enumerate(spans.tolist(), 1):
             marked = read_tokens(self._stream, start, end)
             if self._images:
                 marked = self._images.add_to(row, used, marked, start)
@@ -74,6 +85,9 @@ class PackedConversations:
             row["tokens"][place], row["targets"][place] = ids[:-1], ids[1:]
             row["segment_ids"][place], row["weights"][place] = number, marked[1:] >= TRAINED
             used = place.stop
+        if self._are_pairs:
+            pairs = (row["segment_ids"] + 1) // 2
+            row["weights"] /= np.maximum(np.bincount(pairs, row["weights"]), 1)[pairs]
         return row
 
 

@@ -126,7 +126,9 @@ class _Reading:
 
     def _conversations(self) -> Iterator[np.ndarray]:
         options = (self._source["thinking"], self._source["encoding"], self._tally)
-        read = read_conversations(self._files, self._tokenizer, *options)
+        read = read_conversations(
+            self._files, self._tokenizer, *options, "preferences" in self._source
+        )
         count = 0
         for each in tqdm(read, "Tokenizing", unit=" conversations", disable=None, leave=False):
             self._thinking += each.thinking
@@ -184,6 +186,7 @@ def prepare(
     thinking: bool = True,
     encoding: str | None = None,
     tally: Tally | None = None,
+    preferences: bool = False,
 ) -> None:
-    source = describe_source(files, text_field, tokenizer, thinking, encoding)
+    source = describe_source(files, text_field, tokenizer, thinking, encoding, preferences)
     make_store(location, source, tokenizer, tally or Tally())

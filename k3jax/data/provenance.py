@@ -23,6 +23,7 @@ def describe_source(
     tokenizer: Tokenizer,
     thinking: bool = True,
     encoding: str | None = None,
+    preferences: bool = False,
 ) -> Source:
     """All of it but `files` changes only when the tokens might."""
 
@@ -35,7 +36,9 @@ def describe_source(
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         source["contents"] = list(pool.map(contents, files))
     source |= {"text_field": text_field, "encoding": encoding, "tokenizer": tokenizer.fingerprint}
-    if holds_conversations(files, text_field, encoding):
+    if preferences:
+        source["preferences"] = True
+    if preferences or holds_conversations(files, text_field, encoding):
         template = hashlib.sha256((tokenizer.chat_template or "").encode()).hexdigest()
         return source | {"thinking": thinking, "template": template}
     return source

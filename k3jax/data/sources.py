@@ -22,7 +22,7 @@ _CORPUS = Path(__file__).parent / "corpus"
 _IN_RUNS = (
     *("run.json", "metrics.jsonl", "train.log", "groups.jsonl", "scripted.jsonl", "typical.json"),
     *("checkpoints", "tensorboard", "tokenizer", "tokens", "frozen", "origin"),
-    *("compiled", "warm_up"),
+    *("compiled", "warm_up", "reference"),
 )
 _OURS = "Left out # file(s) or folder(s) of k3jax's own runs and token stores"
 _REPEATED = "Left out # repeat(s) of a file or folder that is read already"

@@ -90,7 +90,8 @@ def step_tracer(
         batches[name] = layout.update(shape=(*layout.shape, size), dtype=np.dtype(dtype))
     state = abstract_state(model, config.optimizer)
     rule = UpdateRule.of(config.optimizer)
-    if config.rl.tasks:  # Its gradients would pull the policy towards imitating its own rollouts.
+    # Its gradients would pull the model towards imitating its own rollouts, or rejected replies.
+    if config.rl.tasks or config.data.preferences:
         rule = dataclasses.replace(rule, mtp_weight=0.0)
     options = {"rule": rule, "loss_fn": loss_fn}
     return lambda remat: train_step.trace(state, batches, 0.0, True, remat=remat, **options)

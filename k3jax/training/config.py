@@ -51,6 +51,7 @@ class DataConfig:
     text_field: str | tuple[str, ...] = "text"
     encoding: str | None = None  # Of text files with no byte order mark. None: UTF-8.
     thinking: bool = True  # For the conversations that do not say.
+    preferences: bool = False  # With this, the run is one of DPO.
     tokenizer: str = "bytes"
     vocab_size: PositiveInt = 4096  # Of a BPE tokenizer that is trained on the data.
     batch_size: PositiveInt = 16
@@ -74,6 +75,7 @@ class OptimizerConfig:
     qk_clip: PositiveFloat | None = 100.0
     balance_experts: bool | None = None  # None: on, but in tuning.
     mtp_weight: NonNegativeFloat = 0.3
+    dpo_beta: PositiveFloat = 0.1
     offload: bool = False
 
 
@@ -197,6 +199,11 @@ class TrainConfig:
         )
         require(not (self.epochs and self.rl.tasks), "RL has no epochs; unset that, and set steps.")
         require(self.init_from or not self.init_step, "init_step is a step of init_from; set that.")
+        require(
+            not self.data.preferences or (self.init_from and not self.rl.tasks),
+            "DPO tunes a model that can chat already; with data.preferences, set init_from, and "
+            "no rl.tasks.",
+        )
         _check_sources(self.data)
         require(
             self.data.batch_size % self.accumulation_steps == 0,
@@ -230,14 +237,14 @@ def stored_config(manifest: Manifest, path: object) -> TrainConfig:
         raise UserError(f"{path} holds a config that cannot be used: {error}") from None
 
 
-def tuning_values(model: ModelConfig, is_rl: bool) -> dict[str, Any]:
+def tuning_values(model: ModelConfig, is_noisy: bool) -> dict[str, Any]:
     """A weight's size falls with the width, and so does the rate: it is 1.1e-5 for K3."""
     rate = min(3e-4, 0.08 / model.width)
     if model.lora_rank:  # An adapter moves its matrix far less than the same rate would directly.
         rate = min(5e-4, 10 * rate)
     if model.indexer == "warm_up":  # Nothing else learns, so there is nothing to harm.
         rate = 1e-3
-    rate /= 3 if is_rl else 1  # Its gradients are far noisier.
+    rate /= 3 if is_noisy else 1  # The gradients of RL and DPO are far noisier.
     return {
         "learning_rate": float(f"{rate:.2g}"),
         "warmup_fraction": 0.05,
@@ -261,7 +268,7 @@ def left_alone(config: TrainConfig) -> list[DefaultedKey]:
 def for_a_new_run(config: TrainConfig, model: ModelConfig) -> TrainConfig:
     values = dataclasses.asdict(config.optimizer) | {"balance_experts": True}
     if config.is_tuning:
-        values = tuning_values(model, bool(config.rl.tasks))
+        values = tuning_values(model, bool(config.rl.tasks) or config.data.preferences)
     return _settled(config, values, "everywhere")
 
 

@@ -28,6 +28,7 @@ SUMMARIES = {
     "loss": "loss {:.4f}",
     "index_loss": "the indexers' loss {:.4f}",
     "eval_loss": "held-out loss {:.4f}",
+    "eval_accuracy": "held-out preferences right {:.1%}",
     "tokens_per_second": "{:,.0f} tokens/s",
     "reward": "reward {:.3f}",
     "teacher_kl": "KL to the teachers {:.4f}",

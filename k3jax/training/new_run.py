@@ -144,7 +144,8 @@ def _with_new_parts(model: ModelConfig, config: TrainConfig) -> ModelConfig:
     if asked.mtp and not model.mtp:
         require(
             config.optimizer.mtp_weight
-            and not (asked.lora_rank or config.rl.tasks or asked.indexer == "warm_up"),
+            and not (asked.lora_rank or config.rl.tasks or asked.indexer == "warm_up")
+            and not config.data.preferences,
             "The model in init_from has no multi-token prediction layer, and this run would not "
             "train a new one; unset model.mtp, or add the layer by plain fine-tuning first.",
         )
@@ -339,6 +340,10 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
         and among("optimizer.decay_fraction"),
         "optimizer.schedule is constant": config.optimizer.schedule == "constant"
         and among("optimizer.final_fraction"),
+        "data.preferences is off": not data.preferences and among("optimizer.dpo_beta"),
+        "DPO leaves multi-token prediction as it is": data.preferences
+        and model.mtp
+        and among("optimizer.mtp_weight"),
         "profile.steps is 0": not config.profile.steps and among("profile.start"),
     }
     return [f"Not used, since {why}: {', '.join(keys)}." for why, keys in reasons.items() if keys]

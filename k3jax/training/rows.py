@@ -11,7 +11,7 @@ import numpy as np
 from k3jax.data.batches import Rows, Windows
 from k3jax.data.holdout import MOST_HELD_OUT, choose_conversations, held_out_tokens, split_tokens
 from k3jax.data.mixture import Mixture
-from k3jax.data.packing import ImagesInRows, PackedConversations
+from k3jax.data.packing import ImagesInRows, PackedConversations, row_sizes
 from k3jax.data.store import TokenStore, read_tokens
 from k3jax.errors import UserError, require
 from k3jax.model.config import ModelConfig
@@ -95,15 +95,19 @@ def _conversations(
     """Whole conversations are held out, and none if their share is less than one."""
     assert store.ends is not None
     ends = read_tokens(store.ends, 0, store.ends.shape[0])
-    starts, length = np.append(0, ends[:-1]), data.sequence_length
+    starts: np.ndarray = np.append(0, ends[:-1])
+    length = data.sequence_length
+    total = int(ends[-1])
+    most = int(np.sum(starts >= total - MOST_HELD_OUT))
+    if store.has_pairs:
+        starts, ends, most = starts.reshape(-1, 2), ends.reshape(-1, 2), most // 2
     held = np.zeros(len(ends), bool)
     if data.holdout_from == "end":
-        most = int(np.sum(starts >= ends[-1] - MOST_HELD_OUT))
         held[len(ends) - min(int(len(ends) * holdout), most) :] = True
     else:
-        held[choose_conversations(len(ends), int(ends[-1]), holdout)] = True
+        held[choose_conversations(len(ends), total, holdout)] = True
     images = ImagesInRows(store.images, model) if store.images else None
-    sizes = ends - starts - 1 + (images.added(starts, ends) if images else 0)
+    sizes = row_sizes(starts, ends, images)
     if np.all(sizes[held] > length):  # There is nothing to evaluate on.
         held[:] = False
     train = PackedConversations(store.tokens, starts[~held], ends[~held], length, images)

@@ -129,7 +129,8 @@ def _raw_files(split: Split, data: DataConfig, tally: Tally) -> list[Path]:
 
 def _describe(split: Split, data: DataConfig, tokenizer: Tokenizer, tally: Tally) -> Source:
     files = _raw_files(split, data, tally)
-    return describe_source(files, split.text_field, tokenizer, data.thinking, data.encoding)
+    options = (data.thinking, data.encoding, data.preferences)
+    return describe_source(files, split.text_field, tokenizer, *options)
 
 
 def check_store(split: Split, data: DataConfig, tokenizer: Tokenizer) -> None:
@@ -140,6 +141,12 @@ def check_store(split: Split, data: DataConfig, tokenizer: Tokenizer) -> None:
         and (store.ends is None or store.tokenizer.chat_template == tokenizer.chat_template),
         f"The token store {location} has another tokenizer than this model; prepare it again "
         "with --tokenizer set to the model's, or to the training store's.",
+    )
+    require(
+        store.has_pairs == data.preferences,
+        f"The token store {location} holds preferences, which only data.preferences=true trains on."
+        if store.has_pairs
+        else f"The token store {location} holds no preferences; prepare it with --preferences.",
     )
     source = store.manifest["source"]
     for key in ("text_field", "encoding", "thinking"):

@@ -1,4 +1,4 @@
-"""Learning from texts and conversations: pre-training and fine-tuning."""
+"""Learning from texts, conversations and preferences: pre-training, fine-tuning and DPO."""
 
 import functools
 import logging
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from k3jax.checkpoints.run_folder import RunFolder
-from k3jax.data.batches import Rows, training_batches
+from k3jax.data.batches import BATCH_DTYPES, Rows, training_batches
 from k3jax.data.packing import PackedConversations
 from k3jax.errors import require
 from k3jax.model.accounting import training_flops_per_token
@@ -26,6 +26,7 @@ from k3jax.training.job import Job
 from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, Record
 from k3jax.training.optimizer import learning_rate
+from k3jax.training.preferences import REFERENCE, Reference
 from k3jax.training.setup import TrainResult, initial_state, opened
 from k3jax.training.step import LossFn, TrainState, next_token_loss
 
@@ -48,10 +49,12 @@ def train_on_data(
     with opened(config, run, loss_name) as job:
         _describe_data(job)
         state = initial_state(job, run)
+        reference = Reference(job, run, state.model) if config.data.preferences else None
         if job.start < job.config.last_step:
-            state, evaluation = run_steps(job, run, state, DataLearner(job, loss_fn), callback)
+            learner = DataLearner(job, reference.loss_fn if reference else loss_fn, reference)
+            state, evaluation = run_steps(job, run, state, learner, callback)
         else:
-            evaluation = held_out_loss(state.model, job)
+            evaluation = held_out_loss(state.model, job, reference)
     model = state.model.with_origin(run.read_origin())
     return TrainResult(model=model, tokenizer=job.tokenizer, eval_loss=evaluation.get("eval_loss"))
 
@@ -61,9 +64,9 @@ class DataLearner:
 
     headline = "loss"
 
-    def __init__(self, job: Job, loss_fn: LossFn):
+    def __init__(self, job: Job, loss_fn: LossFn, reference: Reference | None):
         assert job.rows
-        self._mixture = job.rows.train
+        self._mixture, self._reference = job.rows.train, reference
         config, stage, layout = job.config, job.stage, batch_layout(job.config, job.model)
         order, taken = self._mixture.shuffled(config.seed + stage.number), job.start - stage.step
         rows = training_batches(order, config.data.batch_size, taken, own_rows(layout))
@@ -74,9 +77,8 @@ class DataLearner:
         with failing_together():
             self._batch = next(self._batches)
             log.info("Compiling the training step.")
-            tracer = step_tracer(
-                config, job.model, loss_fn, has_images=IMAGE_ARRAYS[0] in self._batch
-            )
+            dtypes = BATCH_DTYPES | ({REFERENCE: "float32"} if reference else {})
+            tracer = step_tracer(config, job.model, loss_fn, dtypes, IMAGE_ARRAYS[0] in self._batch)
             trace = functools.partial(_with_plain_metrics, tracer)
             self._update = compile_step(config, job.model, trace)
         unused = [name for kind in job.model.layers_of for name in KINDS[kind].losses]
@@ -89,6 +91,8 @@ class DataLearner:
     def take_step(self, state: TrainState, step: int) -> tuple[TrainState, Record]:
         config, stage, started = self._job.config, self._job.stage, time.perf_counter()
         rate = learning_rate(config.optimizer, step, config.steps)
+        if self._reference:
+            self._batch = self._reference.added_to(self._batch, state.model)
         state, results = self._update(state, self._batch, rate, True)
         self._batch = next(self._batches)  # While the devices work.
         metrics = {name: value.item() for name, value in jax.device_get(results).items()}
@@ -99,7 +103,7 @@ class DataLearner:
         return state, {"tokens": stage.tokens + (step - stage.step) * self._step_tokens} | metrics
 
     def evaluate(self, model: Model) -> Record:
-        return held_out_loss(model, self._job)
+        return held_out_loss(model, self._job, self._reference)
 
     def first_record(self, model: Model) -> Record:
         """Of a model that is being tuned, so that any harm to it shows."""
@@ -126,23 +130,27 @@ def _with_plain_metrics(trace: Trace, remat: str) -> jax.stages.Traced:
     return traced
 
 
-def held_out_loss(model: Model, job: Job) -> Record:
-    """Always the next-token loss, so that runs with different losses can be compared."""
+def held_out_loss(model: Model, job: Job, reference: Reference | None) -> Record:
+    """DPO's loss, or else the next-token loss, so that runs with users' losses can be compared."""
     assert job.rows
     config, shares = job.config, job.rows.train.shares
     most_rows = max(1, config.eval.max_tokens // config.data.sequence_length)
     layout = micro_batch_layout(config, job.model)
-    losses = {
-        name: summed_loss(model, rows, layout, most_rows).mean
-        for name, rows in job.rows.held_out.items()
-    }
-    record = {f"eval_loss/{name}": loss for name, loss in losses.items()}
+
+    def scores(rows: Rows) -> Record:
+        if reference:
+            return reference.evaluate(model, rows, layout, most_rows)
+        return {"eval_loss": summed_loss(model, rows, layout, most_rows).mean}
+
+    by_source = {name: scores(rows) for name, rows in job.rows.held_out.items()}
+    record = {f"{key}/{name}": x for name, own in by_source.items() for key, x in own.items()}
     if job.rows.eval:
-        return {"eval_loss": summed_loss(model, job.rows.eval, layout, most_rows).mean} | record
-    if not losses:
-        return {}
-    mean = np.average(list(losses.values()), weights=[shares[name] for name in losses])
-    return {"eval_loss": float(mean)} | record
+        return scores(job.rows.eval) | record
+    weights = [shares[name] for name in by_source]
+    return {
+        key: float(np.average([own[key] for own in by_source.values()], weights=weights))
+        for key in next(iter(by_source.values()), ())
+    } | record
 
 
 def _describe_data(job: Job) -> None:

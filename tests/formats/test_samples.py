@@ -7,7 +7,8 @@
 | stages | The same, with longer rows from step 2 on | Its text, `store/` and `logits.npy` |
 | rl | Two steps of RL, with one group unfinished | Its `task/` and `logits.npy` |
 
-store-2.tar.gz has a token store with images, and the files that it was made from.
+store-2.tar.gz has a token store with images, and the files that it was made from. store-3.tar.gz has
+one of preferences.
 """
 
 import json
@@ -199,3 +200,13 @@ def test_a_token_store_gives_back_its_images(tmp_path):
         assert read_tokens(store.tokens, position, position + 1) == store.tokenizer.image_id
         data = read_tokens(store.images.data, *store.images.span(number))
         assert data.tobytes() == (tmp_path / name).read_bytes()
+
+
+def test_a_token_store_gives_back_its_pairs(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("store-3.tar.gz"), tmp_path, filter="data")
+    store = open_store(str(tmp_path / "store"))
+    chosen, rejected, _ = np.split(store.tokens.read().result(), store.ends.read().result())
+    replies = (
+        store.tokenizer.parse_reply(x[x >= 2**31] - 2**31, False) for x in (chosen, rejected)
+    )
+    assert store.has_pairs and [x["content"] for x in replies] == ["Hello", "No"]
