@@ -140,8 +140,8 @@ def _small_files(
     if tokenizer is not None:
         check_tokenizer(tokenizer, model.config)
         files.pop("special_tokens_map.json", None)  # It names the old tokenizer's.
-    elif tokenizers.RANKS_FILE in files:
-        tokenizer = tokenizers.parse_tokenizer(files, f"the model's {tokenizers.RANKS_FILE}")
+    elif tokenizers.is_models_own(files):
+        tokenizer = tokenizers.parse_tokenizer(files, "the model's tokenizer")
     else:
         return files
     others = {k: v for k, v in files.items() if k not in tokenizers.FILES}

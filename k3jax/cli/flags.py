@@ -256,7 +256,7 @@ def make_parser() -> argparse.ArgumentParser:
     prepare.add_argument(
         "--tokenizer",
         default="bytes",
-        help="bytes (the default), bpe, a tiktoken file, or a store, run or model folder with one",
+        help="bytes (the default), bpe, a tiktoken file or tokenizer.json, or a folder with one",
     )
     prepare.add_argument("--vocab_size", type=int, help="for bpe (default: 4096)")
     prepare.add_argument("--text_field", default="text", help="of each record (default: text)")

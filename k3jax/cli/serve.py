@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         engine = Engine(model, tokenizer, **engine_settings)
         engine.runner.images.compile_all()
         _say(describe_sizes(engine.sizes, model.config))
-    if tokenizer:
+    if tokenizer and tokenizer.is_lossless:
         _ = engine.constraints  # Or the first request with a grammar would wait for them.
     worker = Worker(engine)
     _say(f"Compiled or found its programs in {time.monotonic() - start:.0f} s.")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
+from k3jax import hub
 from k3jax.data.conversations import encode_conversations, read_conversations
 from k3jax.data.images import ImageSpool
 from k3jax.data.kinds import holds_conversations
@@ -24,8 +25,9 @@ from k3jax.data.readers import Piece, read_documents
 from k3jax.data.store import TRAINED, digest_of, open_store, read_manifest, write_store
 from k3jax.data.tally import Tally
 from k3jax.errors import name_some, require
+from k3jax.files import as_path
 from k3jax.text.bpe import train_bpe
-from k3jax.text.tokenizer import Tokenizer, byte_tokenizer, find_tokenizer, load_tokenizer
+from k3jax.text.tokenizer import JsonTokenizer, Tokenizer, byte_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +50,9 @@ def make_tokenizer(
     if choice.startswith("gs://") and read_manifest(choice):
         return open_store(choice).tokenizer
     require(
-        find_tokenizer(choice),
-        f"The tokenizer must be bytes, bpe, a tiktoken file or a folder with one, not {choice}.",
+        hub.is_id(choice) or as_path(choice).exists(),
+        f"The tokenizer must be bytes, bpe, a tiktoken file, a tokenizer.json or a folder with "
+        f"one, not {choice}.",
     )
     return load_tokenizer(choice)
 
@@ -91,7 +94,18 @@ def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield task
 
 
+def _cut_anew(pieces: Iterable[Piece], tokenizer: JsonTokenizer) -> Iterator[Piece]:
+    """A long document was cut where K3's rules would split it, and these rules may not."""
+    held = ""
+    for text, ends_document in pieces:
+        whole, held = (held + text, "") if ends_document else tokenizer.last_safe_cut(held + text)
+        yield Piece(whole, ends_document)
+
+
 def _tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    if isinstance(tokenizer, JsonTokenizer):
+        pieces = _cut_anew(pieces, tokenizer)
+
     def encode(task: list[Piece]) -> np.ndarray:
         ids = (tokenizer.encode(text) + [tokenizer.eos_id] * ends for text, ends in task)
         return np.fromiter(itertools.chain.from_iterable(ids), np.uint32)

@@ -18,7 +18,7 @@ from k3jax.text.tokenizer import FILES, RANKS_FILE, Tokenizer, parse_tokenizer
 
 FORMAT_VERSION = 1
 VERSION_WITH_IMAGES = 2  # So that a release which would pass over them refuses the store.
-VERSION_WITH_PAIRS = 3  # Likewise, or it would learn to give the rejected replies.
+LATEST_VERSION = 3  # Likewise, for a store with preferences or with a tokenizer.json.
 FILE_TOKENS = 2**23  # Written at once, as one file.
 READ_TOKENS = 2**13  # The least that a read fetches.
 TRAINED = np.uint32(2**31)  # In a conversation, the bit that marks an id as the assistant's.
@@ -67,7 +67,7 @@ def read_manifest(location: str) -> dict[str, Any] | None:
     if result.state != "value":
         return None
     manifest = parse_json(result.value, f"{location}/{MANIFEST}")
-    check_version(manifest, VERSION_WITH_PAIRS, f"{location}/{MANIFEST}")
+    check_version(manifest, LATEST_VERSION, f"{location}/{MANIFEST}")
     return manifest
 
 
@@ -233,7 +233,7 @@ def write_store(
                     digest.update(block)
             if images and images.table:
                 totals |= {"images": len(images.table), "format_version": VERSION_WITH_IMAGES}
-            if "preferences" in source:
-                totals["format_version"] = VERSION_WITH_PAIRS
+            if "preferences" in source or RANKS_FILE not in files:
+                totals["format_version"] = LATEST_VERSION
             totals |= {"sha256": digest.hexdigest(), "complete": True}
             claim.release(manifest | totals | findings())

@@ -175,6 +175,11 @@ class Chat(Vocabulary):
             "This tokenizer has neither XTML's tokens nor a chat template; put the model's "
             "chat_template.jinja beside its tiktoken.model.",
         )
+        require(
+            self.is_lossless,
+            "This tokenizer changes the text that it encodes, as by adding spaces or dropping "
+            "case, so XTML's tags could not be read back; for chat, use a byte-level one.",
+        )
         for name in options:
             require(
                 name in _XTML_OPTIONS,

@@ -9,18 +9,12 @@ from typing import Any
 
 from k3jax.files import json_bytes
 from k3jax.text import tokenizer as tokenizers
-from k3jax.text import xtml
-from k3jax.text.tokenizer import Tokenizer
+from k3jax.text.json_vocabulary import STAND_INS, TAGS, added_token
+from k3jax.text.tokenizer import JsonTokenizer, Tokenizer
 from k3jax.text.vocabulary import LONGEST_PIECE, LONGEST_RUN, PATTERN
 from k3jax.text.xtml_template import BREAK, GUARD, write_template
 
 _ROLES = {"bos_token": "[BOS]", "eos_token": "[EOS]", "pad_token": "[PAD]", "unk_token": "[UNK]"}
-# As in K3, these are not "special", so that a server's parser still sees them in decoded text.
-_TAGS = (xtml.OPEN, xtml.CLOSE, xtml.SEP)
-
-# The format spells each byte as a visible character: itself if it is one, or else one after U+00FF.
-_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-_STAND_INS = {byte: 0x100 + i for i, byte in enumerate(sorted(set(range(256)) - _VISIBLE))}
 
 
 def transformers_files(
@@ -31,7 +25,7 @@ def transformers_files(
     config = json.loads(files[tokenizers.CONFIG_FILE])
     given = config["added_tokens_decoder"]
     added = {
-        number: _added_token(spelling, given.get(str(number), {}))
+        number: added_token(spelling, given.get(str(number), {}))
         for spelling, number in tokenizer.special_ids.items()
     }
     config |= {
@@ -44,17 +38,14 @@ def transformers_files(
         config.pop("auto_map", None)
     if tokenizer.chat_template:
         config.setdefault("sanitize_control_tokens", True)  # Users' text stays text.
-    elif set(_TAGS) <= tokenizer.special_ids.keys():
+    elif isinstance(tokenizer, JsonTokenizer):  # XTML's template needs our own splitting rules.
+        return files | {tokenizers.CONFIG_FILE: json_bytes(config)}
+    elif set(TAGS) <= tokenizer.special_ids.keys():
         config.pop("chat_template", None)
         template = write_template(tokenizer.special_ids, thinks_by_default, tokenizer.efforts)
         files[tokenizers.TEMPLATE_FILE] = template.encode()
     fast = json.dumps(_fast_tokenizer(tokenizer.ranks, added), ensure_ascii=False)
     return files | {tokenizers.CONFIG_FILE: json_bytes(config), tokenizers.FAST_FILE: fast.encode()}
-
-
-def _added_token(spelling: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    flags = dict.fromkeys(("lstrip", "normalized", "rstrip", "single_word"), False)
-    return {"content": spelling, **flags, "special": given.get("special", spelling not in _TAGS)}
 
 
 def _has_its_code(auto_map: Any, files: Collection[str]) -> bool:
@@ -67,7 +58,7 @@ def _fast_tokenizer(ranks: Mapping[bytes, int], added: Mapping[int, Any]) -> dic
     """The contents of a tokenizer.json."""
 
     def spelt(token: bytes) -> str:
-        return token.decode("latin-1").translate(_STAND_INS)
+        return token.decode("latin-1").translate(STAND_INS)
 
     vocabulary = {spelt(token): ranks[token] for token in sorted(ranks, key=ranks.__getitem__)}
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False}

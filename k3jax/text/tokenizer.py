@@ -1,4 +1,4 @@
-"""The tokenizer, and its files in tiktoken's format."""
+"""The tokenizer, and its files: in tiktoken's format, or a Hugging Face tokenizer.json."""
 
 import base64
 import copy
@@ -14,14 +14,15 @@ from k3jax import hub
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import json_bytes, parse_json, read_json
 from k3jax.text.chat import Chat
+from k3jax.text.json_vocabulary import JsonVocabulary, has_control_tokens, read_description
 from k3jax.text.vocabulary import MEDIUM_EFFORT
 from k3jax.text.xtml_template import is_xtml_template
 
 RANKS_FILE = "tiktoken.model"
 CONFIG_FILE = "tokenizer_config.json"
 TEMPLATE_FILE = "chat_template.jinja"
-FILES = (RANKS_FILE, CONFIG_FILE, TEMPLATE_FILE)
-FAST_FILE = "tokenizer.json"  # Written for transformers, and never read.
+FAST_FILE = "tokenizer.json"  # It is read only where there is no RANKS_FILE.
+FILES = (RANKS_FILE, CONFIG_FILE, TEMPLATE_FILE, FAST_FILE)
 
 # Of transformers' settings, those that change the ids. Any other class splits text its own way.
 _MUST_BE_OFF = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")
@@ -46,6 +47,16 @@ class Tokenizer(Chat):
         """Equal for tokenizers that give the same ids."""
         contents = [token.hex() for token in sorted(self.ranks, key=self.ranks.__getitem__)]
         return hashlib.sha256("\n".join([*contents, *self.special_ids]).encode()).hexdigest()
+
+
+class JsonTokenizer(JsonVocabulary, Tokenizer):
+    def to_files(self) -> dict[str, bytes]:
+        config: dict[str, Any] = {"added_tokens_decoder": {}} | self.config
+        return {FAST_FILE: self.with_controls_as_json().encode(), CONFIG_FILE: json_bytes(config)}
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.description_digest
 
 
 def byte_tokenizer() -> Tokenizer:
@@ -101,9 +112,13 @@ def _parse_template(file: bytes | None, config: dict[str, Any], name: object) ->
 
 def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
     """Builds a tokenizer from the contents of its `FILES`. With no config it has K3's specials."""
-    ranks = _parse_ranks(files[RANKS_FILE], name)
     where = f"The {CONFIG_FILE} beside {name}"
     config = parse_json(files[CONFIG_FILE], where) if files.get(CONFIG_FILE) else {}
+    if files.get(FAST_FILE) and not files.get(RANKS_FILE):
+        described = read_description(files[FAST_FILE], name)
+        # Another model's config and template are for its own special tokens.
+        return JsonTokenizer(described, config if has_control_tokens(described) else None)
+    ranks = _parse_ranks(files[RANKS_FILE], name)
     added = config.get("added_tokens_decoder", {})
     try:
         special = {int(i): str(token["content"]) for i, token in added.items()}
@@ -118,28 +133,51 @@ def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
     return tokenizer
 
 
-def find_tokenizer(source: str | os.PathLike[str]) -> Path | None:
+def _find_file(source: str | os.PathLike[str]) -> Path | None:
     path = hub.small_files(source)
-    candidates = (path, path / RANKS_FILE, path / "tokenizer" / RANKS_FILE)
-    return next((candidate for candidate in candidates if candidate.is_file()), None)
+    inside = (path / x / name for name in (RANKS_FILE, FAST_FILE) for x in ("", "tokenizer"))
+    return next((candidate for candidate in (path, *inside) if candidate.is_file()), None)
 
 
-def read_tokenizer_files(ranks: Path) -> dict[str, bytes]:
-    """The file `ranks`, and those that go with it."""
-    paths = {name: ranks.with_name(name) for name in FILES} | {RANKS_FILE: ranks}
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def find_tokenizer(source: str | os.PathLike[str]) -> Path | None:
+    """A model's own. With control tokens added, a tokenizer.json would have ids that it lacks."""
+    path = _find_file(source)
+    return None if path and _is_json(path) and not has_control_tokens(read_json(path)) else path
+
+
+def is_models_own(files: Mapping[str, bytes]) -> bool:
+    """What `find_tokenizer` asks of a folder, of its files' contents."""
+    if RANKS_FILE in files or FAST_FILE not in files:
+        return RANKS_FILE in files
+    return has_control_tokens(parse_json(files[FAST_FILE], FAST_FILE))
+
+
+def read_tokenizer_files(main: Path) -> dict[str, bytes]:
+    """The tiktoken file or tokenizer.json `main`, and those that go with it."""
+    paths = {name: main.with_name(name) for name in (CONFIG_FILE, TEMPLATE_FILE)}
+    paths[FAST_FILE if _is_json(main) else RANKS_FILE] = main
     return {name: path.read_bytes() for name, path in paths.items() if path.exists()}
 
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
-    """Takes a tiktoken file, or a run folder, token store, model folder or hub id that has one."""
-    path = find_tokenizer(source)
+    """Takes a tiktoken file or a tokenizer.json, or a run, store, model or hub id that has one."""
+    path = _find_file(source)
     if path is None:
-        require(
-            not (hub.small_files(source) / FAST_FILE).is_file(),
-            f"{source} has only a {FAST_FILE}, which k3jax does not read; copy in the "
-            f"{RANKS_FILE} that it was made from.",
+        raise UserError(
+            f"{source} is neither a tokenizer's file nor a folder with a {RANKS_FILE} or a "
+            f"{FAST_FILE}."
         )
-        raise UserError(f"{source} is neither a tiktoken file nor a folder with a {RANKS_FILE}.")
+    model = path.with_name("config.json")
+    model_type = str(read_json(model).get("model_type")) if model.is_file() else ""
+    require(
+        not model_type.startswith("kimi") or find_tokenizer(path),
+        f"{source} has only a {FAST_FILE}, without K3's control tokens; copy in the {RANKS_FILE} "
+        "that it was made from.",
+    )
     tokenizer = parse_tokenizer(read_tokenizer_files(path), path)
     # A run or a token store must go on with the ids that it began with.
     manifests = (path.with_name("store.json"), path.parent.parent / "run.json")
@@ -148,9 +186,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
             f"The {CONFIG_FILE} beside {path} has {name_some(unfollowed)}, which k3jax does not "
             "follow, so its ids could be wrong; remove that if the model does not depend on it."
         )
-    model = path.with_name("config.json")
-    is_k31 = model.is_file() and read_json(model).get("model_type") == "kimi_k31"
-    return with_medium_effort(tokenizer) if is_k31 else tokenizer
+    return with_medium_effort(tokenizer) if model_type == "kimi_k31" else tokenizer
 
 
 def _unfollowed_settings(tokenizer: Tokenizer) -> list[str]:

@@ -105,18 +105,32 @@ class Vocabulary:
         config: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
     ):
-        count = len(ranks)
+        self._lay_out(len(ranks), special, config, chat_template)
+        self.ranks = dict(ranks)
+        self.encoding = tiktoken.Encoding(
+            "k3", pat_str=PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_ids
+        )
+
+    def _lay_out(
+        self,
+        count: int,
+        special: Mapping[int, str] | None,
+        config: Mapping[str, Any] | None,
+        chat_template: str | None,
+    ) -> None:
+        """Puts the special ids after `count` ordinary ones."""
         self.config, self.chat_template = dict(config or {}), chat_template
         special = special or {count + offset: name for offset, name in SPECIAL_TOKENS.items()}
-        self.ranks = dict(ranks)
         self._spelt = dict(special)
         self.first_special_id, self.vocab_size = count, count + SPECIAL_COUNT
         self.special_ids = {
             special.get(i, f"<|reserved_token_{i}|>"): i for i in range(count, self.vocab_size)
         }
-        self.encoding = tiktoken.Encoding(
-            "k3", pat_str=PATTERN, mergeable_ranks=self.ranks, special_tokens=self.special_ids
-        )
+
+    @functools.cached_property
+    def is_lossless(self) -> bool:
+        """Whether a text's ids spell that very text."""
+        return True
 
     @property
     def eos_id(self) -> int:
@@ -164,6 +178,9 @@ class Vocabulary:
             is_batch = isinstance(text, list | tuple)
             mend = "for a list of texts, use encode_batch" if is_batch else "make it a str first"
             raise UserError(f"encode takes one text, not {text!r:.60}; {mend}.")
+        return self._encode(text, allow_special)
+
+    def _encode(self, text: str, allow_special: bool) -> list[int]:
         encode = self.encoding.encode_ordinary
         if allow_special:
             encode = functools.partial(self.encoding.encode, allowed_special="all")
@@ -219,7 +236,10 @@ class Vocabulary:
         """Takes a list, or a NumPy or JAX array [T]. Bytes that are not UTF-8 become U+FFFD."""
         tokens = _as_ids(ids, "decode takes one list of ids; for several, use decode_batch")
         self._check_ids(tokens)
-        return self.encoding.decode(tokens, errors="replace")
+        return self._decode(tokens)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self.encoding.decode(ids, errors="replace")
 
     def decode_batch(
         self, rows: Iterable[Iterable[int]], segment_ids: Iterable[Iterable[int]] | None = None
@@ -242,5 +262,7 @@ class Vocabulary:
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for an id outside the vocabulary, since a model's may be padded beyond it."""
-        inside = 0 <= token < self.vocab_size
-        return self.encoding.decode_single_token_bytes(token) if inside else b""
+        return self._bytes_of(token) if 0 <= token < self.vocab_size else b""
+
+    def _bytes_of(self, token: int) -> bytes:
+        return self.encoding.decode_single_token_bytes(token)

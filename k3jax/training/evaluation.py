@@ -33,8 +33,8 @@ def summed_loss(model: Model, rows: Rows, layout: jax.ShapeDtypeStruct, most_row
 def target_bytes(rows: Rows, tokenizer: Tokenizer, most_rows: int) -> int:
     """The UTF-8 bytes of the targets that `summed_loss` scores. A control token has none."""
     sizes = np.zeros(tokenizer.vocab_size, np.int64)
-    for text, token in tokenizer.ranks.items():
-        sizes[token] = len(text)
+    for token in range(tokenizer.first_special_id):
+        sizes[token] = len(tokenizer.bytes_of(token))
     batches = evaluation_batches(rows, max(1, 2**16 // rows.length), most_rows)
     return sum(int(sizes[x["targets"]][x["weights"] > 0].sum()) for x in batches)
 

@@ -229,7 +229,7 @@ def _own_tokenizer(config: TrainConfig) -> Tokenizer | None:
     if source and data.tokenizer in ("bytes", "bpe"):  # Which would give its ids other meanings.
         require(
             not (hub.small_files(source) / FAST_FILE).is_file(),
-            f"{source} has only a {FAST_FILE}, which k3jax does not read; set data.tokenizer to "
+            f"{source} has only a {FAST_FILE}, without K3's control tokens; set data.tokenizer to "
             "the tiktoken file that it was made from.",
         )
     return None

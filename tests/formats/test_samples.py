@@ -7,8 +7,8 @@
 | stages | The same, with longer rows from step 2 on | Its text, `store/` and `logits.npy` |
 | rl | Two steps of RL, with one group unfinished | Its `task/` and `logits.npy` |
 
-store-2.tar.gz has a token store with images, and the files that it was made from. store-3.tar.gz has
-one of preferences.
+store-2.tar.gz has a token store with images, and the files that it was made from.
+store-3.tar.gz has one of preferences.
 """
 
 import json

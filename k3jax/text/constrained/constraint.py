@@ -17,6 +17,7 @@ from k3jax.errors import UserError, require
 from k3jax.text.constrained.endings import Endings, count, has
 from k3jax.text.constrained.lark import LIMITS, cause_of, hint_id
 from k3jax.text.grammar import Grammar
+from k3jax.text.json_vocabulary import JsonVocabulary
 from k3jax.text.vocabulary import Vocabulary
 
 # The search for the shortest reply stops at so many tokens, or at so many with a choice, which are
@@ -30,9 +31,13 @@ class Constraints:
     def __init__(self, tokenizer: Vocabulary, vocab_size: int):
         self.end, self.endings = tokenizer.turn_end_id, Endings(tokenizer)
         self._hint = hint_id(tokenizer)
-        self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(
-            tokenizer.encoding, n_vocab=max(vocab_size, self._hint + 1), eos_token=self.end
-        )
+        size = max(vocab_size, self._hint + 1)
+        if isinstance(tokenizer, JsonVocabulary):
+            self._vocabulary = llguidance.LLTokenizer(tokenizer.for_grammars(), size, self.end)
+        else:
+            self._vocabulary = llguidance.tiktoken.lltokenizer_from_encoding(
+                tokenizer.encoding, n_vocab=size, eos_token=self.end
+            )
         # Each lasts only as long as its requests do, so no client's timing tells of another's.
         self._compiled: weakref.WeakKeyDictionary[Grammar, tuple[llguidance.LLMatcher, int]]
         self._compiled = weakref.WeakKeyDictionary()
