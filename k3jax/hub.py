@@ -32,7 +32,7 @@ COMPANIONS = (
     *("tiktoken.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     "chat_template.jinja",
 )
-_SMALL_FILES = (*COMPANIONS, "model.safetensors.index.json")
+_SMALL_FILES = (*COMPANIONS, "model.safetensors.index.json", "adapter_config.json", "k3jax.json")
 RETRY_SECONDS = (1, 2, 4, 8, 8)  # The waits between attempts, as in the hub's own client.
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from k3jax.model import lora
 from k3jax.model.accounting import abstract_model
@@ -33,7 +34,7 @@ def convert(model: Model, config: ModelConfig, dtype: Any, seed: int = 0) -> Mod
         split, like = variable.get_metadata().get("stays_split"), variable.get_value()
         if f"{adapter}.down" in have:
             factors = (have[f"{adapter}.down"], have[f"{adapter}.up"])
-            arrays[name] = _merge(model.config, arrays[name], *factors)
+            arrays[name] = merge_stacks(lora.scale(model.config), arrays[name], *factors)
         elif name not in have and matrix in have:
             specs = (_spec(like), _spec(wanted[f"{matrix}.scales"].get_value()))
             arrays[name], arrays[f"{matrix}.scales"] = _by_layer(pack, split, specs, have[matrix])
@@ -81,10 +82,12 @@ def _spec(stack: Array) -> jax.P:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _merge(config: ModelConfig, *stacks: Array) -> Array:
+def merge_stacks(scale: float, *stacks: ArrayLike) -> Array:
+    """Takes the layers' matrices, and the two factors of their adapters."""
+
     def one(layer: tuple[Array, ...]) -> Array:
         matrix, down, up = layer
-        return lora.merged(matrix, shard(down), lora.scale(config) * shard(up))
+        return lora.merged(matrix, shard(down), scale * shard(up))
 
     return jax.lax.map(one, stacks)
 

@@ -23,12 +23,16 @@ CODES, SCALES = "_packed", "_scale"  # After `.weight`, the two tensors of an MX
 _MISNAMED_DENSE = re.compile(r"\.block_sparse_moe\.(?=(gate|up|down)_proj\.)")
 
 
+def canonical_name(key: str) -> str:
+    return _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
+
+
 def _read_index(files: Files) -> dict[str, str]:
     """The file of each tensor. Empty if one file has them all."""
     require(
         not files.has(ADAPTER),
-        f"{files.name} holds a PEFT adapter ({ADAPTER}), which k3jax would not apply; merge it "
-        "with peft's merge_and_unload, or give the base model alone.",
+        f"{files.name} holds a PEFT adapter ({ADAPTER}) beside a model, so it is unclear which "
+        "is meant; give each a folder of its own.",
     )
     if not files.has(INDEX):
         require(files.size(SINGLE) is not None, f"{files.name} has neither {SINGLE} nor {INDEX}.")
@@ -67,7 +71,7 @@ class Tensors:
         return any(name.startswith(VISION_PREFIXES) for name in self.stored)
 
     def _add(self, key: str, tensor: Stored) -> None:
-        name = _MISNAMED_DENSE.sub(".mlp.", key.removeprefix(TEXT_PREFIX))
+        name = canonical_name(key)
         if key.startswith(TEXT_PREFIX):
             self.prefix = TEXT_PREFIX
         if self.stored.setdefault(name, tensor) is not tensor:

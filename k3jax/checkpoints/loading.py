@@ -16,7 +16,9 @@ from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_config import read_config, says_mxfp4, says_thinking
 from k3jax.checkpoints.hf_identity import content_id
 from k3jax.checkpoints.hf_origin import read_origin
-from k3jax.checkpoints.hf_tensors import Tensors
+from k3jax.checkpoints.hf_tensors import ADAPTER, Tensors
+from k3jax.checkpoints.orbax_io import whole_steps
+from k3jax.checkpoints.peft_reading import Adapter, holds_adapter
 from k3jax.checkpoints.run_folder import RunFolder, Step
 from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError, require
@@ -38,7 +40,7 @@ def _folder(source: Source) -> Path:
         is_remote(folder) or folder.is_dir(),
         f"There is no folder {source}; give a run folder, a Hugging Face folder or a hub id.",
     )
-    if RunFolder(folder).exists() or (folder / "config.json").exists():
+    if RunFolder(folder).exists() or (folder / "config.json").exists() or holds_adapter(folder):
         return folder
     parents = () if is_remote(folder) else folder.resolve().parents
     run = next((above for above in parents if RunFolder(above).exists()), None)
@@ -49,10 +51,25 @@ def _folder(source: Source) -> Path:
 
 
 class Checkpoint:
-    """Opening one reads only its config. `step` picks one of a run's; by default, the latest."""
+    """Opening one reads only its config. `step` picks one of a run's; by default, the latest.
 
-    def __init__(self, source: Source, step: Step = None):
+    An adapter's folder stands for its base with the adapter merged in. `base` replaces the one
+    that it names.
+    """
+
+    def __init__(self, source: Source, step: Step = None, base: Source | None = None):
         self._source, self._folder = source, _folder(source)
+        self._adapter = Adapter(source) if holds_adapter(self._folder) else None
+        require(self._adapter or not base, f"{source} is no adapter, so it takes no base.")
+        if self._adapter:
+            require(step is None, f"{source} is an adapter, which has no steps; leave step out.")
+            self._source, step = (base, None) if base else _base_of(self._adapter)
+            self._folder = _folder(self._source)
+            require(
+                not holds_adapter(self._folder),
+                f"The base of {source} is an adapter too; export that one whole, and name that.",
+            )
+        self._notes = self._adapter.notes if self._adapter else None
         self.step: int | None = None  # Of a run.
         self._run = RunFolder(self._folder)
         self._manifest = self._run.read() if self._run.exists() else None
@@ -68,6 +85,10 @@ class Checkpoint:
                 "run folder.",
             )
             self.config = read_config(self._folder)
+        if self._notes:
+            self.config = dataclasses.replace(self.config, stop_ids=self._notes.stop_ids)
+        if self._adapter:
+            self._adapter.check_fit(abstract_model(self.config.plain()))
         self._tensors: Tensors | None = None
 
     def _open(self) -> Tensors:
@@ -76,6 +97,9 @@ class Checkpoint:
 
     def is_packed(self, by_config: bool = False) -> bool:
         """Whether its experts are stored in MXFP4. `by_config` needs no weights to be there."""
+        return bool(self._notes and self._notes.packed_experts) or self._stores_packed(by_config)
+
+    def _stores_packed(self, by_config: bool = False) -> bool:
         if self._manifest:
             return self.config.packed_experts
         return says_mxfp4(self._folder) if by_config else self._open().has_packed_experts
@@ -90,10 +114,13 @@ class Checkpoint:
 
     def identity(self) -> str:
         """Stands for its contents, wherever it lies. It reads little."""
-        return self._run.identity(self.step) if self._manifest else content_id(self._source)
+        own = self._run.identity(self.step) if self._manifest else content_id(self._source)
+        return f"{own}+{self._adapter.identity()}" if self._adapter else own
 
     def thinks(self) -> bool:
         """False for a model that was trained in instruct mode."""
+        if self._notes:
+            return self._notes.thinking
         if self._manifest:
             return self._manifest.thinks
         return says_thinking(read_json(self._folder / "config.json"))
@@ -110,18 +137,35 @@ class Checkpoint:
         return None
 
     def origin(self) -> Origin:
-        if self._manifest:
-            return self._run.read_origin(self._manifest)
-        return read_origin(self._open())
+        own = self._run.read_origin(self._manifest) if self._manifest else read_origin(self._open())
+        return self._adapter.origin_after(own) if self._adapter else own
 
     def read(self, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
         """Its weights under `config`, on the current mesh, with the large ones in `dtype`."""
         if self._manifest:
             model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self.step)
         else:
-            stored = self.stored_config.plain(config.packed_experts and self.is_packed())
+            stored = self.stored_config.plain(config.packed_experts and self._stores_packed())
             model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
+        if self._adapter:
+            plain = convert(model, model.config.plain(model.config.packed_experts), dtype)
+            model = self._adapter.merged_into(plain)
         return convert(model, config, dtype, seed)
+
+
+def _base_of(adapter: Adapter) -> tuple[str, int | None]:
+    """With the step of a run that the adapter was trained on, which may have gone on since."""
+    base, wanted = adapter.base, adapter.base_identity
+    if wanted is None:
+        return base, None
+    steps = [None, *whole_steps(RunFolder(_folder(base)).checkpoints)]
+    for step in steps:
+        if Checkpoint(base, step).identity() == wanted:
+            return base, step
+    raise UserError(
+        f"{base} no longer holds the model that the adapter {adapter.folder} was trained on; set "
+        f"base_model_name_or_path in its {ADAPTER} to a copy of that, or give k3jax.load a base."
+    )
 
 
 def dtype_name(dtype: Any) -> str:
@@ -140,11 +184,13 @@ def load(
     kernels: str = "auto",
     packed: bool | None = None,
     step: Step = None,
+    base: Source | None = None,
 ) -> Model:
     """Loads a model onto the current mesh. A LoRA run's adapters are merged in.
 
     Args:
-        source: A run folder or a Hugging Face folder, local or in gs://, or a hub id.
+        source: A run folder, a Hugging Face folder or a PEFT adapter's, local or in gs://, or a
+            hub id. An adapter is merged into its base.
         dtype: bfloat16 or float32, for the activations and the large weights. By default a run
             has the one that it was trained in, and any other model bfloat16, unless its config
             says float32.
@@ -153,12 +199,13 @@ def load(
         packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
             default they are if they were stored or trained so.
         step: Which of a run's checkpoints to load: its number, or "best". By default, its latest.
+        base: For an adapter, the model to put it on, in place of the one that it names.
 
     Raises:
         ValueError: There is no such model or step, or a tensor is missing, unused or misshapen.
     """
     dtype = None if dtype is None else dtype_name(dtype)
-    checkpoint = Checkpoint(source, step)
+    checkpoint = Checkpoint(source, step, base)
     dtype = dtype or checkpoint.config.dtype
     execution: dict[str, Any] = {"dtype": dtype, "kernels": kernels}
     config = dataclasses.replace(

@@ -247,6 +247,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="mxfp4 is for the routed experts, with the rest in bfloat16 (default: mxfp4 if they "
         "were stored or trained so, or else bfloat16)",
     )
+    export.add_argument(
+        "--adapter",
+        action="store_true",
+        help="write only a LoRA run's adapters, in PEFT's layout, and by default in float32",
+    )
     export.add_argument("--tokenizer", help="where to find one (default: the model's own)")
     _add_hosts(export)
 

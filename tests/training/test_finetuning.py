@@ -87,6 +87,10 @@ def test_lora_from_a_packed_model_to_a_merged_export(job, tmp_path):
     assert result.eval_loss < loss_of_each_alone(k3jax.load(base, jnp.float32)) - 0.5
     merged = k3jax.load(tmp_path / "whole", jnp.float32)
     assert result.eval_loss == pytest.approx(loss_of_each_alone(merged), abs=1e-4)
+    assert main(["export", f"{tmp_path}/whole", f"{tmp_path}/adapter", "--adapter"]) == 0
+    adapted = k3jax.load(tmp_path / "adapter", jnp.float32)
+    assert adapted.config == merged.config
+    assert_trees_close(jax.tree.leaves(adapted), jax.tree.leaves(merged), 1e-6)
 
     # The frozen weights of an attempt that reached no checkpoint are replaced.
     shutil.copytree(tmp_path / "whole", tmp_path / "broken", ignore=lambda *_: ["checkpoints"])
