@@ -45,13 +45,13 @@ def train(
         for name, function in {"loss_fn": loss_fn, "callback": callback}.items():
             require(function is None or callable(function), f"{name} must be a function.")
         require(
-            not (loss_fn and frozen.rl.tasks),
-            "RL has its own loss, which the rl.* keys set; give loss_fn only without rl.tasks.",
+            not (loss_fn and frozen.is_rl),
+            "RL has its own loss, which the rl.* keys set; give loss_fn only without RL.",
         )
         require(
             not (loss_fn and frozen.data.preferences),
             "DPO has its own loss; give loss_fn only without data.preferences.",
         )
-    if frozen.rl.tasks:
+    if frozen.is_rl:
         return train_on_tasks(frozen, run, callback)
     return train_on_data(frozen, run, loss_fn, callback)

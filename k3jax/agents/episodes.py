@@ -32,7 +32,7 @@ class Trajectory:
 
     @property
     def is_success(self) -> bool:
-        return self.score == 1
+        return self.score is not None and self.score >= 1
 
     @property
     def reward(self) -> float:
@@ -74,9 +74,10 @@ def run_episode(
                 trajectory.ending = "context"
             said = [x.get("content") or "" for x in agent.history if x["role"] == "assistant"]
             delivered = [_deliverable(sandbox, path) for path in task.deliverables]
-            trajectory.answer = "".join(said[-1:] + delivered)
+            reply = "".join(said[-1:])
+            trajectory.answer = "".join([reply, *delivered])
             if task.hidden:
-                trajectory.score = task.hidden(sandbox, task.budgets.verifier_seconds).score
+                trajectory.score = task.hidden(sandbox, task.budgets.verifier_seconds, reply).score
     except UserError as error:
         trajectory.error = str(error)
     except Exception as error:
@@ -110,7 +111,8 @@ def _allow_submissions(agent: Agent, trajectory: Trajectory) -> None:
         if not left:
             raise ToolError("there are no submissions left.")
         left -= 1
-        score, feedback = public(agent.sandbox, trajectory.task.budgets.verifier_seconds)
+        reply = agent.episode.replies[-1].message.get("content") or ""
+        score, feedback = public(agent.sandbox, trajectory.task.budgets.verifier_seconds, reply)
         trajectory.failed_submissions += score < 1
         said = f"{'Passed' if score == 1 else 'Failed'}, with {left} submission(s) left."
         return f"{said}\n{shortened(feedback, trajectory.task.limits.output_bytes)}".strip()

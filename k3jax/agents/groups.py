@@ -11,6 +11,7 @@ from k3jax.agents.harness import Harness
 from k3jax.agents.judge import Judge
 from k3jax.agents.mcp_servers import McpServers
 from k3jax.agents.policy import Policy, Sampling
+from k3jax.agents.questions import Question, answer
 from k3jax.agents.sandboxes.protocol import Backend
 from k3jax.agents.tasks import Task
 from k3jax.agents.threads import in_thread
@@ -34,7 +35,7 @@ class Arena:
     """What episodes run on."""
 
     policy: Policy
-    backend: Backend
+    backend: Backend | None  # Questions need none.
     judge: Judge | None = None
     mcp: McpServers | None = None
 
@@ -48,12 +49,15 @@ class Arena:
         """`longest` is the judge's verbosity budget. `turns` bounds the episodes at once."""
 
         def begin(harness: Harness, sampling: Sampling) -> Future[Trajectory]:
+            if isinstance(task, Question):
+                return in_thread(lambda: answer(task, self.policy, sampling), turns)
+            assert self.backend
             parts = (task, harness, self.policy, self.backend, sampling, self.mcp)
             return in_thread(lambda: run_episode(*parts), turns)
 
         def score() -> list[Trajectory]:
             trajectories = [future.result() for future in running]
-            if self.judge and not task.hidden:
+            if self.judge and not task.is_verified:
                 self.judge.score(trajectories, longest)
             return trajectories
 

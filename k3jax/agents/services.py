@@ -16,9 +16,9 @@ log = logging.getLogger(__name__)
 
 
 class Services(NamedTuple):
-    backend: Backend
-    judge: Judge | None
-    mcp: McpServers | None
+    backend: Backend | None = None
+    judge: Judge | None = None
+    mcp: McpServers | None = None
 
 
 @contextlib.contextmanager

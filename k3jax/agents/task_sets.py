@@ -90,7 +90,7 @@ class TaskSet:
         if isinstance(source := self._sources[place], str):
             return generate_task(source, f"{seed}-{number}")
         passes, index = divmod(turn, len(source))
-        return source[_order(f"{seed} {place} {passes}", len(source))[index]]
+        return source[shuffled_order(f"{seed} {place} {passes}", len(source))[index]]
 
     def first(self, count: int) -> list[Task]:
         """Every folder, and the same `count` tasks of each family on every call."""
@@ -102,5 +102,5 @@ class TaskSet:
 
 
 @functools.lru_cache(64)
-def _order(seed: str, count: int) -> list[int]:
+def shuffled_order(seed: str, count: int) -> list[int]:
     return random.Random(seed).sample(range(count), count)

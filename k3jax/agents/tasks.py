@@ -67,6 +67,11 @@ class Task(Statement):
         check_file_names(self.files)
 
     @property
+    def is_verified(self) -> bool:
+        """Whether an episode is scored on its own, with no judge."""
+        return self.hidden is not None
+
+    @property
     def digest(self) -> str:
         """Of all that it asks, gives and checks, wherever it is kept."""
         statement = [getattr(self, x) for x in ("prompt", "domain", "deliverables", "skills")]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -41,7 +42,10 @@ class _Watched:
 
 @dataclasses.dataclass(frozen=True)
 class Verifier:
-    """Python whose `verify(sandbox)` returns a score, or a score and feedback."""
+    """Python whose `verify(sandbox)` returns a score, or a score and feedback.
+
+    With a parameter named `reply`, it is also given the text of the agent's last reply.
+    """
 
     source: str
     path: str = "<verifier>"
@@ -52,10 +56,10 @@ class Verifier:
         except SyntaxError as error:
             raise UserError(f"{self.path}, line {error.lineno}: {error.msg}.") from None
 
-    def __call__(self, sandbox: Sandbox, seconds: float) -> Verdict:
+    def __call__(self, sandbox: Sandbox, seconds: float, reply: str = "") -> Verdict:
         try:
             with contextlib.closing(sandbox.fork()) as fork:
-                returned = in_thread(lambda: self._run(fork)).result(seconds)
+                returned = in_thread(lambda: self._run(fork, reply)).result(seconds)
         except FileError as error:  # The agent's doing, like a file that it did not make.
             return Verdict(0.0, str(error))
         except TimeoutError:
@@ -73,12 +77,17 @@ class Verifier:
             f"and feedback; it gave {returned!r:.60}."
         )
 
-    def _run(self, fork: Sandbox) -> Any:
+    def _run(self, fork: Sandbox, reply: str) -> Any:
         names: dict[str, Any] = {"__name__": __name__, "__file__": self.path}
         failures: list[SandboxError] = []
         try:
             exec(compile(self.source, self.path, "exec"), names)
-            return names["verify"](_Watched(fork, failures)) if "verify" in names else None
+            if "verify" not in names:
+                return None
+            wants_reply = "reply" in inspect.signature(names["verify"]).parameters
+            return names["verify"](
+                _Watched(fork, failures), **{"reply": reply} if wants_reply else {}
+            )
         except (FileError, SandboxError):
             raise
         except (Exception, SystemExit) as error:  # The user's own code.

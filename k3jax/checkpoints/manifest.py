@@ -38,6 +38,7 @@ class StoredData(_Section, frozen=True):
 
 class StoredRL(_Section, frozen=True):
     tasks: tuple[str, ...] = ()
+    prompts: str | None = None
     efforts: tuple[str, ...] = ()
 
 
@@ -105,7 +106,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     def thinks(self) -> bool:
         """Whether the run's model is to be prompted in thinking mode."""
         rl = self.config.rl
-        never_thinks_in_rl = bool(rl.tasks) and set(rl.efforts) == {"none"}
+        never_thinks_in_rl = bool(rl.tasks or rl.prompts) and set(rl.efforts) == {"none"}
         return self.config.data.thinking and self.thinking and not never_thinks_in_rl
 
     @property

@@ -6,7 +6,7 @@ import glob
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from k3jax.data import synthetic, synthetic_pictures
@@ -17,7 +17,13 @@ from k3jax.files import is_clutter, is_remote
 from k3jax.text_files import NotTextError
 
 SAMPLE = "sample:shakespeare"
-SAMPLES = (SAMPLE, "sample:chat", "sample:chat_held_out", "sample:pictures")
+_SYNTHETIC: dict[str, Callable[[], str]] = {
+    "sample:chat": synthetic.json_lines,
+    "sample:chat_held_out": functools.partial(synthetic.json_lines, held_out=True),
+    "sample:pictures": synthetic_pictures.json_lines,
+    "sample:parity": synthetic.parity_lines,
+}
+SAMPLES = (SAMPLE, *_SYNTHETIC)
 _CORPUS = Path(__file__).parent / "corpus"
 _IN_RUNS = (
     *("run.json", "metrics.jsonl", "train.log", "groups.jsonl", "scripted.jsonl", "typical.json"),
@@ -78,11 +84,7 @@ def _sample(name: str) -> list[Path]:
         return sorted(_CORPUS.glob("*.txt"))
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    is_held_out = name.endswith("held_out")
-    text = (
-        synthetic_pictures.json_lines() if "pictures" in name else synthetic.json_lines(is_held_out)
-    )
-    (folder / "synthetic.jsonl").write_text(text)
+    (folder / "synthetic.jsonl").write_text(_SYNTHETIC[name]())
     return [folder / "synthetic.jsonl"]
 
 

@@ -134,5 +134,19 @@ def json_lines(held_out: bool = False) -> str:
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
+def parity_lines() -> str:
+    """Of `sample:parity`. A `completion` reads the last digit, and then tosses a coin."""
+    rng, words = random.Random(0), ("even", "odd")
+    records = (
+        {
+            "prompt": f"Odd or even: {number}",
+            "completion": f"It ends in {number % 10}: {rng.choice(words)}",
+            "answer": words[number % 2],
+        }
+        for number in rng.sample(range(10_000), 4000)
+    )
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
 if __name__ == "__main__":
     print(json_lines(), end="")

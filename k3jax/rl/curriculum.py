@@ -3,6 +3,7 @@
 import collections
 import math
 import random
+from collections.abc import Sequence
 
 from k3jax.agents.groups import Attempt, Work
 from k3jax.agents.harness import draw_harness, parse_harness
@@ -10,6 +11,7 @@ from k3jax.agents.policy import Sampling
 from k3jax.agents.task_sets import TaskSet
 from k3jax.agents.tasks import Task
 from k3jax.errors import name_some, require
+from k3jax.rl.prompts import PromptSet
 from k3jax.rl.rewards import kind_of
 from k3jax.rl.teachers import teacher_for
 from k3jax.training.config import TrainConfig, split_teacher
@@ -24,11 +26,17 @@ class Curriculum:
     """Making one checks that every task can be rewarded."""
 
     def __init__(self, config: TrainConfig):
-        self._seed, self._rl, self._efforts = config.seed, config.rl, config.efforts
-        self._tasks, patterns = TaskSet(config.rl.tasks), held_out_patterns(config)
-        held_out = TaskSet(patterns) if patterns else None
-        self._held_out = held_out.first(config.rl.eval_count) if held_out else []
-        self.digests = self._tasks.digests | (held_out.digests if held_out else {})
+        self._seed, self._rl, self.efforts = config.seed, config.rl, config.efforts
+        self._tasks: TaskSet | PromptSet
+        self._held_out: Sequence[Task]
+        if config.rl.prompts:
+            self._tasks = PromptSet(config)
+            self._held_out, self.digests = self._tasks.held_out, self._tasks.digests
+        else:
+            self._tasks, patterns = TaskSet(config.rl.tasks), held_out_patterns(config)
+            held_out = TaskSet(patterns) if patterns else None
+            self._held_out = held_out.first(config.rl.eval_count) if held_out else []
+            self.digests = self._tasks.digests | (held_out.digests if held_out else {})
         self._check()
 
     def group(self, number: int) -> Work:
@@ -47,14 +55,14 @@ class Curriculum:
         repeated = (own * math.ceil(self._rl.group_size / len(own)) for own in kinds.values())
         return self._once_each([task for own in repeated for task in own[:most]])
 
-    def _once_each(self, tasks: list[Task]) -> list[Work]:
+    def _once_each(self, tasks: Sequence[Task]) -> list[Work]:
         return [(task, [self._attempt(f"fixed {number}")]) for number, task in enumerate(tasks)]
 
     def _attempt(self, key: str, member: int = 0) -> Attempt:
         """The members of a group share a harness and an effort, so that their rewards compare."""
-        effort = random.Random(f"effort {key}").choice(self._efforts)
+        effort = random.Random(f"effort {key}").choice(self.efforts)
         seed = random.Random(f"seed {key} {member}").getrandbits(31)
-        # At any other temperature, the sampler's log-probabilities would not be the policy's.
+        # rl.temperature is in the policy's weights, so the log-probabilities are at it too.
         return Attempt(draw_harness(self._rl.harnesses, key), Sampling(1.0, effort, seed))
 
     def _check(self) -> None:
@@ -65,14 +73,14 @@ class Curriculum:
         for subject, _ in map(split_teacher, rl.teachers):
             domain, _, effort = subject.partition("/")
             require(
-                domain in {"*", *domains} and effort in ("", *self._efforts),
+                domain in {"*", *domains} and effort in ("", *self.efforts),
                 f"No group would get the teacher for {subject}: the domains are "
-                f"{name_some(sorted(domains), 8)}, and the efforts {', '.join(self._efforts)}.",
+                f"{name_some(sorted(domains), 8)}, and the efforts {', '.join(self.efforts)}.",
             )
         for task in examples:
-            is_taught = all(teacher_for(rl.teachers, task.domain, x) for x in self._efforts)
+            is_taught = all(teacher_for(rl.teachers, task.domain, x) for x in self.efforts)
             require(
-                task.hidden or rl.judge_url or is_taught,
+                task.is_verified or rl.judge_url or is_taught,
                 f"Nothing would reward the task {task.name}; add a hidden.py, or set rl.judge_url "
                 "or rl.teachers.",
             )
@@ -81,4 +89,4 @@ class Curriculum:
                 "rl.group_size must be 2 or more, since a rollout is measured against its group.",
             )
         for task in self._held_out:
-            require(task.hidden, f"The held-out task {task.name} has no hidden.py; add one.")
+            require(task.is_verified, f"The held-out task {task.name} has no hidden.py; add one.")

@@ -10,7 +10,7 @@ from k3jax.agents.episodes import Trajectory
 from k3jax.agents.groups import Arena, Group
 from k3jax.agents.judge import count_void_games
 from k3jax.agents.policy import Policy
-from k3jax.agents.services import open_services
+from k3jax.agents.services import Services, open_services
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.errors import name_some, require
 from k3jax.files import is_there, json_bytes, read_json, write_atomically
@@ -47,15 +47,20 @@ class Environment:
     def __init__(self, config: TrainConfig, held: contextlib.ExitStack):
         self._config, self._curriculum, rl = config, Curriculum(config), config.rl
         self._parallel = rl.groups * rl.group_size
-        self.services = held.enter_context(open_services(rl))
+        self.services = held.enter_context(open_services(rl)) if rl.tasks else Services()
+
+    def set_efforts(self, efforts: tuple[str, ...]) -> None:
+        self._curriculum.efforts = efforts
 
     def begin(self, policy: Policy, run: RunFolder, position: Position) -> None:
         rl = self._config.rl
+        if rl.prompts:
+            log.info("Held out: %d prompts.", len(self._curriculum.held_out()))
         note_tasks(run, self._curriculum.digests, is_new=not position.begun)
         self._judged = Arena(policy, *self.services)
         self._unjudged = Arena(policy, *self.services._replace(judge=None))
         self._rollouts = Rollouts(self._start, rl.groups, rl.finished_fraction, position)
-        limits = dict(zip(self._config.efforts, rl.effort_limits, strict=False))
+        limits = dict(zip(self._curriculum.efforts, rl.effort_limits, strict=False))
         is_needed = limits or (self.services.judge and rl.verbosity_limit)
         typical = self._typical(run, is_new=not position.begun) if is_needed else {}
         self._grader = Grader(limits, typical, rl.teachers)
@@ -65,7 +70,11 @@ class Environment:
             return {}
         sound = self._sound(trajectories)
         success = statistics.fmean(each.is_success for each in sound)
-        return {"eval_success": success, "eval_errors": len(trajectories) - len(sound)}
+        return {
+            "eval_success": success,
+            "eval_reward": statistics.fmean(each.reward for each in sound),
+            "eval_errors": len(trajectories) - len(sound),
+        }
 
     def harvest(self) -> Harvest:
         groups: dict[int, list[Trajectory]] = {}
@@ -86,7 +95,9 @@ class Environment:
 
     def _start(self, number: int) -> Group:
         rl, (task, attempts) = self._config.rl, self._curriculum.group(number)
-        if task.hidden or teacher_for(rl.teachers, task.domain, attempts[0].sampling.effort or ""):
+        if task.is_verified or teacher_for(
+            rl.teachers, task.domain, attempts[0].sampling.effort or ""
+        ):
             return self._unjudged.start(task, attempts)
         if not rl.verbosity_limit:
             return self._judged.start(task, attempts)
@@ -127,7 +138,7 @@ def note_tasks(run: RunFolder, digests: dict[str, str], is_new: bool) -> None:
         before = read_json(run.tasks)
         changed = sorted({(before | digests)[x] for x in before.keys() ^ digests.keys()})
         if changed:
-            log.warning("Tasks were changed, added or removed: %s.", name_some(changed))
+            log.warning("Changed, added or removed since the run last ran: %s.", name_some(changed))
     write_atomically(run.tasks, json_bytes(digests))
 
 

@@ -32,6 +32,7 @@ from k3jax.training.compiling import batch_layout, compile_step, step_tracer
 from k3jax.training.job import Job
 from k3jax.training.metrics import Record, continue_records
 from k3jax.training.optimizer import learning_rate
+from k3jax.training.reference import REFERENCE, Reference, tempered
 from k3jax.training.step import TrainState
 from pallas_kernels.arrays import ceil_div
 
@@ -57,15 +58,19 @@ class RolloutLearner:
         ):  # A barrier: a first collective does not wait long for a slow host.
             log.info("Compiling the training step and the engine.")
             self._teachers, self._layout = Teachers(job), batch_layout(job.config, job.model)
-            self._loss = PolicyLoss(rl.clip_low, rl.clip_high, rl.drift_penalty, rl.teacher_clip)
-            trace = step_tracer(job.config, job.model, self._loss, RL_DTYPES)
+            clipping = (rl.clip_low, rl.clip_high, rl.drift_penalty, rl.teacher_clip)
+            self._loss = PolicyLoss(*clipping, rl.temperature, rl.kl_weight)
+            dtypes = RL_DTYPES | ({REFERENCE: "float32"} if rl.kl_weight else {})
+            trace = step_tracer(job.config, job.model, self._loss, dtypes)
             # The engine's cache shares the device, so "auto" keeps only what is small.
             settled = dataclasses.replace(
                 job.model, remat=job.model.remat.replace("auto", UNFITTED)
             )
             self._update = compile_step(job.config, settled, trace)
             self._position = _stored_position(run, job.start, rl.groups)
-        sampler = Sampler(_make_engine(job, model), job.tokenizer, job.start)
+        self._reference = Reference(job, run, model, rl.temperature) if rl.kl_weight else None
+        engine = _make_engine(job, tempered(model, rl.temperature))
+        sampler = Sampler(engine, job.tokenizer, job.start)
         self._sampler = held.enter_context(sampler)
         self._groups = None
         if is_first_host():
@@ -76,7 +81,7 @@ class RolloutLearner:
         started = time.perf_counter()
         harvest = self._sampling(lambda environment: environment.harvest())
         state, metrics = self._learn(state, harvest.samples, step)
-        self._sampler.set_weights(state.model, step)
+        self._sampler.set_weights(tempered(state.model, self._loss.temperature), step)
         self._position = harvest.position
         metrics = harvest.metrics | metrics | {"seconds": time.perf_counter() - started}
         if self._groups:
@@ -114,6 +119,8 @@ class RolloutLearner:
         rate = learning_rate(config.optimizer, step, config.steps)
         for packed in pack_samples(self._teachers.score(samples), *shape, seed=step):
             batches = from_all_rows(packed.batch, self._layout)
+            if self._reference:
+                batches = self._reference.added_to(batches, state.model)
             state, results = self._update(state, batches, rate, has_signal(packed.batch))
             logprobs = to_host(results.pop("logprobs")).reshape(shape)
             metrics = {name: value.item() for name, value in jax.device_get(results).items()}

@@ -9,6 +9,7 @@ from jax import Array
 
 from k3jax.model.model import Model
 from k3jax.model.types import Arrays, Batch, Output
+from k3jax.training.reference import REFERENCE, tempered
 from k3jax.training.step import next_token_loss, weighted_mean
 
 
@@ -29,11 +30,15 @@ class PolicyLoss:
     high: float
     drift_penalty: float
     teacher_clip: float
+    temperature: float = 1.0
+    kl_weight: float = 0.0  # Of the KL divergence from the policy to the run's first model.
 
     def __call__(self, model: Model, batch: Batch) -> tuple[Array, Output]:
-        _, output = next_token_loss(model, batch)
+        _, output = next_token_loss(tempered(model, self.temperature), batch)
         assert output.logprobs is not None and batch.weights is not None
         output.metrics["logprobs"] = output.logprobs
+        if self.kl_weight:
+            output.metrics["kl"] = weighted_mean(output.logprobs - batch.extras[REFERENCE], batch)
         losses = self.token_losses(output.logprobs, batch.extras | {"weights": batch.weights})
         return weighted_mean(losses, batch), output
 
@@ -42,6 +47,8 @@ class PolicyLoss:
         drift = jnp.where(batch["weights"] > 0, logprobs - batch["sampler_logprobs"], 0)
         taught = teacher_advantage(batch["teacher_logprobs"], logprobs, self.teacher_clip)
         advantages = jnp.where(batch["is_taught"], taught, batch["advantages"])
+        if self.kl_weight:  # The reference is a teacher, whose pull is added to the reward's.
+            advantages += self.kl_weight * teacher_advantage(batch[REFERENCE], logprobs, jnp.inf)
         ratio = jnp.exp(jnp.clip(drift, self.low, self.high))
         return self.drift_penalty * drift**2 - ratio * advantages
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from k3jax.agents.episodes import Trajectory
+from k3jax.agents.questions import Question
 from k3jax.agents.tasks import Task
 from k3jax.errors import require
 from k3jax.rl.samples import Sample, sample_of
@@ -23,12 +24,12 @@ class Typical(NamedTuple):
 
 def effort_spent(trajectory: Trajectory) -> int:
     """All that the model wrote, but for an answer whose length a judge limits."""
-    return trajectory.tokens - (0 if trajectory.task.hidden else trajectory.answer_tokens)
+    return trajectory.tokens - (0 if trajectory.task.is_verified else trajectory.answer_tokens)
 
 
 def kind_of(task: Task) -> str:
     """Tasks of one kind share what is typical. With a verifier and without, effort differs."""
-    return f"{task.domain}, {'verified' if task.hidden else 'unverified'}"
+    return f"{task.domain}, {'verified' if task.is_verified else 'unverified'}"
 
 
 def measure_typical(trajectories: Sequence[Trajectory]) -> dict[str, Typical]:
@@ -83,16 +84,20 @@ class Grader:
     def metrics(self, sound: Sequence[Trajectory]) -> dict[str, float]:
         columns: dict[str, Sequence[float]] = {
             "reward": [x for x in map(self.reward, sound) if x is not None],
-            "success": [each.is_success for each in sound if each.task.hidden],
+            "success": [each.is_success for each in sound if each.task.is_verified],
             "over_budget": [self.is_over_budget(each) for each in sound if self.limits],
             "episode_tokens": [each.tokens for each in sound],
         }
         return {name: statistics.fmean(values) for name, values in columns.items() if values}
 
     def describe(self, group: Sequence[Trajectory]) -> dict[str, Any]:
+        if isinstance(group[0].task, Question):
+            own: dict[str, Any] = {"replies": [each.answer for each in group]}
+        else:
+            own = {"harness": group[0].harness.name}
         return {
             "task": group[0].task.name,
-            "harness": group[0].harness.name,
+            **own,
             "effort": group[0].sampling.effort,
             "rewards": [self.reward(each) for each in group],
             "endings": [each.error or each.ending for each in group],

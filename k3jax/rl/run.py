@@ -32,13 +32,17 @@ def train_on_tasks(
                 Checkpoint(source)
             with jax.set_mesh(make_mesh(**dataclasses.asdict(config.mesh))):
                 check_fit(config, resuming=not is_new)
-            config = _with_efforts(config, run, is_new)
+            asked, config = config, _with_efforts(config, run, is_new)
             if is_first_host():
                 environment = Environment(config, held)
         if not config.init_from:
             if is_new:
                 warm_up(config, run, environment.services.backend if environment else None)
-            config = dataclasses.replace(config, init_from=str(run.warm_up))
+            # Only now is it known whether the warm-up's conversations have taught it to think.
+            config = dataclasses.replace(asked, init_from=str(run.warm_up))
+            config = _with_efforts(config, run, is_new)
+            if environment:
+                environment.set_efforts(config.efforts)
         job = held.enter_context(opened(config, run))
         state = initial_state(job, run)
         if job.start < config.last_step:

@@ -17,6 +17,7 @@ from k3jax.text.tokenizer import Tokenizer, find_tokenizer, load_tokenizer
 from k3jax.training.compiling import micro_batch_layout
 from k3jax.training.config import split_teacher
 from k3jax.training.job import Job
+from k3jax.training.reference import tempered
 from k3jax.training.step import target_logprobs
 
 
@@ -51,6 +52,7 @@ class Teachers:
     def __init__(self, job: Job):
         self._config, self._tokenizer = job.config, job.tokenizer
         self._models: dict[str, Model] = {}
+        temperature = job.config.rl.temperature
         for source in dict(map(split_teacher, job.config.rl.teachers)).values():
             size = Checkpoint(source).config.vocab_size or 0
             own = load_tokenizer(source) if find_tokenizer(source) else job.tokenizer
@@ -62,7 +64,7 @@ class Teachers:
             )
             if source not in self._models:
                 model = load(source, job.model.dtype, kernels=job.model.kernels)
-                self._models[source] = _moved(model, "pinned_host")
+                self._models[source] = _moved(tempered(model, temperature), "pinned_host")
 
     def score(self, samples: Sequence[Sample]) -> list[Sample]:
         """Gives `teacher_logprobs` to those that name a teacher."""

@@ -11,7 +11,7 @@ from k3jax.agents.sandboxes.protocol import Backend
 from k3jax.agents.scripted import scripted_trajectories
 from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.files import write_atomically
-from k3jax.parallel.hosts import failing_together
+from k3jax.parallel.hosts import failing_together, is_first_host
 from k3jax.training.config import RLConfig, TrainConfig
 from k3jax.training.metrics import run_log
 from k3jax.training.supervised import train_on_data
@@ -20,26 +20,30 @@ log = logging.getLogger(__name__)
 
 
 def warm_up(config: TrainConfig, run: RunFolder, backend: Backend | None) -> None:
-    """Trains or resumes `run.warm_up`. Only the first process has a `backend`."""
-    rl = config.rl
-    # The data is read from a local file, which the run folder may not be.
+    """Trains or resumes `run.warm_up`. Only the first process has a `backend`, and for tasks."""
+    rl, data = config.rl, config.data
+    # Scripted episodes are read from a local file, which the run folder may not be.
     with contextlib.ExitStack() as held, tempfile.TemporaryDirectory() as folder:
-        data = Path(folder, "scripted.jsonl")
+        scripts = Path(folder, "scripted.jsonl")
         with failing_together():
-            if backend:
+            if is_first_host():
                 held.enter_context(run.locked())
+                source = "scripted episodes" if backend else "data.train"
                 with run_log(run):
-                    log.info("With no init_from, a new model first learns from scripted episodes.")
-                data.write_text(_scripted_lines(config, backend))
-                write_atomically(run.path / data.name, data.read_bytes())
+                    log.info("With no init_from, a new model first learns from %s.", source)
+            if backend:
+                scripts.write_text(_scripted_lines(config, backend))
+                write_atomically(run.path / scripts.name, scripts.read_bytes())
+        if rl.tasks:
+            data = dataclasses.replace(
+                data, train=str(scripts), weights=(), eval=None, text_field="text"
+            )
         tuning = dataclasses.replace(
             config,
             steps=rl.warm_up_steps,
             stop_at=None,
             log_every=TrainConfig.log_every,
-            data=dataclasses.replace(
-                config.data, train=str(data), weights=(), eval=None, text_field="text"
-            ),
+            data=data,
             optimizer=dataclasses.replace(config.optimizer, learning_rate=rl.warm_up_learning_rate),
             eval=TrainConfig.eval,
             checkpoint=TrainConfig.checkpoint,

@@ -91,7 +91,7 @@ def step_tracer(
     state = abstract_state(model, config.optimizer)
     rule = UpdateRule.of(config.optimizer)
     # Its gradients would pull the model towards imitating its own rollouts, or rejected replies.
-    if config.rl.tasks or config.data.preferences:
+    if config.is_rl or config.data.preferences:
         rule = dataclasses.replace(rule, mtp_weight=0.0)
     options = {"rule": rule, "loss_fn": loss_fn}
     return lambda remat: train_step.trace(state, batches, 0.0, True, remat=remat, **options)

@@ -101,13 +101,20 @@ class ProfileConfig:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RLConfig:
-    tasks: tuple[str, ...] = ()  # With any, the run is one of reinforcement learning.
+    tasks: tuple[str, ...] = ()  # With these or `prompts`, the run is one of RL.
     eval_tasks: tuple[str, ...] = ()  # With none, the held-out tasks of the families in `tasks`.
+    prompts: str | None = None
+    eval_prompts: str | None = None  # With none, some of `prompts` are held out.
+    prompt_field: str = "prompt"
+    reward: str | None = None
+    max_tokens: PositiveInt | None = None
     eval_count: PositiveInt = 100
     harnesses: tuple[str, ...] = ("random",)
     groups: PositiveInt = 8
     group_size: PositiveInt = 8
     finished_fraction: PositiveFraction = 0.75
+    temperature: PositiveFloat = 1.0
+    kl_weight: NonNegativeFloat = 0.0
     clip_low: NegativeFloat = -0.2
     clip_high: PositiveFloat = 0.2
     drift_penalty: NonNegativeFloat = 0.1
@@ -128,6 +135,12 @@ class RLConfig:
     warm_up_learning_rate: Fraction = 5e-3
 
     def __post_init__(self) -> None:
+        require(not (self.tasks and self.prompts), "Give rl.tasks or rl.prompts, not both.")
+        require(
+            bool(self.prompts) == bool(self.reward),
+            "rl.prompts and rl.reward go together: a file of prompts, and the function that scores "
+            "a reply, like mine.py:reward. Set both, or neither.",
+        )
         require(self.harnesses, "rl.harnesses is empty; name one, such as minimal.")
         require(
             set(self.efforts) <= {"none", *EFFORTS},
@@ -197,12 +210,17 @@ class TrainConfig:
             "medium" not in self.rl.efforts or "S" in self.model.layers or self.init_from,
             f"rl.efforts must be some of none, {', '.join(K3_EFFORTS)}; only K3.1 has medium.",
         )
-        require(not (self.epochs and self.rl.tasks), "RL has no epochs; unset that, and set steps.")
+        require(not (self.epochs and self.is_rl), "RL has no epochs; unset that, and set steps.")
         require(self.init_from or not self.init_step, "init_step is a step of init_from; set that.")
         require(
-            not self.data.preferences or (self.init_from and not self.rl.tasks),
+            not self.data.preferences or (self.init_from and not self.is_rl),
             "DPO tunes a model that can chat already; with data.preferences, set init_from, and "
-            "no rl.tasks.",
+            "no rl.tasks or rl.prompts.",
+        )
+        require(
+            not self.rl.prompts or self.init_from or self.data.train != DataConfig.train,
+            "RL on prompts needs a model that can chat; set init_from, or for a new model, set "
+            "data.train to conversations that it is to learn from first.",
         )
         _check_sources(self.data)
         require(
@@ -216,9 +234,13 @@ class TrainConfig:
         return min(self.steps, self.stop_at or self.steps)
 
     @property
+    def is_rl(self) -> bool:
+        return bool(self.rl.tasks or self.rl.prompts)
+
+    @property
     def is_tuning(self) -> bool:
         """Whether it starts from a trained model. RL always does, if only from its warm-up's."""
-        return bool(self.init_from or self.rl.tasks)
+        return bool(self.init_from or self.is_rl)
 
     @property
     def efforts(self) -> tuple[str, ...]:
@@ -268,7 +290,7 @@ def left_alone(config: TrainConfig) -> list[DefaultedKey]:
 def for_a_new_run(config: TrainConfig, model: ModelConfig) -> TrainConfig:
     values = dataclasses.asdict(config.optimizer) | {"balance_experts": True}
     if config.is_tuning:
-        values = tuning_values(model, bool(config.rl.tasks) or config.data.preferences)
+        values = tuning_values(model, config.is_rl or config.data.preferences)
     return _settled(config, values, "everywhere")
 
 

@@ -37,6 +37,7 @@ from k3jax.training.splits import open_split, splits_of
 PATH_KEYS = (
     *("data.train", "data.eval", "data.tokenizer", "init_from"),
     *("rl.tasks", "rl.eval_tasks", "rl.teachers", "rl.mcp"),
+    *("rl.prompts", "rl.eval_prompts", "rl.reward"),
 )
 
 
@@ -104,6 +105,9 @@ def with_absolute_paths(config: TrainConfig) -> TrainConfig:
         eval_tasks=tuple(map(absolute, config.rl.eval_tasks)),
         teachers=tuple(f"{subject}={model_source(source)}" for subject, source in teachers),
         mcp=absolute(config.rl.mcp),
+        prompts=absolute(config.rl.prompts),
+        eval_prompts=absolute(config.rl.eval_prompts),
+        reward=absolute(config.rl.reward),
     )
     return dataclasses.replace(config, data=data, rl=rl, init_from=model_source(config.init_from))
 

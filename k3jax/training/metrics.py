@@ -32,6 +32,7 @@ SUMMARIES = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "reward": "reward {:.3f}",
     "teacher_kl": "KL to the teachers {:.4f}",
+    "kl": "KL to the first model {:.4f}",
     "episodes": "{} episodes",
     "seconds": "{:.1f} s",
     "eval_success": "held-out success {:.1%}",

@@ -123,7 +123,7 @@ def initial_model_config(config: TrainConfig, source: Checkpoint | None = None) 
     source = source or _source(config)
     require(
         config.rl.speculate != "mtp"
-        or not config.rl.tasks
+        or not config.is_rl
         or (source.config if source else asked).mtp,
         "rl.speculate=mtp needs a model trained with model.mtp=true; ngram works with any.",
     )
@@ -144,7 +144,7 @@ def _with_new_parts(model: ModelConfig, config: TrainConfig) -> ModelConfig:
     if asked.mtp and not model.mtp:
         require(
             config.optimizer.mtp_weight
-            and not (asked.lora_rank or config.rl.tasks or asked.indexer == "warm_up")
+            and not (asked.lora_rank or config.is_rl or asked.indexer == "warm_up")
             and not config.data.preferences,
             "The model in init_from has no multi-token prediction layer, and this run would not "
             "train a new one; unset model.mtp, or add the layer by plain fine-tuning first.",
@@ -292,7 +292,7 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
     def among(*prefixes: str) -> list[str]:
         return [key for key in changed if key.startswith(prefixes)]
 
-    is_rl, rl, data = bool(config.rl.tasks), config.rl, config.data
+    is_rl, rl, data = config.is_rl, config.rl, config.data
     # RL's warm-up made its tokenizer from these same keys.
     is_warmed_up = is_rl and (config.init_from or "").endswith("/warm_up")
     decay = config.optimizer.weight_decay
@@ -301,11 +301,22 @@ def unused_keys(config: TrainConfig, model: ModelConfig, tokenizer_is_given: boo
     if model.indexer == "warm_up" and config.model.layers == model.layers.replace("S", "M"):
         own.add("model.layers")
     reasons = {
-        "there are no rl.tasks": not is_rl and among("rl."),
+        "there are no rl.tasks or rl.prompts": not is_rl and among("rl."),
+        "there are no rl.prompts": rl.tasks
+        and among("rl.eval_prompts", "rl.prompt_field", "rl.max_tokens"),
+        "a prompt is answered in one reply, which rl.reward scores": rl.prompts
+        and among("rl.eval_tasks", "rl.harnesses", "rl.judge_", "rl.verbosity_limit", "rl.mcp")
+        + among("rl.sandbox_", "rl.warm_up_episodes"),
+        "all of rl.eval_prompts are used": rl.prompts
+        and rl.eval_prompts
+        and among("rl.eval_count"),
         "RL makes its own data": is_rl
+        and not (rl.prompts and is_warmed_up)
         and among("data.train", "data.weights", "data.eval", "data.holdout", "eval.max_tokens"),
-        "there is no rl.judge_url": is_rl and not rl.judge_url and among("rl.judge_model"),
-        "there is no rl.sandbox_url": is_rl and not rl.sandbox_url and among("rl.sandbox_template"),
+        "there is no rl.judge_url": rl.tasks and not rl.judge_url and among("rl.judge_model"),
+        "there is no rl.sandbox_url": rl.tasks
+        and not rl.sandbox_url
+        and among("rl.sandbox_template"),
         "there are no rl.teachers": is_rl and not rl.teachers and among("rl.teacher_clip"),
         "data.eval is given": not is_rl
         and data.eval

@@ -56,7 +56,7 @@ def get_config(preset: str | os.PathLike[str] | None = None, /) -> ConfigDict:
 
 def _as_a_base(config: ConfigDict) -> ConfigDict:
     """What a preset or a run chose for pre-training is no choice for tuning."""
-    if not (config.init_from or config.rl.tasks):
+    if not (config.init_from or config.rl.tasks or config.rl.prompts):
         config.optimizer.update(marked_as_defaults(config.optimizer.to_dict()))
     return config
 

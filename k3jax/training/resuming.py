@@ -124,7 +124,8 @@ def check_agreement(
 ) -> None:
     """Refuses a config that differs from the stored one in more than a resumed run may."""
     changeable = (*CHANGEABLE, *changed_by_stage(config, stored))
-    unread = () if stored.rl.tasks else [f"rl.{key}" for key in vars(stored.rl) if key != "tasks"]
+    settings = () if stored.is_rl else vars(stored.rl).keys() - {"tasks", "prompts"}
+    unread = [f"rl.{key}" for key in settings]
     shape = vars(stored.model).keys() - set(TUNING_KEYS) if stored.init_from else ()
     changeable = (*changeable, *unread, *(f"model.{key}" for key in shape))
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
@@ -171,7 +172,10 @@ def _may_have_moved(key: str, before: Any, now: Any) -> bool:
         return True  # As are these.
     if key in ("rl.tasks", "rl.teachers"):
         return len(before) == len(now) and all(map(_is_same_or_moved, before, now))
-    return False
+    if key == "rl.reward":
+        (old, name), (new, new_name) = before.rsplit(":", 1), now.rsplit(":", 1)
+        return name == new_name and _is_same_or_moved(old, new)
+    return key == "rl.prompts" and _is_same_or_moved(before, now)
 
 
 def _is_same_or_moved(before: str, now: str) -> bool:

@@ -45,7 +45,7 @@ def splits_in(data: DataConfig) -> list[Split]:
 
 
 def splits_of(config: TrainConfig) -> list[Split]:
-    return [] if config.rl.tasks else splits_in(config.data)
+    return [] if config.is_rl else splits_in(config.data)
 
 
 def training_stores(stores: dict[str, TokenStore]) -> list[TokenStore]:

@@ -26,7 +26,8 @@ from k3jax.training.job import Job
 from k3jax.training.loop import run_steps
 from k3jax.training.metrics import Callback, Record
 from k3jax.training.optimizer import learning_rate
-from k3jax.training.preferences import REFERENCE, Reference
+from k3jax.training.preferences import PreferenceLoss, held_out_preferences
+from k3jax.training.reference import REFERENCE, Reference
 from k3jax.training.setup import TrainResult, initial_state, opened
 from k3jax.training.step import LossFn, TrainState, next_token_loss
 
@@ -51,7 +52,8 @@ def train_on_data(
         state = initial_state(job, run)
         reference = Reference(job, run, state.model) if config.data.preferences else None
         if job.start < job.config.last_step:
-            learner = DataLearner(job, reference.loss_fn if reference else loss_fn, reference)
+            loss_fn = PreferenceLoss(job.config.optimizer.dpo_beta) if reference else loss_fn
+            learner = DataLearner(job, loss_fn, reference)
             state, evaluation = run_steps(job, run, state, learner, callback)
         else:
             evaluation = held_out_loss(state.model, job, reference)
@@ -139,7 +141,8 @@ def held_out_loss(model: Model, job: Job, reference: Reference | None) -> Record
 
     def scores(rows: Rows) -> Record:
         if reference:
-            return reference.evaluate(model, rows, layout, most_rows)
+            loss_fn = PreferenceLoss(config.optimizer.dpo_beta)
+            return held_out_preferences(model, reference, loss_fn, rows, layout, most_rows)
         return {"eval_loss": summed_loss(model, rows, layout, most_rows).mean}
 
     by_source = {name: scores(rows) for name, rows in job.rows.held_out.items()}

@@ -119,6 +119,12 @@ def test_a_verifier_leaves_no_trace_in_the_agents_sandbox(backend):
     assert results(trajectory)[1].split() == [".:", "/tmp:"] and trajectory.score == 0
 
 
+def test_a_verifier_that_asks_for_the_reply_gets_the_last_one(backend):
+    wants = Verifier("def verify(sandbox, reply):\n    return reply == 'It is 7.'\n")
+    scores = [play(backend, [shell("true"), x], hidden=wants).score for x in ("It is 7.", "8")]
+    assert scores == [1, 0]
+
+
 def test_submissions_are_limited_and_failures_cost(backend):
     turns = [SUBMIT, SUBMIT, shell("echo ok > ok"), SUBMIT, ""]
     budgets = Budgets(submissions=2, submission_penalty=0.25)

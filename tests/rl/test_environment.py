@@ -63,4 +63,4 @@ def test_a_resumed_run_knows_its_tasks_by_their_contents(begin, tmp_path, caplog
     assert not caplog.messages
     (tmp_path / "tasks/moved/task.toml").write_text("objective = 'Write moons.'")
     begin(begun=5)
-    assert caplog.messages == ["Tasks were changed, added or removed: moved."]
+    assert caplog.messages == ["Changed, added or removed since the run last ran: moved."]

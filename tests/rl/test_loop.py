@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from scipy.special import softmax
 
 import k3jax
 from benchmarks.serving.routers import free_port
@@ -192,10 +193,35 @@ def test_two_processes_train_together_and_stop_together(workspace):
     check_every_group_was_trained_once(run, STEPS)
 
 
+def test_on_prompts_a_kl_penalty_holds_the_policy_at_its_optimum_across_a_resumption(workspace):
+    """With one token to a reply, the optimum is the first policy times exp(reward / kl_weight)."""
+    path = workspace.path
+    (path / "go.jsonl").write_text('{"prompt": "Go.", "bad": "a"}')
+    (path / "mine.py").write_text("reward = lambda reply, record: 2 * (reply != record['bad'])")
+    config = workspace.config(steps=60, stop_at=30, init_from=f"{path}/teacher")
+    config.rl.update(tasks=[], eval_tasks=[], judge_url=None, harnesses=["random"], group_size=8)
+    config.rl.update(prompts=f"{path}/go.jsonl", reward=f"{path}/mine.py:reward", max_tokens=1)
+    config.rl.update(temperature=0.9, kl_weight=1.0, finished_fraction=1.0)
+    config.optimizer.learning_rate, config.data.batch_size = 0.003, 32
+    k3jax.train(config, path / "held")
+    config.stop_at = None
+    last = k3jax.train(config, path / "held").model
+
+    prompt = byte_tokenizer().encode_chat([{"role": "user", "content": "Go."}], thinking=False)
+    first, now = (softmax(x([prompt])[0, -1] / 0.9) for x in (k3jax.load(path / "teacher"), last))
+    best = first * np.exp(2 * 7 / 8 * (np.arange(512) != ord("a")))  # Less its own share of a mean.
+    assert first[ord("a")] > 0.8
+    assert now[ord("a")] == pytest.approx(best[ord("a")] / best.sum(), abs=0.1)
+    records = read_metrics(path / "held/metrics.jsonl")
+    assert abs(records[0]["kl"]) < 1e-4 and mean_of("kl", records[30:]) > 0.1
+    assert 0 < max(x["logprob_gap"] for x in records) < 1e-3
+
+
 @pytest.mark.parametrize("seed", [0, 1])
-def test_tiny_agent_gains_twenty_points(tmp_path, seed):
-    command = [sys.executable, ROOT / "train.py", "--config=tiny_agent", f"--config.seed={seed}"]
+@pytest.mark.parametrize("preset", ["tiny_agent", "tiny_parity"])
+def test_a_preset_gains_twenty_points(tmp_path, preset, seed):
+    command = [sys.executable, ROOT / "train.py", f"--config={preset}", f"--config.seed={seed}"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    records = read_metrics(tmp_path / "runs/tiny_agent/metrics.jsonl")
+    records = read_metrics(tmp_path / f"runs/{preset}/metrics.jsonl")
     assert records[-1]["eval_success"] >= records[0]["eval_success"] + 0.2
     assert max(x.get("logprob_gap", 0) for x in records) < 1e-3

@@ -1,5 +1,7 @@
 """The loss, the advantages, the effort budgets and the packing, against figures worked by hand."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,9 @@ from k3jax.rl import rewards
 from k3jax.rl.loss import PolicyLoss, teacher_advantage
 from k3jax.rl.samples import pack_samples, sample_of
 from k3jax.rl.teachers import teacher_for
+from k3jax.training.reference import tempered
 from tests.agents.doubles import HAS_OK
+from tests.helpers import golden
 
 LOSS = PolicyLoss(low=-0.2, high=0.2, drift_penalty=0.1, teacher_clip=2.0)
 
@@ -47,6 +51,29 @@ def test_the_slope_is_the_papers_and_outside_the_window_only_the_penaltys(drift,
 @pytest.mark.parametrize(("teacher", "wanted"), [(-3.0, 0), (-2.0, -1), (-9.0, 2)])
 def test_a_teachers_clipped_log_ratio_replaces_the_advantage(teacher, wanted):
     assert slope(0, 7.0, teacher) == pytest.approx(wanted, abs=1e-6)
+
+
+def test_the_kl_penaltys_mean_gradient_is_that_of_the_exact_kl():
+    loss, first = dataclasses.replace(LOSS, kl_weight=0.3), jnp.log(jnp.array([0.1, 0.2, 0.7]))
+
+    def exact(logits):
+        return 0.3 * jax.nn.softmax(logits) @ (jax.nn.log_softmax(logits) - first)
+
+    def over_samples(logits):
+        logprobs = jax.nn.log_softmax(logits)
+        sampled = jax.lax.stop_gradient(logprobs)
+        batch = dict.fromkeys(("advantages", "teacher_logprobs", "is_taught"), 0)
+        batch |= {"weights": 1, "sampler_logprobs": sampled, "reference_logprobs": first}
+        return jnp.exp(sampled) @ loss.token_losses(logprobs, batch)
+
+    logits = jnp.array([1.0, -0.5, 0.2])
+    np.testing.assert_allclose(jax.grad(over_samples)(logits), jax.grad(exact)(logits), atol=1e-6)
+
+
+def test_a_tempered_model_has_the_logits_over_the_temperature():
+    model, expected = golden("k3-text")
+    ids = expected["input_ids"]
+    np.testing.assert_allclose(tempered(model, 0.7)(ids), model(ids) / 0.7, atol=1e-4)
 
 
 def test_a_teachers_mean_advantage_is_minus_the_kl():

@@ -85,7 +85,7 @@ def test_tuning_evaluates_first_keeps_the_routers_biases_and_says_what_it_chose(
     assert after["head"].dtype == jnp.float32 and np.mean(after["head"] != before["head"]) > 0.9
     log = (tuned / "tuned/train.log").read_text()
     assert "Tuning with learning_rate=0.0003 (default)" in log
-    assert "no rl.tasks: rl.groups." in log and "its own shape: model.width." in log
+    assert "no rl.tasks or rl.prompts: rl.groups." in log and "its own shape: model.width." in log
 
 
 def test_an_export_in_bfloat16_keeps_a_tuned_runs_small_changes(tuned, tmp_path):

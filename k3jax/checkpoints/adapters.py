@@ -1,0 +1,1 @@
+"""LoRA adapters on their own, in the layout of Hugging Face's PEFT. See docs/checkpoints.md."""
