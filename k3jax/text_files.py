@@ -50,7 +50,8 @@ class TextFile:
         return self._checked(self._stream.readline(size))
 
     def _checked(self, text: str) -> str:
-        if bad := _BAD_CHARACTER.search(text):
+        # `in` is many times faster than the search.
+        if (_UNDECODABLE in text or "\0" in text) and (bad := _BAD_CHARACTER.search(text)):
             line = self.line + text.count("\n", 0, bad.start())
             complaint = "a zero byte is not text; remove it" if bad[0] == "\0" else self._complaint
             raise UserError(f"{self._path}, line {line}: {complaint}.")

@@ -274,4 +274,12 @@ def make_parser() -> argparse.ArgumentParser:
     prepare.add_argument(
         "--preferences", action="store_true", help="read chosen and rejected replies, for DPO"
     )
+    prepare.add_argument(
+        "--processes", type=int, help="that tokenize (default: one for each core it may use)"
+    )
+    prepare.add_argument(
+        "--part",
+        metavar="I/N",
+        help="this is job I, counted from 0, of N that run the same command and share the files",
+    )
     return parser

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -15,10 +16,16 @@ _LISTS = (("messages",), ("conversations",), ("conversation",))
 _ALPACA = (("instruction", "output"), ("instruction", "response"))
 _COMPLETIONS = (("prompt", "completion"), ("prompt", "response"))
 PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_FIRST_FIELDS = frozenset(form[0] for form in (*_LISTS, *_ALPACA, *_COMPLETIONS, *PAIRS))
+CHAT_FIELDS = frozenset(itertools.chain(*_LISTS, *_ALPACA, *_COMPLETIONS))
 FORMS = (
     "`messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and "
     "`completion`"
 )
+AS_TEXT = (
+    "In # record(s), a message's text looks like a list of messages in JSON, and was kept as text"
+)
+_JSON_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _ROLES = {
     "human": "user",
     "developer": "system",
@@ -29,6 +36,8 @@ _ROLES = {
 
 def chat_fields(fields: Collection[str]) -> tuple[str, ...]:
     """Those that would hold a conversation, or none."""
+    if _FIRST_FIELDS.isdisjoint(fields):  # As for each of a corpus's documents.
+        return ()
     forms = (*_LISTS, *_ALPACA, *_COMPLETIONS, *PAIRS)
     return next((form for form in forms if all(x in fields for x in form)), ())
 
@@ -49,17 +58,21 @@ def is_conversation(record: Record, text_field: str) -> bool:
 def in_openai_form(record: Record) -> Record | None:
     """The record with `messages`, and `tools` as a list. None if it is blank."""
     given = {key: value for key, value in record.items() if value is not None}
-    form = chat_fields(given) or chat_fields(record)
+    filled = {key for key, value in given.items() if not is_blank(value)}
+    form = chat_fields(filled) or chat_fields(given) or chat_fields(record)
     require(form or not given, f"there is no field 'messages', only {list(record)}; use {FORMS}.")
     require(
         form not in PAIRS,
-        "this is a preference; set data.preferences=true, or for `k3jax prepare` --preferences.",
+        "this is a preference; set data.preferences=true, or for `k3jax prepare` --preferences. "
+        "Only DPO reads those.",
     )
     if not form or is_blank(given.get(form[-1])):
         return None
     if form in _LISTS:
         messages = _from_list(_parsed(given.pop(form[0]), form[0]))
     elif form in _ALPACA:
+        if not filled & {"instruction", "input", "context"}:
+            return None
         messages = _from_alpaca(given, answer=form[1])
     else:
         messages = _from_completion(given.pop("prompt", None), given.pop(form[1]))
@@ -71,6 +84,12 @@ def in_openai_form(record: Record) -> Record | None:
         given.pop("system", None)
     tools = given.pop("tools", None)
     return given | {"messages": messages} | ({} if is_blank(tools) else {"tools": _tools(tools)})
+
+
+def has_messages_as_text(messages: list[Message]) -> bool:
+    """That may be a table's way to store them, or just what somebody typed."""
+    texts = (x.get("content") for x in messages)
+    return any(isinstance(text, str) and _JSON_MESSAGES.match(text) for text in texts)
 
 
 def is_blank(value: object) -> bool:

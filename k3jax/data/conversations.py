@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from k3jax.data.chat_formats import Record, in_openai_form
+from k3jax.data.chat_formats import AS_TEXT, Record, has_messages_as_text, in_openai_form
 from k3jax.data.images import ImageFile, read_image_file
 from k3jax.data.kinds import kind_of, read_records
 from k3jax.data.pairs import as_pair
@@ -42,44 +42,52 @@ class Conversation(NamedTuple):
 type Rendered = tuple[Conversation, list[str]]
 
 
-def read_conversations(
-    files: Iterable[Path],
+type Located = tuple[Path, str, Record]  # Its file, and its place in words.
+
+
+def conversation_records(
+    files: Iterable[Path], encoding: str | None, tally: Tally
+) -> Iterator[Located]:
+    for path in files:
+        kind = kind_of(path, "messages", encoding)
+        require(kind != "text", f"{path} is text among conversations; train on one kind.")
+        where = None
+        for where, record in read_records(path, kind, None, encoding, LONGEST_CONVERSATION):
+            yield path, where, record
+        if where is None:
+            tally.add(NO_TEXT, path)
+
+
+def render_records(
+    records: Iterable[Located],
     tokenizer: Tokenizer,
     thinking: bool,
-    encoding: str | None = None,
-    tally: Tally | None = None,
+    tally: Tally,
     as_pairs: bool = False,
 ) -> Iterator[Conversation]:
     """One that does not state its mode thinks if it has reasoning, and `thinking` allows it.
 
     With `as_pairs`, each record gives its chosen conversation, and then its rejected one.
     """
-    tally = tally or Tally()
-    for path in files:
-        kind = kind_of(path, "messages", encoding)
-        require(kind != "text", f"{path} is text among conversations; train on one kind.")
-        where = None
-        for where, given in read_records(path, kind, None, encoding, LONGEST_CONVERSATION):
-            try:
-                read = (_render_pair if as_pairs else _render_one)(
-                    given, tokenizer, thinking, path.parent
-                )
-            except UserError as error:
-                raise UserError(f"{where}: {error}") from None
-            if not read:
-                tally.add(_NO_PREFERENCE if as_pairs else BLANK, where)
-            for remark in (x for _, each in read for x in each):
-                tally.add(remark, where)
-            yield from (conversation for conversation, _ in read)
-        if where is None:
-            tally.add(NO_TEXT, path)
+    render = _render_pair if as_pairs else _render_one
+    for path, where, given in records:
+        try:
+            read = render(given, tokenizer, thinking, path.parent)
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        if not read:
+            tally.add(_NO_PREFERENCE if as_pairs else BLANK, where)
+        for remark in (x for _, each in read for x in each):
+            tally.add(remark, where)
+        yield from (conversation for conversation, _ in read)
 
 
 def encode_conversations(
     files: Iterable[Path], tokenizer: Tokenizer, thinking: bool, encoding: str | None = None
 ) -> Iterator[np.ndarray]:
     """Just the ids of each."""
-    return (each.ids for each in read_conversations(files, tokenizer, thinking, encoding))
+    records = conversation_records(files, encoding, Tally())
+    return (each.ids for each in render_records(records, tokenizer, thinking, Tally()))
 
 
 def _render_one(given: Record, *options: Any) -> list[Rendered]:
@@ -113,6 +121,7 @@ def _render(record: Record, tokenizer: Tokenizer, thinking: bool, folder: Path) 
     thinks = bool(options["thinking"])
 
     happened = {
+        AS_TEXT: has_messages_as_text(messages),
         "Read <think> tags as reasoning in # conversation(s)": messages != record["messages"],
         "Rendered # conversation(s) with no reasoning in instruct mode": (
             thinking and can_reason and not thinks and "thinking" not in stated

@@ -1,6 +1,5 @@
 """Tokenizes raw files into a token store."""
 
-import concurrent.futures
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,28 +10,27 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from k3jax import hub
-from k3jax.data.conversations import encode_conversations, read_conversations
+from k3jax.data.conversations import encode_conversations
 from k3jax.data.images import ImageSpool
 from k3jax.data.kinds import holds_conversations
 from k3jax.data.provenance import (
     Source,
     check_unchanged,
     describe_source,
+    files_of,
     has_contents,
     is_same_source,
 )
-from k3jax.data.readers import Piece, read_documents
+from k3jax.data.readers import read_documents
 from k3jax.data.store import TRAINED, digest_of, open_store, read_manifest, write_store
 from k3jax.data.tally import Tally
+from k3jax.data.tokenizing import Encoded, encode_in_threads, read_batches
 from k3jax.errors import name_some, require
 from k3jax.files import as_path
 from k3jax.text.bpe import train_bpe
-from k3jax.text.tokenizer import JsonTokenizer, Tokenizer, byte_tokenizer, load_tokenizer
+from k3jax.text.tokenizer import Tokenizer, byte_tokenizer, load_tokenizer
 
 log = logging.getLogger(__name__)
-
-_TASK_CHARACTERS = 200_000
-_THREADS = 16
 
 
 def make_tokenizer(
@@ -82,78 +80,43 @@ def _rendered(files: list[Path], encoding: str | None) -> Iterator[str]:
         yield np.where(ids < 256, ids, ord("\n")).astype(np.uint8).tobytes().decode()
 
 
-def _tasks(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    task, size = [], 0
-    for piece in pieces:
-        task.append(piece)
-        size += len(piece.text)
-        if size >= _TASK_CHARACTERS:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
-
-
-def _cut_anew(pieces: Iterable[Piece], tokenizer: JsonTokenizer) -> Iterator[Piece]:
-    """A long document was cut where K3's rules would split it, and these rules may not."""
-    held = ""
-    for text, ends_document in pieces:
-        whole, held = (held + text, "") if ends_document else tokenizer.last_safe_cut(held + text)
-        yield Piece(whole, ends_document)
-
-
-def _tokenize(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    if isinstance(tokenizer, JsonTokenizer):
-        pieces = _cut_anew(pieces, tokenizer)
-
-    def encode(task: list[Piece]) -> np.ndarray:
-        ids = (tokenizer.encode(text) + [tokenizer.eos_id] * ends for text, ends in task)
-        return np.fromiter(itertools.chain.from_iterable(ids), np.uint32)
-
-    bar = tqdm(desc="Tokenizing", unit=" tokens", unit_scale=True, disable=None, leave=False)
-    with bar, concurrent.futures.ThreadPoolExecutor(_THREADS) as pool:
-        # A few tasks at a time: `map` alone would read all of the input at once.
-        for tasks in itertools.batched(_tasks(pieces), _THREADS):
-            for ids in pool.map(encode, tasks):
-                bar.update(len(ids))
-                yield ids
-
-
 class _Reading:
-    """One pass over the files of a source, and what it finds in them."""
+    """One pass over a source's ids, and what it finds among them."""
 
-    def __init__(self, source: Source, tokenizer: Tokenizer, tally: Tally):
+    def __init__(
+        self, source: Source, tokenizer: Tokenizer, encoded: Iterator[Encoded], tally: Tally
+    ):
         self._source, self._tokenizer, self._tally = source, tokenizer, tally
-        self._files = [Path(name) for name, *_ in source["files"]]
-        self._thinking, self.images = 0, ImageSpool()
+        self._encoded, self._thinking, self.images = encoded, 0, ImageSpool()
         self.has_conversations = "thinking" in source
 
     def ids(self) -> Iterator[np.ndarray]:
         """Refuses a data set with no text at once, before anything is written."""
+        pieces = self._pieces()
+        first = list(itertools.islice(pieces, 1))
+        names = name_some(list(map(str, files_of(self._source))))
+        lack = f"there is no text in {names}"
         if self.has_conversations:
-            return self._conversations()
-        field, encoding = self._source["text_field"], self._source["encoding"]
-        pieces = read_documents(self._files, field, encoding, self._tally)
-        first, names = list(itertools.islice(pieces, 1)), name_some(list(map(str, self._files)))
-        require(first, f"The data set is empty: there is no text in {names}.")
-        return _tokenize(itertools.chain(first, pieces), self._tokenizer)
+            lack = f"every conversation in {names} is blank"
+        require(first, f"The data set is empty: {lack}.")
+        return itertools.chain(first, pieces)
 
-    def _conversations(self) -> Iterator[np.ndarray]:
-        options = (self._source["thinking"], self._source["encoding"], self._tally)
-        read = read_conversations(
-            self._files, self._tokenizer, *options, "preferences" in self._source
-        )
+    def _pieces(self) -> Iterator[np.ndarray]:
+        """Each conversation is one."""
         count = 0
-        for each in tqdm(read, "Tokenizing", unit=" conversations", disable=None, leave=False):
-            self._thinking += each.thinking
-            if each.images:
-                places = count + np.flatnonzero(each.ids == self._tokenizer.image_id)
-                for place, image in zip(places.tolist(), each.images, strict=True):
-                    self.images.add(place, image)
-            count += len(each.ids)
-            yield each.ids
-        names = name_some(list(map(str, self._files)))
-        require(count, f"The data set is empty: every conversation in {names} is blank.")
+        bar = tqdm(desc="Writing", unit=" tokens", unit_scale=True, disable=None, leave=False)
+        with bar:
+            for ids, lengths, thinking, images, tally in self._encoded:
+                self._thinking += thinking
+                self._tally.update(tally)
+                if images:
+                    places = count + np.flatnonzero(ids == self._tokenizer.image_id)
+                    for place, image in zip(places.tolist(), images, strict=True):
+                        self.images.add(place, image)
+                count += len(ids)
+                bar.update(len(ids))
+                if len(ids):
+                    yield from np.split(ids, np.cumsum(lengths, dtype=int)[:-1])
 
     def findings(self) -> dict[str, Any]:
         check_unchanged(self._source)
@@ -161,21 +124,30 @@ class _Reading:
         return mode | {"notes": self._tally.lines()}
 
 
+def write_encoded(
+    location: str, source: Source, tokenizer: Tokenizer, encoded: Iterator[Encoded], tally: Tally
+) -> None:
+    reading = _Reading(source, tokenizer, encoded, tally)
+    extras = (reading.has_conversations, reading.findings, reading.images)
+    write_store(location, reading.ids(), tokenizer, source, *extras)
+
+
 def make_store(location: str, source: Source, tokenizer: Tokenizer, tally: Tally) -> None:
     """Does nothing if the store is up to date, and never replaces another finished one.
 
     `tally` has the files that were left out. Those and the records are logged either way.
     """
-    reading, existing = _Reading(source, tokenizer, tally), read_manifest(location)
+    batches = read_batches(files_of(source), source, tokenizer, tally)
+    encoded, existing = encode_in_threads(source, tokenizer, batches), read_manifest(location)
     if not (existing and existing["complete"]):
-        extras = (reading.has_conversations, reading.findings, reading.images)
-        write_store(location, reading.ids(), tokenizer, source, *extras)
+        write_encoded(location, source, tokenizer, encoded, tally)
         log_notes(tally.lines())
         return
     made_from = existing["source"]
     if has_contents(made_from) and "images" not in existing:
         is_same = is_same_source(made_from, source)
     else:  # With no checksums of its files, or of images that they name, only its digest can tell.
+        reading = _Reading(source, tokenizer, encoded, tally)
         digest = digest_of(reading.ids(), tokenizer, reading.has_conversations, reading.images)
         is_same = (existing["sha256"], made_from["tokenizer"]) == (digest, source["tokenizer"])
     require(

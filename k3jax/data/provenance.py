@@ -17,7 +17,29 @@ def _stats(path: Path) -> list[Any]:
     return [str(path), stats.st_size, stats.st_mtime_ns]
 
 
-def describe_source(
+def files_of(source: Source) -> list[Path]:
+    return [Path(name) for name, *_ in source["files"]]
+
+
+def file_contents(source: Source) -> list[list[str]]:
+    """Each file's kind and checksum."""
+
+    def contents(path: Path) -> list[str]:
+        kind = kind_of(path, source["text_field"], source["encoding"])
+        with path.open("rb") as file:
+            return [kind, hashlib.file_digest(file, "sha256").hexdigest()]
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        return list(pool.map(contents, files_of(source)))
+
+
+def describe_source(*options: Any) -> Source:
+    """Takes what `outline_source` does. All but `files` changes only when the tokens might."""
+    source = outline_source(*options)
+    return source | {"contents": file_contents(source)}
+
+
+def outline_source(
     files: list[Path],
     text_field: str,
     tokenizer: Tokenizer,
@@ -25,16 +47,8 @@ def describe_source(
     encoding: str | None = None,
     preferences: bool = False,
 ) -> Source:
-    """All of it but `files` changes only when the tokens might."""
-
-    def contents(path: Path) -> list[str]:
-        kind = kind_of(path, text_field, encoding)
-        with path.open("rb") as file:
-            return [kind, hashlib.file_digest(file, "sha256").hexdigest()]
-
+    """All but its `contents`, so it reads little."""
     source: Source = {"files": list(map(_stats, files))}
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        source["contents"] = list(pool.map(contents, files))
     source |= {"text_field": text_field, "encoding": encoding, "tokenizer": tokenizer.fingerprint}
     if preferences:
         source["preferences"] = True

@@ -21,6 +21,7 @@ VERSION_WITH_IMAGES = 2  # So that a release which would pass over them refuses 
 LATEST_VERSION = 3  # Likewise, for a store with preferences or with a tokenizer.json.
 FILE_TOKENS = 2**23  # Written at once, as one file.
 READ_TOKENS = 2**13  # The least that a read fetches.
+_UNFINISHED = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
 TRAINED = np.uint32(2**31)  # In a conversation, the bit that marks an id as the assistant's.
 
 
@@ -113,8 +114,7 @@ def delete_store(location: str) -> None:
     """
     with storage_errors(location):
         folder = _folder(location)
-        manifest = {"format_version": FORMAT_VERSION, "complete": False, "source": None}
-        folder.write(MANIFEST, json_bytes(manifest)).result()
+        folder.write(MANIFEST, json_bytes(_UNFINISHED)).result()
         for name in ("tokens/", "ends/", "images/", "image_table/"):
             (folder / name).delete_range(ts.KvStore.KeyRange()).result()
 
@@ -184,6 +184,23 @@ def _image_arrays(images: ImageSpool | None) -> Iterator[tuple[str, Iterable[np.
         yield "images/", images.blocks(), np.uint8
 
 
+def _own_folder(location: str) -> ts.KvStore:
+    folder = _folder(location)
+    require(
+        set(folder.list().result()) <= {LOCK.encode()} or read_manifest(location),
+        f"{location} holds other files; write the token store to a new folder.",
+    )
+    return folder
+
+
+def reserve(location: str) -> ts.KvStore:
+    """Marks an empty folder as an unfinished store, which any process may yet write."""
+    folder = _own_folder(location)
+    if (found := folder.read(MANIFEST).result()).state != "value":
+        folder.write(MANIFEST, json_bytes(_UNFINISHED), if_equal=found.stamp.generation).result()
+    return folder
+
+
 def write_store(
     location: str,
     ids: Iterable[np.ndarray],
@@ -208,11 +225,7 @@ def write_store(
             yield piece
 
     with storage_errors(location):
-        folder = _folder(location)
-        require(
-            set(folder.list().result()) <= {LOCK.encode()} or read_manifest(location),
-            f"{location} holds other files; write the token store to a new folder.",
-        )
+        folder = _own_folder(location)
         with claimed(folder, location, manifest) as claim:
             files = tokenizer.to_files()
             for name in FILES:

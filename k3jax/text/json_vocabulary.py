@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import tokenizers
 
 from k3jax.errors import UserError, require
@@ -80,6 +81,9 @@ class JsonVocabulary(Vocabulary):
             for x in tokens
         ]
         return self._described | {"added_tokens": [*self._described["added_tokens"], *renamed]}
+
+    def encode_as_array(self, text: str) -> np.ndarray:
+        return np.array(self.encode(text), np.uint32)
 
     def _encode(self, text: str, allow_special: bool) -> list[int]:
         # The library refuses half of a surrogate pair.

@@ -22,6 +22,7 @@ CASES = {
     "train --config.model.vocab_size=100": "tokenizer has 512 ids",
     "train --config.model.kernels=interpret": "needs model.kda_head_size=128",
     "train --steps=4": "as in --config.steps=100",
+    "prepare other.jsonl --output=store --part=2/2": "--part must be like 3/16",
     "prepare other.jsonl --output=store --vocab_size=600": "add --tokenizer=bpe",
     "train --config=huge": "neither a file nor a preset (k3, k31,",
     "train --config=typo.py": "typo.py, line 4",

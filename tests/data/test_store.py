@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
-from k3jax.data import prepare as prepare_module
-from k3jax.data import readers, store
+from k3jax.data import readers, store, tokenizing
 from k3jax.data.batches import Windows
 from k3jax.data.prepare import prepare
 from k3jax.data.store import open_store, write_store
@@ -42,7 +41,7 @@ def test_ids_above_16_bits_and_runs_of_zeros_survive(tmp_path, small_files):
 
 def test_memory_does_not_grow_with_the_input(tmp_path, small_files, monkeypatch):
     monkeypatch.setattr(readers, "BLOCK_CHARACTERS", 2000)
-    monkeypatch.setattr(prepare_module, "_TASK_CHARACTERS", 2000)
+    monkeypatch.setattr(tokenizing, "BATCH_CHARACTERS", 2000)
     (tmp_path / "a.txt").write_text("no line ever ends " * 200_000)
     tracemalloc.start()
     prepare([tmp_path / "a.txt"], str(tmp_path / "store"), BYTES)
@@ -95,7 +94,7 @@ def test_a_file_that_grows_while_it_is_read_is_refused(tmp_path, monkeypatch):
         yield from readers.read_documents(files, *options)
         files[0].write_text("one, and more\n")
 
-    monkeypatch.setattr(prepare_module, "read_documents", growing)
+    monkeypatch.setattr(tokenizing, "read_documents", growing)
     (tmp_path / "a.txt").write_text("one\n")
     with pytest.raises(UserError, match="changed while it was being read"):
         prepare([tmp_path / "a.txt"], str(tmp_path / "store"), BYTES)
