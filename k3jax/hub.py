@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from k3jax.errors import UserError, require
-from k3jax.files import as_path, write_atomically
+from k3jax.files import as_path, is_remote, read_json, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,8 @@ COMPANIONS = (
     *("tiktoken.model", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     "chat_template.jinja",
 )
-_SMALL_FILES = (*COMPANIONS, "model.safetensors.index.json", "adapter_config.json", "k3jax.json")
+ADAPTER = "adapter_config.json"
+_SMALL_FILES = (*COMPANIONS, "model.safetensors.index.json", ADAPTER, "k3jax.json")
 RETRY_SECONDS = (1, 2, 4, 8, 8)  # The waits between attempts, as in the hub's own client.
 
 
@@ -45,6 +46,28 @@ def is_id(source: object) -> bool:
 def small_files(source: str | os.PathLike[str]) -> Path:
     """The path `source`, or for a hub id, a folder with all but its weights."""
     return Repository(str(source)).folder if is_id(source) else as_path(source)
+
+
+def with_bases(source: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
+    """`source`, and while the last is a PEFT adapter, the model that it names as its base."""
+    seen = [small_files(source)]
+    yield source
+    while holds_adapter(seen[-1]):
+        config = read_json(seen[-1] / ADAPTER)
+        name, revision = config.get("base_model_name_or_path"), config.get("revision")
+        mend = f"set base_model_name_or_path in its {ADAPTER}, or give k3jax.load a base"
+        require(
+            isinstance(name, str) and (is_id(name) or is_remote(name) or os.path.isdir(name)),
+            f"The adapter {source} is for the model {name}, which is not here; {mend}.",
+        )
+        base = f"{name}@{revision}" if revision and is_id(name) else str(name)
+        require(small_files(base) not in seen, f"The adapter {source} is its own base; {mend}.")
+        seen.append(small_files(source := base))
+        yield source
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER).is_file() and not (folder / "config.json").exists()
 
 
 def _cause(error: Exception) -> str:

@@ -122,6 +122,8 @@ def parse_value(key: str, text: str, kind: Any) -> Any:
     if optional and text.lower() in ("none", ""):
         return None
     if typing.get_origin(plain) is tuple:
+        if text.lower() == "none" and typing.get_args(plain)[0] is not str:
+            return ()
         items = [item.strip() for item in text.strip("[]()").split(",") if item.strip()]
         return tuple(parse_value(key, item, typing.get_args(plain)[0]) for item in items)
     value: bool | float | str = text

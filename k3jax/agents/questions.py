@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import inspect
 import math
 import numbers
 import runpy
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +29,17 @@ class Reward:
         )
         self.path = Path(file)
         require(self.path.is_file(), f"There is no file {file}, for rl.reward.")
+        sys.path.append(str(self.path.absolute().parent))  # It may import the modules beside it.
         with users_code(self.path):
-            self._function: Any = runpy.run_path(file).get(self.name)
+            names = runpy.run_path(file)
+        self._function: Any = names.get(self.name, "")
         require(callable(self._function), f"{file} has no function {self.name}.")
+        try:
+            inspect.signature(self._function).bind("", {})
+        except TypeError:
+            raise UserError(
+                f"{self.name} of {file} must take two arguments: one reply's text, and its record."
+            ) from None
 
     def __call__(self, reply: str, record: dict[str, Any]) -> float:
         try:

@@ -11,11 +11,11 @@ from k3jax.checkpoints import mxfp4
 from k3jax.checkpoints.shard_files import DTYPES, Files, Stored, read_header, read_rows
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import read_json
+from k3jax.hub import ADAPTER
 
 log = logging.getLogger(__name__)
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
-ADAPTER = "adapter_config.json"
 TEXT_PREFIX = "language_model."
 VISION_PREFIXES = ("vision_tower.", "mm_projector.")
 CODES, SCALES = "_packed", "_scale"  # After `.weight`, the two tensors of an MXFP4 matrix.

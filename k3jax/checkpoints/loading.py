@@ -16,9 +16,9 @@ from k3jax.checkpoints.conversion import convert
 from k3jax.checkpoints.hf_config import read_config, says_mxfp4, says_thinking
 from k3jax.checkpoints.hf_identity import content_id
 from k3jax.checkpoints.hf_origin import read_origin
-from k3jax.checkpoints.hf_tensors import ADAPTER, Tensors
+from k3jax.checkpoints.hf_tensors import Tensors
 from k3jax.checkpoints.orbax_io import whole_steps
-from k3jax.checkpoints.peft_reading import Adapter, holds_adapter
+from k3jax.checkpoints.peft_reading import Adapter
 from k3jax.checkpoints.run_folder import RunFolder, Step
 from k3jax.checkpoints.shard_files import Files
 from k3jax.errors import UserError, require
@@ -40,7 +40,7 @@ def _folder(source: Source) -> Path:
         is_remote(folder) or folder.is_dir(),
         f"There is no folder {source}; give a run folder, a Hugging Face folder or a hub id.",
     )
-    if RunFolder(folder).exists() or (folder / "config.json").exists() or holds_adapter(folder):
+    if RunFolder(folder).exists() or (folder / "config.json").exists() or hub.holds_adapter(folder):
         return folder
     parents = () if is_remote(folder) else folder.resolve().parents
     run = next((above for above in parents if RunFolder(above).exists()), None)
@@ -59,24 +59,23 @@ class Checkpoint:
 
     def __init__(self, source: Source, step: Step = None, base: Source | None = None):
         self._source, self._folder = source, _folder(source)
-        self._adapter = Adapter(source) if holds_adapter(self._folder) else None
-        require(self._adapter or not base, f"{source} is no adapter, so it takes no base.")
-        if self._adapter:
+        self._adapters: list[Adapter] = []  # In the order in which they are merged.
+        if hub.holds_adapter(self._folder):
             require(step is None, f"{source} is an adapter, which has no steps; leave step out.")
-            self._source, step = (base, None) if base else _base_of(self._adapter)
-            self._folder = _folder(self._source)
-            require(
-                not holds_adapter(self._folder),
-                f"The base of {source} is an adapter too; export that one whole, and name that.",
-            )
-        self._notes = self._adapter.notes if self._adapter else None
-        self.step: int | None = None  # Of a run.
+            list(hub.with_bases(base or source))  # Which refuses a circle.
+        while hub.holds_adapter(self._folder):
+            self._adapters.insert(0, Adapter(self._source))
+            self._source, step = _base_of(self._adapters[0], base)
+            self._folder, base = _folder(self._source), None
+        require(not base, f"{source} is no adapter, so it takes no base.")
+        self._notes = next((x.notes for x in reversed(self._adapters) if x.notes), None)
+        self._step: int | None = None
         self._run = RunFolder(self._folder)
         self._manifest = self._run.read() if self._run.exists() else None
         if self._manifest:
-            self.step = self._run.saved_step(step)
+            self._step = self._run.saved_step(step)
             if step is not None:  # It never saw the longer rows of a later stage.
-                self._manifest = self._manifest.as_of_step(self.step)
+                self._manifest = self._manifest.as_of_step(self._step)
             self.config = self._manifest.model
         else:
             require(
@@ -85,10 +84,11 @@ class Checkpoint:
                 "run folder.",
             )
             self.config = read_config(self._folder)
+        self.step = None if self._adapters else self._step  # If `source` is a run.
         if self._notes:
             self.config = dataclasses.replace(self.config, stop_ids=self._notes.stop_ids)
-        if self._adapter:
-            self._adapter.check_fit(abstract_model(self.config.plain()))
+        for adapter in self._adapters:
+            adapter.check_fit(abstract_model(self.config.plain()))
         self._tensors: Tensors | None = None
 
     def _open(self) -> Tensors:
@@ -114,8 +114,8 @@ class Checkpoint:
 
     def identity(self) -> str:
         """Stands for its contents, wherever it lies. It reads little."""
-        own = self._run.identity(self.step) if self._manifest else content_id(self._source)
-        return f"{own}+{self._adapter.identity()}" if self._adapter else own
+        own = self._run.identity(self._step) if self._manifest else content_id(self._source)
+        return "+".join([own, *(x.identity() for x in self._adapters)])
 
     def thinks(self) -> bool:
         """False for a model that was trained in instruct mode."""
@@ -138,34 +138,38 @@ class Checkpoint:
 
     def origin(self) -> Origin:
         own = self._run.read_origin(self._manifest) if self._manifest else read_origin(self._open())
-        return self._adapter.origin_after(own) if self._adapter else own
+        for adapter in self._adapters:
+            own = adapter.origin_after(own)
+        return own
 
     def read(self, config: ModelConfig, dtype: Any, seed: int = 0) -> Model:
         """Its weights under `config`, on the current mesh, with the large ones in `dtype`."""
         if self._manifest:
-            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self.step)
+            model = self._run.read_model(on_devices(abstract_model(self.config, dtype)), self._step)
         else:
             stored = self.stored_config.plain(config.packed_experts and self._stores_packed())
             model = hf_reading.read_weights(self._open(), on_devices(abstract_model(stored, dtype)))
-        if self._adapter:
+        for adapter in self._adapters:
             plain = convert(model, model.config.plain(model.config.packed_experts), dtype)
-            model = self._adapter.merged_into(plain)
+            model = adapter.merged_into(plain)
         return convert(model, config, dtype, seed)
 
 
-def _base_of(adapter: Adapter) -> tuple[str, int | None]:
+def _base_of(adapter: Adapter, given: Source | None) -> tuple[Source, int | None]:
     """With the step of a run that the adapter was trained on, which may have gone on since."""
-    base, wanted = adapter.base, adapter.base_identity
-    if wanted is None:
+    base, wanted = given or adapter.base, adapter.notes and adapter.notes.base_identity
+    if not wanted:
         return base, None
-    steps = [None, *whole_steps(RunFolder(_folder(base)).checkpoints)]
-    for step in steps:
+    for step in [None, *whole_steps(RunFolder(_folder(base)).checkpoints)]:
         if Checkpoint(base, step).identity() == wanted:
             return base, step
-    raise UserError(
+    require(
+        given or not adapter.names_its_first_base,
         f"{base} no longer holds the model that the adapter {adapter.folder} was trained on; set "
-        f"base_model_name_or_path in its {ADAPTER} to a copy of that, or give k3jax.load a base."
+        f"base_model_name_or_path in its {hub.ADAPTER} to a copy, or give k3jax.load a base.",
     )
+    log.warning("%s is not known to be the model that %s was trained on.", base, adapter.folder)
+    return base, None
 
 
 def dtype_name(dtype: Any) -> str:

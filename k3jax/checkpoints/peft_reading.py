@@ -1,6 +1,7 @@
 """A LoRA adapter in the layout of Hugging Face's PEFT, and how it is merged into its base."""
 
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -15,7 +16,7 @@ from k3jax import hub
 from k3jax.checkpoints.conversion import merge_stacks
 from k3jax.checkpoints.hf_names import Place
 from k3jax.checkpoints.hf_origin import TRAINING, training_of
-from k3jax.checkpoints.hf_tensors import ADAPTER, canonical_name
+from k3jax.checkpoints.hf_tensors import canonical_name
 from k3jax.checkpoints.peft_layout import (
     DOWN,
     NOTES,
@@ -30,10 +31,11 @@ from k3jax.checkpoints.peft_layout import (
 from k3jax.checkpoints.shard_files import DTYPES, Files, Stored, read_header, read_rows
 from k3jax.errors import UserError, name_some, require
 from k3jax.files import check_version, json_bytes, read_json
+from k3jax.hub import ADAPTER
 from k3jax.model.model import Model
 from k3jax.model.origin import Origin
 from k3jax.model.trees import named_leaves, with_leaves
-from k3jax.text.tokenizer import FILES, find_tokenizer, read_tokenizer_files
+from k3jax.text.tokenizer import FILES, own_tokenizer, read_tokenizer_files
 
 # With any of these, PEFT adds something other than a scaled product of two matrices.
 _VARIANTS = ("use_dora", "use_qalora", "use_bdlora", "alora_invocation_tokens", "layer_replication")
@@ -44,15 +46,11 @@ _RENAMED_BY_TRANSFORMERS = {
 }
 
 
-def holds_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER).is_file() and not (folder / "config.json").exists()
-
-
 class Adapter:
     """Opening one reads only its config and its tensors' shapes. `notes` is None for PEFT's own."""
 
     def __init__(self, source: str | os.PathLike[str]):
-        self._files = Files(source)
+        self._source, self._files = source, Files(source)
         self.folder, self._where = self._files.folder, f"The adapter {source}"
         self._config = read_json(self.folder / ADAPTER)
         self._check_config()
@@ -61,21 +59,13 @@ class Adapter:
 
     @property
     def base(self) -> str:
-        name, revision = map(self._config.get, ("base_model_name_or_path", "revision"))
-        require(
-            name
-            and isinstance(name, str)
-            and (hub.is_id(name) or "://" in name or os.path.isdir(name)),
-            f"{self._where} is for the model {name}, which is not here; set "
-            f"base_model_name_or_path in its {ADAPTER}, or give k3jax.load a base.",
-        )
-        return f"{name}@{revision}" if revision and hub.is_id(name) else str(name)
+        _, base = itertools.islice(hub.with_bases(self._source), 2)
+        return str(base)
 
     @property
-    def base_identity(self) -> str | None:
-        """None if it is unknown, or if the user has named another base, such as a copy."""
-        is_as_written = self.notes and self.notes.base == self._config["base_model_name_or_path"]
-        return self.notes.base_identity if self.notes and is_as_written else None
+    def names_its_first_base(self) -> bool:
+        """False if the user has named another since it was exported, such as a copy."""
+        return bool(self.notes and self.notes.base == self._config["base_model_name_or_path"])
 
     def identity(self) -> str:
         digest = hashlib.sha256(json.dumps(list(map(self._scale, self._factors))).encode())
@@ -90,7 +80,7 @@ class Adapter:
             dict(base.files),
             training_of(base)._replace(lora_targets=(), is_tuned=True),
         )
-        if main := find_tokenizer(self.folder):
+        if main := own_tokenizer(self.folder):
             files = {k: x for k, x in files.items() if k not in FILES} | read_tokenizer_files(main)
         if self.notes:
             training = training._replace(thinking=self.notes.thinking)

@@ -11,7 +11,7 @@ from k3jax import hub
 from k3jax.checkpoints import orbax_io
 from k3jax.checkpoints.hf_config import is_nested
 from k3jax.checkpoints.hf_origin import layout_of
-from k3jax.checkpoints.hf_tensors import ADAPTER, TEXT_PREFIX
+from k3jax.checkpoints.hf_tensors import TEXT_PREFIX
 from k3jax.checkpoints.manifest import Manifest
 from k3jax.checkpoints.peft_layout import (
     DOWN,
@@ -66,7 +66,7 @@ def save_adapter(source: str, folder: str, step: Step = None, dtype: str = "floa
     )
     files = transformers_files(load_tokenizer(run.tokenizer), manifest.thinks, ())
     # In a bucket, the last of these marks the folder as whole.
-    files |= {NOTES: json_bytes(notes.model_dump()), ADAPTER: json_bytes(described)}
+    files |= {NOTES: json_bytes(notes.model_dump()), hub.ADAPTER: json_bytes(described)}
     stored = {"float32": "F32", "bfloat16": "BF16"}[dtype]
     with failing_together():
         if is_first_host():

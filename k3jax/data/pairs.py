@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from k3jax.data.chat_formats import PAIRS, Record, as_turns, in_openai_form, is_blank
+from k3jax.data.chat_formats import CHAT_FIELDS, PAIRS, Record, as_turns, in_openai_form, is_blank
 from k3jax.errors import require
 from k3jax.text.messages import Message
 
@@ -27,23 +27,41 @@ def as_pair(record: Record) -> tuple[Record, Record] | None:
         min(len(chosen), len(rejected)) - 1,
     )
     if any(message.get("role") == "user" for message in chosen[:shared]):
-        # Each is the whole conversation, and any field for the prompt only repeats it.
-        given = {key: x for key, x in given.items() if key not in (*_PROMPTS, "messages")}
         prompt, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+        prompt = _with_other_prompts(prompt, given)  # Each was the whole conversation.
     else:
         prompt = _prompt(given)
     require(
         chosen[0].get("role") == rejected[0].get("role") == "assistant",
         "chosen and rejected must have one prompt, and differ from a reply of the assistant's on.",
     )
-    for key in given.keys() & {"messages", "conversations", "conversation"}:
-        given[f"{key}, beside a prompt"] = given.pop(key)  # It is then counted as unused.
+    if any(_says_nothing(reply) for reply in (chosen, rejected)):
+        return None
+    for key in given.keys() & CHAT_FIELDS:  # They are counted as unused, and taken for no form.
+        given[f"{key}, beside a preference"] = given.pop(key)
     first, second = (
         in_openai_form(given | {"prompt": prompt, "completion": reply})
         for reply in (chosen, rejected)
     )
     assert first and second
     return first, second
+
+
+def _says_nothing(reply: list[Message]) -> bool:
+    fields = ("content", "tool_calls", "reasoning_content", "reasoning")
+    return all(is_blank(message.get(key)) for message in reply for key in fields)
+
+
+def _with_other_prompts(prompt: list[Message], record: Record) -> list[Message]:
+    """Takes out of the record the fields that repeat `prompt`, or that give it a system message."""
+    record.pop("messages", None)  # The chosen conversation, once more.
+    said = [message.get("content") for message in prompt]
+    for key in [x for x in (*_PROMPTS, "instruction") if isinstance(record.get(x), str | list)]:
+        new = [x for x in as_turns(record[key], "user") if x.get("content") not in ("", *said)]
+        if all(message.get("role") == "system" for message in new):
+            prompt = new + prompt
+            del record[key]
+    return prompt
 
 
 def _reply(value: Any) -> list[Message]:
@@ -54,8 +72,9 @@ def _prompt(record: Record) -> list[Message]:
     """Takes its fields out of the record."""
     if isinstance(record.get("input"), dict):  # As in OpenAI's files.
         record |= record.pop("input")
-    if "instruction" in record:
-        alpaca = {x: record.pop(x) for x in ("instruction", "input", "history") if x in record}
+    if not is_blank(record.get("instruction")):
+        fields = ("instruction", "input", "context", "history")
+        alpaca = {x: record.pop(x) for x in fields if x in record}
         whole = in_openai_form(alpaca | {"output": "A reply, which is left out."})
         return whole["messages"][:-1] if whole else []
     name = next((x for x in (*_PROMPTS, "messages") if not is_blank(record.get(x))), None)

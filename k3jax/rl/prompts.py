@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from k3jax.agents.questions import Question, Reward
 from k3jax.agents.task_sets import shuffled_order
 from k3jax.agents.tasks import Budgets, Task
-from k3jax.data.chat_formats import Record, as_turns, is_blank
+from k3jax.data.chat_formats import AS_TEXT, Record, as_turns, has_messages_as_text, is_blank
 from k3jax.data.kinds import kind_of, read_records
 from k3jax.data.readers import BLANK
 from k3jax.data.sources import find_files
@@ -75,6 +75,8 @@ def _read(pattern: str, config: TrainConfig, reward: Reward) -> Iterator[Questio
                 messages = _messages(record, field)
             except UserError as error:
                 raise UserError(f"{where}: {error}") from None
+            if has_messages_as_text(messages):
+                tally.add(AS_TEXT, where)
             if messages:
                 is_empty = False
                 yield Question(
@@ -98,8 +100,8 @@ def _messages(record: Record, field: str) -> list[Message]:
         return []
     messages = as_turns(record[field], "user")
     check_conversation(messages, None)
-    if not is_blank(record.get("system")) and messages[0]["role"] != "system":
-        messages = as_turns(record["system"], "system") + messages
+    if not is_blank(record.get("system")):
+        messages = [x for x in as_turns(record["system"], "system") if x not in messages] + messages
     require(
         messages[-1]["role"] != "assistant",
         "this prompt ends with the assistant's message; move that answer to a field of its own.",

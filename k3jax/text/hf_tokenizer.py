@@ -33,7 +33,13 @@ def transformers_files(
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
     }
-    config = {role: x for role, x in _ROLES.items() if x in tokenizer.special_ids} | config
+    roles = {role: x for role, x in _ROLES.items() if x in tokenizer.special_ids}
+    if isinstance(tokenizer, JsonTokenizer):  # Ours are renamed where it has the same spelling.
+        spelt = {
+            x["id"]: x["content"] for x in json.loads(files[tokenizers.FAST_FILE])["added_tokens"]
+        }
+        roles = {role: spelt[tokenizer.special_ids[x]] for role, x in roles.items()}
+    config = roles | config
     if not _has_its_code(config.get("auto_map"), other_files):
         config.pop("auto_map", None)
     if tokenizer.chat_template:

@@ -144,7 +144,12 @@ def _is_json(path: Path) -> bool:
 
 
 def find_tokenizer(source: str | os.PathLike[str]) -> Path | None:
-    """A model's own. With control tokens added, a tokenizer.json would have ids that it lacks."""
+    """A model's own. An adapter that has none has its base's."""
+    return next(filter(None, map(own_tokenizer, hub.with_bases(source))), None)
+
+
+def own_tokenizer(source: str | os.PathLike[str]) -> Path | None:
+    """With control tokens added, a plain tokenizer.json would have ids that the model lacks."""
     path = _find_file(source)
     return None if path and _is_json(path) and not has_control_tokens(read_json(path)) else path
 
@@ -165,7 +170,8 @@ def read_tokenizer_files(main: Path) -> dict[str, bytes]:
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     """Takes a tiktoken file or a tokenizer.json, or a run, store, model or hub id that has one."""
-    path = _find_file(source)
+    is_adapter = hub.holds_adapter(hub.small_files(source))
+    path = find_tokenizer(source) if is_adapter else _find_file(source)
     if path is None:
         raise UserError(
             f"{source} is neither a tokenizer's file nor a folder with a {RANKS_FILE} or a "

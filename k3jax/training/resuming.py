@@ -128,6 +128,9 @@ def check_agreement(
     unread = [f"rl.{key}" for key in settings]
     shape = vars(stored.model).keys() - set(TUNING_KEYS) if stored.init_from else ()
     changeable = (*changeable, *unread, *(f"model.{key}" for key in shape))
+    if stored.rl.prompts and not (stored.rl.eval_prompts and config.rl.eval_prompts):
+        # These decide which of the prompts are trained on.
+        changeable = tuple(key for key in changeable if key != "rl.eval_")
     before, now = (flatten(dataclasses.asdict(each)) for each in (stored, config))
     differences = [
         f"{key}={before[key]} (not {now[key]})"

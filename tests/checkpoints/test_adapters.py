@@ -16,7 +16,7 @@ from k3jax.checkpoints.loading import Checkpoint
 from k3jax.checkpoints.run_folder import RunFolder, split_frozen
 from k3jax.cli.main import main
 from k3jax.errors import UserError
-from k3jax.text.tokenizer import byte_tokenizer
+from k3jax.text.tokenizer import byte_tokenizer, find_tokenizer
 from k3jax.training.job import open_job
 from k3jax.training.presets import freeze
 from tests.helpers import ROOT, assert_trees_close, golden, tensors_in, toy_model
@@ -119,6 +119,31 @@ def test_what_would_not_be_applied_is_refused(adapter, config, tensors, message)
     save_file(load_file(adapter / WEIGHTS) | zeros, adapter / WEIGHTS)
     with pytest.raises(UserError, match=message):
         k3jax.load(adapter)
+
+
+def test_an_adapter_finds_its_step_in_a_copy_of_a_run_and_can_lie_on_another(exported, tmp_path):
+    base = shutil.copytree(exported / "run", tmp_path / "base")
+    run = lora_run(tmp_path, base)
+    assert main(["export", run, f"{tmp_path}/on_run", "--adapter"]) == 0
+    drawn = split_frozen(Checkpoint(base).read(Checkpoint(base).config, "float32"))[0]
+    with orbax_io.Saver(RunFolder(base).checkpoints, 2, drawn) as saver:
+        saver.save(2, {"model": drawn})  # With new adapters, so it is the plain base again.
+    want, copy = jax.tree.leaves(k3jax.load(run)), base.rename(tmp_path / "copy")
+    assert_trees_close(jax.tree.leaves(k3jax.load(tmp_path / "on_run", base=copy)), want, 1e-6)
+    assert Checkpoint(tmp_path / "on_run", base=copy).step is None
+
+    change_config(tmp_path / "on_run", base_model_name_or_path=str(exported / "adapter"))
+    assert_trees_close(jax.tree.leaves(k3jax.load(tmp_path / "on_run")), want, 1e-6)
+    change_config(tmp_path / "on_run", base_model_name_or_path=str(tmp_path / "on_run"))
+    with pytest.raises(UserError, match="is its own base"):
+        k3jax.load(tmp_path / "on_run")
+
+
+def test_an_adapter_with_no_tokenizer_has_its_bases(exported, adapter):
+    for path in adapter.glob("t*"):
+        path.unlink()
+    assert find_tokenizer(adapter) == exported / "base/tiktoken.model"
+    assert k3jax.load_tokenizer(adapter).fingerprint == byte_tokenizer().fingerprint
 
 
 def test_notes_of_version_1_open_and_newer_ones_are_refused(adapter):

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import json
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -14,6 +15,7 @@ from k3jax.rl.environment import Environment
 from k3jax.rl.prompts import PromptSet
 from k3jax.rl.rollouts import Position
 from k3jax.training.presets import freeze
+from k3jax.training.resuming import check_agreement
 from tests.rl.test_environment import Answers
 
 RECORDS = [{"prompt": f"Say {n} é", "answer": str(n)} for n in range(20)]
@@ -23,7 +25,9 @@ REWARD = "def reward(reply, record):\n    return 2.0 * (reply == record.pop('ans
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "mine.py").write_text(REWARD)
+    (tmp_path / "mine.py").write_text(REWARD + "from beside_mine import batched\n")
+    (tmp_path / "beside_mine.py").write_text("def batched(completions, **columns): pass\n")
+    monkeypatch.setattr(sys, "path", [*sys.path])
     return tmp_path
 
 
@@ -90,6 +94,7 @@ def test_a_bad_record_is_named_by_its_line(record, message):
         ({"reward": "mine.py"}, "must name a file and its function"),
         ({"reward": "yours.py:reward"}, "There is no file yours.py"),
         ({"reward": "mine.py:score"}, "has no function score"),
+        ({"reward": "mine.py:batched"}, "must take two arguments"),
         ({"reward": None}, "go together"),
         ({"tasks": ["sample:edit"]}, "not both"),
     ],
@@ -97,6 +102,19 @@ def test_a_bad_record_is_named_by_its_line(record, message):
 def test_bad_settings_are_refused_before_any_model_is_read(rl, message):
     with pytest.raises(UserError, match=message):
         PromptSet(config_for(RECORDS, **rl))
+
+
+def test_a_resumed_run_cannot_hold_out_other_prompts(folder):
+    stored, given = config_for(RECORDS), config_for(RECORDS, eval_prompts="a.jsonl")
+    for changed in (config_for(RECORDS, eval_count=2), given):
+        with pytest.raises(UserError, match=r"was trained with rl\.eval_"):
+            check_agreement(changed, stored, RunFolder(folder), 1)
+    check_agreement(config_for(RECORDS, eval_prompts="b.jsonl"), given, RunFolder(folder), 1)
+
+
+def test_messages_that_a_table_has_made_text_are_pointed_out(caplog):
+    PromptSet(config_for([{"prompt": json.dumps([{"role": "user", "content": "Why?"}])}]))
+    assert "looks like a list of messages in JSON" in caplog.text
 
 
 def harvest(folder, replies):

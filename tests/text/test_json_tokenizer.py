@@ -128,7 +128,7 @@ def test_an_export_has_the_same_ids_in_transformers_and_here(both, tmp_path):
     )
     assert (again.fingerprint, again.vocab_size) == (ours.fingerprint, len(auto))
     assert auto.encode(TEXTS[0] + "<|sep|>") == ours.encode(TEXTS[0] + "<|sep|>", True)
-    assert auto.eos_token_id == ours.eos_id
+    assert (auto.eos_token_id, auto.pad_token_id) == (ours.eos_id, ours.pad_id)
 
 
 def test_it_chats_under_a_grammar_unless_it_changes_text(both, request):

@@ -43,6 +43,8 @@ def marked(*conversations, thinking=False):
         {"chosen": ASKED + GOOD, "rejected": ASKED + BAD},
         {"prompt": "Hi", "chosen": ASKED + GOOD, "rejected": ASKED + BAD, "messages": ASKED + GOOD},
         {"prompt": "Hi", "chosen": "Hello", "rejected": "No", "messages": ASKED + GOOD},
+        {"instruction": "Hi", "output": "Hm", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+        {"prompt": "Hi", "response": "Hm", "instruction": "", "chosen": "Hello", "rejected": "No"},
         {"instruction": "Hi", "input": "", "chosen": "Hello", "rejected": "No"},
         {"input": {"messages": ASKED}, "preferred_output": GOOD, "non_preferred_output": BAD},
         {"conversations": [{"from": "human", "value": "Hi"}], "rejected": "No"}
@@ -54,6 +56,14 @@ def test_each_form_gives_the_two_conversations(tmp_path, caplog, record):
     store = stored(tmp_path, tie, record, tie | {"chosen": None})
     assert store.tokens.read().result().tolist() == marked(ASKED + GOOD, ASKED + BAD)
     assert "Left out 2 pair(s)" in caplog.text and store.manifest["format_version"] == 3
+
+
+def test_a_system_prompt_beside_whole_conversations_is_kept_and_a_blank_reply_is_not(tmp_path):
+    system, blank = [{"role": "system", "content": "Be kind."}], [GOOD[0] | {"content": ""}]
+    record = {"prompt": system, "chosen": ASKED + GOOD, "rejected": ASKED + BAD}
+    store = stored(tmp_path, record, record | {"chosen": ASKED + blank})
+    want = marked(system + ASKED + GOOD, system + ASKED + BAD)
+    assert store.tokens.read().result().tolist() == want
 
 
 def test_a_pair_has_one_prompt_which_is_not_learnt(tmp_path):
