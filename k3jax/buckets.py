@@ -5,6 +5,7 @@ unrelated types. Here every failure but "not found" raises an OSError.
 """
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import gcsfs
@@ -59,3 +60,17 @@ class BucketPath(gpath.PosixGPath):
 
     def is_file(self) -> bool:
         return self._backend.fs(self).isfile(str(self))
+
+
+def list_objects(url: str) -> dict[str, tuple[int, int]]:
+    """The size and the generation of the object `url`, or of each below it, by their URLs."""
+    found = _Backend().fs(url).find(url, detail=True)
+    return {
+        f"gs://{name}": (int(facts["size"]), int(facts["generation"]))
+        for name, facts in found.items()
+        if facts["type"] == "file" and not name.endswith("/")
+    }
+
+
+def fetch_object(url: str, path: Path) -> None:
+    _Backend().fs(url).get_file(url, str(path))

@@ -101,12 +101,31 @@ def _retried[T](request: Callable[[], T], is_transient: Callable[[Exception], bo
 
 def _look_up(name: str, revision: str) -> tuple[str, list[str]]:
     """The commit that a revision stands for now, and the files in it."""
+    facts = _describe(name, revision)
+    return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
+
+
+def list_files(name: str, revision: str) -> tuple[str, dict[str, int]]:
+    """The same, with the files' sizes. `name` is a model's, or like datasets/owner/name."""
+    with _explained(f"{name} cannot be listed"):
+        facts = _describe(name, urllib.parse.unquote(revision), "?blobs=true")
+        return facts["sha"], {file["rfilename"]: file["size"] for file in facts["siblings"]}
+
+
+def fetch_file(name: str, commit: str, file: str, folder: Path) -> None:
+    """Into `folder`, and not into the cache. `name` is as for `list_files`."""
+    kind = "dataset" if name.count("/") == 2 else "model"
+    repository = "/".join(name.split("/")[-2:])
+    _download(repository, commit, [file], quiet=True, repo_type=kind, local_dir=folder)
+
+
+def _describe(name: str, revision: str, query: str = "") -> dict[str, Any]:
     from huggingface_hub import constants, utils  # Only now, since it is slow to import.
 
-    httpx = utils.httpx
+    httpx, place = utils.httpx, name if name.count("/") == 2 else f"models/{name}"
     response = utils.http_backoff(
         "GET",
-        f"{constants.ENDPOINT}/api/models/{name}/revision/{urllib.parse.quote(revision, safe='')}",
+        f"{constants.ENDPOINT}/api/{place}/revision/{urllib.parse.quote(revision, safe='')}{query}",
         headers=utils.build_hf_headers(),
         timeout=constants.HF_HUB_ETAG_TIMEOUT,
         # Not a failure to connect: with no network, the cache or the error should come at once.
@@ -116,7 +135,7 @@ def _look_up(name: str, revision: str) -> tuple[str, list[str]]:
     facts = response.json()
     if not re.fullmatch("[0-9a-f]{40}", facts["sha"]):
         raise ValueError("its answer names no commit")
-    return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
+    return facts
 
 
 def _agree(key: str, value: str) -> str:
@@ -134,7 +153,7 @@ def _agree(key: str, value: str) -> str:
     return client.blocking_key_value_get(f"k3jax/hub/{key}", 60_000)
 
 
-def _download(name: str, commit: str, files: list[str], quiet: bool = False) -> None:
+def _download(name: str, commit: str, files: list[str], quiet: bool = False, **place: Any) -> None:
     """Brings files into the hub's cache. Those that are there already cost no request."""
     import huggingface_hub.errors
     import huggingface_hub.utils
@@ -151,7 +170,7 @@ def _download(name: str, commit: str, files: list[str], quiet: bool = False) -> 
         with _explained(f"{file} of {name} cannot be fetched"):
             _retried(
                 lambda: huggingface_hub.hf_hub_download(
-                    name, file, revision=commit, tqdm_class=Bar
+                    name, file, revision=commit, tqdm_class=Bar, **place
                 ),
                 is_server_error,
             )

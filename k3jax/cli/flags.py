@@ -256,7 +256,9 @@ def make_parser() -> argparse.ArgumentParser:
     _add_hosts(export)
 
     prepare = command("prepare", "Tokenize texts or conversations into a token store.")
-    prepare.add_argument("inputs", nargs="+", help="files, folders or globs")
+    prepare.add_argument(
+        "inputs", nargs="+", help="files, folders or globs: local, in gs://, or in hf://datasets/"
+    )
     prepare.add_argument("--output", required=True, help="a new folder, local or gs://")
     prepare.add_argument(
         "--tokenizer",

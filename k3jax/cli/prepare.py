@@ -1,19 +1,25 @@
 """`k3jax prepare`."""
 
 import argparse
+import itertools
 import os
 import re
 import shlex
+from pathlib import Path
+from typing import Any
 
 from k3jax.data.parts import Share, prepare_in_parts
-from k3jax.data.prepare import make_tokenizer, prepare
-from k3jax.data.provenance import outline_source
-from k3jax.data.sources import find_files, without_repeats
+from k3jax.data.prepare import make_store, make_tokenizer
+from k3jax.data.provenance import file_contents, outline_source, stats_of
+from k3jax.data.remote import find_remote, local_copies
+from k3jax.data.sources import REPEATED, find_files
 from k3jax.data.store import read_manifest
 from k3jax.data.tally import Tally
 from k3jax.errors import require
+from k3jax.files import is_remote
 
 SMALL_BYTES = 2**22  # Less is tokenized before processes could start.
+BPE_BYTES = 2**29  # Of remote files, more than the text that a new BPE learns from.
 
 
 def _share(text: str | None) -> Share:
@@ -31,6 +37,28 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _find(options: argparse.Namespace, tally: Tally) -> list[list[Any]]:
+    """Each file's name, size and version."""
+    found: dict[object, list[Any]] = {}
+    for pattern in options.inputs:
+        if is_remote(pattern):
+            files = find_remote(pattern, tally)
+        else:
+            paths = find_files(pattern, options.text_field, options.encoding, tally)
+            files = list(map(stats_of, paths))
+        for stats in files:
+            name = stats[0] if is_remote(stats[0]) else Path(stats[0])
+            if found.setdefault(name if is_remote(name) else name.resolve(), stats) is not stats:
+                tally.add(REPEATED, name)
+    return list(found.values())
+
+
+def _leading(files: list[list[Any]], least: int) -> list[list[Any]]:
+    """As many of the first files as hold `least` bytes."""
+    before = itertools.accumulate((size for _, size, _ in files), initial=0)
+    return [stats for stats, held in zip(files, before, strict=False) if held < least]
+
+
 def run(options: argparse.Namespace) -> None:
     share = _share(options.part)
     require(options.processes is None or options.processes > 0, "--processes must be 1 or more.")
@@ -40,16 +68,18 @@ def run(options: argparse.Namespace) -> None:
     )
     vocab_size = 4096 if options.vocab_size is None else options.vocab_size
     field, encoding, tally = options.text_field, options.encoding, Tally()
-    found = [path for each in options.inputs for path in find_files(each, field, encoding, tally)]
-    files = without_repeats(found, tally)
-    tokenizer = make_tokenizer(options.tokenizer, vocab_size, [(files, field)], encoding)
-    thinking = not options.nothinking
-    if share.jobs == 1 and sum(path.stat().st_size for path in files) < SMALL_BYTES:
-        prepare(
-            files, options.output, tokenizer, field, thinking, encoding, tally, options.preferences
-        )
+    files = _find(options, tally)
+    is_local = not any(is_remote(name) for name, *_ in files)
+    # The first files say whether these are conversations, and are what a new BPE learns from.
+    first = files if is_local else _leading(files, BPE_BYTES if options.tokenizer == "bpe" else 1)
+    with local_copies(first) as copies:
+        paths = [Path(name) for name, *_ in copies]
+        tokenizer = make_tokenizer(options.tokenizer, vocab_size, [(paths, field)], encoding)
+        reading = (not options.nothinking, encoding, options.preferences)
+        source = outline_source(paths, field, tokenizer, *reading) | {"files": files}
+    if is_local and share.jobs == 1 and sum(size for _, size, _ in files) < SMALL_BYTES:
+        make_store(options.output, source | {"contents": file_contents(source)}, tokenizer, tally)
     else:
-        source = outline_source(files, field, tokenizer, thinking, encoding, options.preferences)
         processes = options.processes or _cores()
         if not prepare_in_parts(options.output, source, tokenizer, tally, share, processes):
             print(

@@ -24,11 +24,12 @@ from tqdm.auto import tqdm
 from k3jax.data.images import ImageFile
 from k3jax.data.prepare import log_notes, make_store, write_encoded
 from k3jax.data.provenance import Source, check_unchanged, file_contents, files_of
+from k3jax.data.remote import local_copies, with_urls
 from k3jax.data.store import delete_store, read_manifest, reserve, storage_errors
 from k3jax.data.tally import Tally
 from k3jax.data.tokenizing import Batch, Encoded, encode_batch, read_batches
 from k3jax.data.workers import in_order, with_tokenizer, worker_pool
-from k3jax.errors import UserError
+from k3jax.errors import UserError, require
 from k3jax.files import LOCK, as_path, is_remote, json_bytes
 from k3jax.locks import locked
 from k3jax.text.tokenizer import Tokenizer
@@ -65,16 +66,18 @@ class _Part:
 
     def save(self, encode: Encoder, tokenizer: Tokenizer) -> Iterator[int]:
         """Yields each segment's tokens. Batches that were saved before a kill are only read."""
-        files, tally, segments = files_of(self.source), Tally(), self._segments()
+        tally, segments = Tally(), self._segments()
         done = max(segments, default=0)
-        batches = itertools.islice(read_batches(files, self.source, tokenizer, tally), done, None)
-        for run in _in_segments(encode(batches)):
-            segments.append(done := done + len(run))
-            self._folder.write(str(done), _pack(run)).result()
-            yield sum(len(each.ids) for each in run)
-        summary = {"segments": segments, "contents": file_contents(self.source)}
-        check_unchanged(self.source)
-        self._folder.write(DONE, json_bytes(summary | {"tally": tally.to_json()})).result()
+        with local_copies(self.source["files"]) as files:
+            here = self.source | {"files": files}
+            batches = read_batches(files_of(here), here, tokenizer, tally)
+            for run in _in_segments(encode(itertools.islice(batches, done, None))):
+                segments.append(done := done + len(run))
+                self._folder.write(str(done), _pack(run)).result()
+                yield sum(len(each.ids) for each in run)
+            summary = {"segments": segments, "contents": file_contents(here), "tally": _rows(tally)}
+            check_unchanged(here)
+        self._folder.write(DONE, json_bytes(summary)).result()
 
     def read(self, segments: list[int]) -> Iterator[Encoded]:
         for name in map(str, segments):
@@ -85,6 +88,11 @@ class _Part:
                     f"{self._folder.url}{name} is damaged or missing; delete the folder that held "
                     "it, and run the command again."
                 ) from None
+
+
+def _rows(tally: Tally) -> list[Any]:
+    rows = tally.to_json()
+    return [(x, count, list(map(with_urls, places)), most) for x, count, places, most in rows]
 
 
 def _in_segments(batches: Iterable[Encoded]) -> Iterator[list[Encoded]]:
@@ -108,7 +116,7 @@ def _pack(run: list[Encoded]) -> bytes:
         "lengths": [length for each in run for length in each.lengths],
         "thinking": sum(each.thinking for each in run),
         "sizes": [image.size for image in images],
-        "tally": tally.to_json(),
+        "tally": _rows(tally),
     }
     with io.BytesIO() as data:
         with zipfile.ZipFile(data, "w") as archive:
@@ -165,7 +173,13 @@ def prepare_in_parts(
             if not _join(location, parts, source, tokenizer, tally):
                 return False
         manifest = read_manifest(location) or {}
-        if is_new and manifest["source"] | {"contents": None} == source | {"contents": None}:
+        is_same = manifest["source"] | {"contents": None} == source | {"contents": None}
+        if (is_new and is_same) or any(is_remote(name) for name, *_ in source["files"]):
+            require(
+                is_same,
+                f"{location} already holds a token store, made from other files or versions of "
+                "them, or with other options; delete it, or use a new folder.",
+            )
             log_notes(manifest["notes"])
         else:  # Which refuses a store of other files.
             make_store(location, source | {"contents": file_contents(source)}, tokenizer, tally)

@@ -7,12 +7,13 @@ from typing import Any
 
 from k3jax.data.kinds import holds_conversations, kind_of
 from k3jax.errors import require
+from k3jax.files import is_remote
 from k3jax.text.tokenizer import Tokenizer
 
 Source = dict[str, Any]  # The `source` of a store's manifest.
 
 
-def _stats(path: Path) -> list[Any]:
+def stats_of(path: Path) -> list[Any]:
     stats = path.stat()
     return [str(path), stats.st_size, stats.st_mtime_ns]
 
@@ -48,7 +49,7 @@ def outline_source(
     preferences: bool = False,
 ) -> Source:
     """All but its `contents`, so it reads little."""
-    source: Source = {"files": list(map(_stats, files))}
+    source: Source = {"files": list(map(stats_of, files))}
     source |= {"text_field": text_field, "encoding": encoding, "tokenizer": tokenizer.fingerprint}
     if preferences:
         source["preferences"] = True
@@ -75,8 +76,8 @@ def has_names_and_sizes(source: Source, files: list[Path]) -> bool:
 
 def check_unchanged(source: Source) -> None:
     """A file that is still being downloaded would give tokens that its checksum does not name."""
-    for stats in source["files"]:
+    for stats in (x for x in source["files"] if not is_remote(x[0])):
         require(
-            _stats(Path(stats[0])) == stats,
+            stats_of(Path(stats[0])) == stats,
             f"{stats[0]} changed while it was being read; try again once it is whole.",
         )

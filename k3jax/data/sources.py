@@ -31,7 +31,7 @@ _IN_RUNS = (
     *("compiled", "warm_up", "reference"),
 )
 _OURS = "Left out # file(s) or folder(s) of k3jax's own runs and token stores"
-_REPEATED = "Left out # repeat(s) of a file or folder that is read already"
+REPEATED = "Left out # repeat(s) of a file or folder that is read already"
 
 
 def find_files(
@@ -72,7 +72,7 @@ def without_repeats(files: Iterable[Path], tally: Tally) -> list[Path]:
     first: dict[Path, Path] = {}
     for path in files:
         if (real := path.resolve()) in first:
-            tally.add(_REPEATED, path)
+            tally.add(REPEATED, path)
         else:
             first[real] = path
     return list(first.values())
@@ -109,7 +109,7 @@ def _walk(folder: Path, tally: Tally, seen: set[Path]) -> Iterator[Path]:
         elif not path.is_dir():
             yield path
         elif path.resolve() in seen or folder.resolve().is_relative_to(path.resolve()):
-            tally.add(_REPEATED, path)  # A link to a folder above would lead round in a circle.
+            tally.add(REPEATED, path)  # A link to a folder above would lead round in a circle.
         else:
             yield from _walk(path, tally, seen)
 

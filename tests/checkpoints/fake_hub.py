@@ -25,11 +25,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             facts = {
                 "id": "owner/model",
                 "sha": commit,
-                "siblings": [{"rfilename": x} for x in files],
+                "siblings": [{"rfilename": k, "size": len(x)} for k, x in files.items()],
             }
             tree = [{"type": "file", "path": k, "size": len(x), "oid": k} for k, x in files.items()]
             return 200, json.dumps(tree if "/tree/" in path else facts).encode(), {}
-        name = path.rpartition("/")[2]
+        name = path.partition("/resolve/")[2].partition("/")[2]
         if name not in files:
             return 404, b"", {"X-Error-Code": "EntryNotFound"}
         data, status = files[name], 200

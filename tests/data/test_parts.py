@@ -11,6 +11,8 @@ from k3jax.cli import prepare as command
 from k3jax.cli.main import main
 from k3jax.data import parts, synthetic_pictures, tokenizing
 from k3jax.data.store import open_store, read_manifest
+from tests.checkpoints.fake_hub import COMMIT
+from tests.checkpoints.test_hub import served  # noqa: F401
 from tests.helpers import ROOT
 from tests.training.bucket import bucket
 from tests.training.workspace import PLAY, finish, wait_until
@@ -123,16 +125,52 @@ def test_a_bad_record_in_a_worker_and_a_damaged_part_are_named(tmp_path, capsys)
     assert "0.jsonl, line 2: " in capsys.readouterr().err
 
 
+def test_a_data_set_on_the_hub_gives_the_tokens_of_a_local_copy(tmp_path, served, capsys):  # noqa: F811
+    want, _ = write_corpus(tmp_path, SPEECHES, "--tokenizer=bpe", "--vocab_size=600")
+    served.files.clear()
+    served.files |= {f"data/{x.name}": x.read_bytes() for x in (tmp_path / "corpus").iterdir()}
+    served.files |= {"README.md": b"A card.", "data/.cache/0.jsonl": b"{", "bad.json": b"{}\n{"}
+    flags, root = (
+        ["--processes=1", "--tokenizer=bpe", "--vocab_size=600"],
+        "hf://datasets/owner/model",
+    )
+    for name, inputs in enumerate([[root], [f"{root}@main/data/0.jsonl", f"{root}/*/*.jsonl"]] * 2):
+        assert main(["prepare", *inputs, f"--output={name % 2}", *flags]) == 0
+        found = read_manifest(str(name % 2))
+        assert found["sha256"] == want["sha256"] and "/tmp" not in str(found)
+        assert f"{root}@{COMMIT}/data/0.jsonl, line " in str(found["notes"])
+    assert "Left out 3 remote file(s)" in str(read_manifest("0")["notes"])
+    errors = {
+        f"{root}/data/1.jsonl --output=0": "already holds a token store",
+        f"{root}/bad.json --output=bad": f"{root}@{COMMIT}/bad.json, line 2: this is not valid",
+        f"{root}/dat --output=bad": "No data file matches",
+        "hf://datasets/no/such --output=bad": "cannot be listed",
+        "s3://a/b --output=bad": "must be local, start with gs://",
+    }
+    for line, message in errors.items():
+        assert main(["prepare", *line.split(), "--processes=1"]) == 1
+        assert message in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_jobs_that_run_at_once_in_a_bucket_outlast_a_kill(tmp_path):
     def start(index):
-        line = [sys.executable, "-m", "k3jax", "prepare", "corpus", "--output=gs://bucket/store"]
+        line = [
+            sys.executable,
+            "-m",
+            "k3jax",
+            "prepare",
+            "gs://bucket/raw",
+            "--output=gs://bucket/store",
+        ]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
         given = os.environ | variables | {"PYTHONPATH": str(ROOT)}
         return subprocess.Popen([*line, f"--part={index}/2", "--processes=2"], env=given, **pipes)
 
     want, _ = write_corpus(tmp_path, SPEECHES * 200)
     with bucket() as (objects, variables):
+        objects |= {f"raw/{x.name}": (x.read_bytes(), "1") for x in (tmp_path / "corpus").iterdir()}
+        objects["raw2/other.txt"] = (b"Not in that folder.", "1")
         killed = start(0)
         wait_until(lambda: any("/parts/" in name for name in list(objects)), killed)
         killed.kill()
