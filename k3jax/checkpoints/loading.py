@@ -86,7 +86,8 @@ class Checkpoint:
             self.config = read_config(self._folder)
         self.step = None if self._adapters else self._step  # If `source` is a run.
         if self._notes:
-            self.config = dataclasses.replace(self.config, stop_ids=self._notes.stop_ids)
+            ids = self._notes.model_dump(include={"stop_ids", "pad_id"})
+            self.config = dataclasses.replace(self.config, **ids)
         for adapter in self._adapters:
             adapter.check_fit(abstract_model(self.config.plain()))
         self._tensors: Tensors | None = None

@@ -18,6 +18,7 @@ class Notes(pydantic.BaseModel, frozen=True):
     base: str
     base_identity: str | None
     stop_ids: tuple[int, ...]
+    pad_id: int | None
     thinking: bool
     packed_experts: bool
 

@@ -61,6 +61,7 @@ def save_adapter(source: str, folder: str, step: Step = None, dtype: str = "floa
         base=described["base_model_name_or_path"],
         base_identity=manifest.sources.init_from if manifest.sources else None,
         stop_ids=manifest.model.stop_ids,
+        pad_id=manifest.model.pad_id,
         thinking=manifest.thinks,
         packed_experts=manifest.model.uses_mxfp4,
     )

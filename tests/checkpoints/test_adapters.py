@@ -148,7 +148,7 @@ def test_an_adapter_with_no_tokenizer_has_its_bases(exported, adapter):
 
 def test_notes_of_version_1_open_and_newer_ones_are_refused(adapter):
     notes = {"format_version": 1, "base": "x", "base_identity": None, "stop_ids": [7]}
-    notes |= {"thinking": True, "packed_experts": True}
+    notes |= {"pad_id": None, "thinking": True, "packed_experts": True}
     (adapter / "k3jax.json").write_text(json.dumps(notes))
     found = Checkpoint(adapter)
     assert found.config.stop_ids == (7,) and found.thinks() and found.is_packed()

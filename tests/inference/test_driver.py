@@ -47,7 +47,7 @@ def driver():
 
 def submit(driver, tokens):
     request = Request([1], max_new_tokens=tokens)
-    generation = Generation(request, Expansion(np.ones(1, int), []), frozenset(), None)
+    generation = Generation(request, Expansion(np.ones(1, int), []), frozenset(), None, 64)
     driver.submit(generation)
     return generation
 

@@ -90,8 +90,9 @@ def allowed_by_sorting(logits, temperature, top_p, top_k, min_p):
     order = np.argsort(-logits, kind="stable")[: top_k or None]
     if np.float32(temperature) == 0:
         return {order[0]}
-    shares = np.exp((logits[order] - logits.max()) / temperature)
-    shares[shares < min_p] = 0
+    scaled = (logits[order] - logits.max()) / temperature
+    # As logarithms, since at a huge temperature every share rounds to 1.
+    shares = np.where(scaled < (np.log(min_p) if min_p else -np.inf), 0, np.exp(scaled))
     shares /= shares.sum()
     return set(order[(shares.cumsum() - shares < top_p) & (shares > 0)])
 

@@ -155,7 +155,9 @@ def test_a_stored_run_resumes_with_the_values_that_it_began_with(tmp_path):
     }
     with jax.set_mesh(k3jax.make_mesh()):
         job = open_job(freeze(config), RunFolder(tmp_path / "run"))
-    assert dataclasses.asdict(job.config.optimizer) == stored["optimizer"] | {"mtp_weight": 0.3}
+    added = {"name": "muon", "schedule": "cosine"}  # All that there was, when the run was stored.
+    added |= {"mtp_weight": 0.3, "decay_fraction": 0.2, "dpo_beta": 0.1}
+    assert dataclasses.asdict(job.config.optimizer) == stored["optimizer"] | added
     assert job.config.data.holdout_from == "end"
 
 
