@@ -105,17 +105,35 @@ def _look_up(name: str, revision: str) -> tuple[str, list[str]]:
     return facts["sha"], [file["rfilename"] for file in facts["siblings"]]
 
 
-def list_files(name: str, revision: str) -> tuple[str, dict[str, int]]:
-    """The same, with the files' sizes. `name` is a model's, or like datasets/owner/name."""
+def list_files(name: str, revision: str) -> tuple[str, dict[str, int | None]]:
+    """The same, with the files' sizes, which a mirror may leave out.
+
+    `name` is a model's, or like datasets/owner/name.
+    """
     with _explained(f"{name} cannot be listed"):
         facts = _describe(name, urllib.parse.unquote(revision), "?blobs=true")
-        return facts["sha"], {file["rfilename"]: file["size"] for file in facts["siblings"]}
+        return facts["sha"], {file["rfilename"]: file.get("size") for file in facts["siblings"]}
+
+
+def _repository(name: str) -> dict[str, Any]:
+    kind = "dataset" if name.count("/") == 2 else "model"
+    return {"repo_id": "/".join(name.split("/")[-2:]), "repo_type": kind}
+
+
+def file_size(name: str, commit: str, file: str) -> int:
+    import huggingface_hub
+
+    with _explained(f"{file} of {name} cannot be fetched"):
+        url = huggingface_hub.hf_hub_url(filename=file, revision=commit, **_repository(name))
+        size = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size
+        if size is None:
+            raise ValueError("the hub does not say how large it is")
+        return size
 
 
 def fetch_file(name: str, commit: str, file: str, folder: Path) -> None:
     """Into `folder`, and not into the cache. `name` is as for `list_files`."""
-    kind = "dataset" if name.count("/") == 2 else "model"
-    repository = "/".join(name.split("/")[-2:])
+    repository, kind = _repository(name).values()
     _download(repository, commit, [file], quiet=True, repo_type=kind, local_dir=folder)
 
 
@@ -261,17 +279,14 @@ class Repository:
         """None if the hub says that there is no such file."""
         import huggingface_hub.errors
 
-        with _explained(f"{file} of {self.name} cannot be fetched"):
-            try:
-                url = self._url(file)
-                size = huggingface_hub.get_hf_file_metadata(url, retry_on_errors=True).size
-            except huggingface_hub.errors.HfHubHTTPError as error:
-                if error.response.status_code == 404:
-                    return None
-                raise
-            if size is None:
-                raise ValueError("the hub does not say how large it is")
-            return size
+        try:
+            return file_size(self.name, self.commit, file)
+        except UserError as error:
+            cause = error.__cause__
+            is_answer = isinstance(cause, huggingface_hub.errors.HfHubHTTPError)
+            if is_answer and cause.response.status_code == 404:  # type: ignore[union-attr]
+                return None
+            raise
 
     def read(self, file: str, start: int, stop: int) -> bytes:
         """A range of bytes, which is not cached."""

@@ -6,7 +6,7 @@ A file is known as in a store's `source`: by its URL, its size and its version.
 import contextlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -28,7 +28,7 @@ def find_remote(pattern: str, tally: Tally) -> list[list[Any]]:
 
     wanted, found = _list(pattern.rstrip("/"))
     if wanted in found:
-        return [[wanted, *found[wanted]]]
+        return [_stats(wanted, *found[wanted])]
     is_glob, files = bool(re.search(r"[*?[]", wanted)), []
     matches = re.compile(glob_translate(wanted if is_glob else f"{wanted}/**"))
     root = re.split(r"[*?[]", wanted + "/")[0].rpartition("/")[0]
@@ -37,7 +37,7 @@ def find_remote(pattern: str, tally: Tally) -> list[list[Any]]:
         is_hidden = is_clutter(below) or any(part.startswith(".") for part in below.parts)
         is_asked_for = is_glob and PurePosixPath(wanted).suffix
         if (is_asked_for or is_named_as_data(below)) and not is_hidden:
-            files.append([url, *found[url]])
+            files.append(_stats(url, *found[url]))
         else:
             tally.add(_NOT_DATA, url)
     reasons = "".join(f" {line}." for line in tally.lines())
@@ -47,7 +47,13 @@ def find_remote(pattern: str, tally: Tally) -> list[list[Any]]:
     return files
 
 
-def _list(pattern: str) -> tuple[str, dict[str, tuple[int, int]]]:
+def _stats(url: str, size: int | None, version: int) -> list[Any]:
+    if size is None and (match := _HUB.fullmatch(url)):
+        size = hub.file_size(*match.groups())
+    return [url, size, version]
+
+
+def _list(pattern: str) -> tuple[str, Mapping[str, tuple[int | None, int]]]:
     """The pattern, with a revision as its commit, and at least the files that it could match."""
     if match := _HUB.fullmatch(pattern):
         commit, sizes = hub.list_files(match[1], match[2] or "main")

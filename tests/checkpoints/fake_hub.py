@@ -25,7 +25,10 @@ class Handler(http.server.BaseHTTPRequestHandler):
             facts = {
                 "id": "owner/model",
                 "sha": commit,
-                "siblings": [{"rfilename": k, "size": len(x)} for k, x in files.items()],
+                "siblings": [
+                    {"rfilename": k} | ({} if "1" in k else {"size": len(x)})  # As a mirror may.
+                    for k, x in files.items()
+                ],
             }
             tree = [{"type": "file", "path": k, "size": len(x), "oid": k} for k, x in files.items()]
             return 200, json.dumps(tree if "/tree/" in path else facts).encode(), {}
