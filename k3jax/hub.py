@@ -133,8 +133,7 @@ def file_size(name: str, commit: str, file: str) -> int:
 
 def fetch_file(name: str, commit: str, file: str, folder: Path) -> None:
     """Into `folder`, and not into the cache. `name` is as for `list_files`."""
-    repository, kind = _repository(name).values()
-    _download(repository, commit, [file], quiet=True, repo_type=kind, local_dir=folder)
+    _download(name, commit, [file], quiet=True, local_dir=folder)
 
 
 def _describe(name: str, revision: str, query: str = "") -> dict[str, Any]:
@@ -188,7 +187,7 @@ def _download(name: str, commit: str, files: list[str], quiet: bool = False, **p
         with _explained(f"{file} of {name} cannot be fetched"):
             _retried(
                 lambda: huggingface_hub.hf_hub_download(
-                    name, file, revision=commit, tqdm_class=Bar, **place
+                    filename=file, revision=commit, tqdm_class=Bar, **_repository(name), **place
                 ),
                 is_server_error,
             )

@@ -10,7 +10,7 @@ from typing import Any
 
 from k3jax.data.parts import Share, prepare_in_parts
 from k3jax.data.prepare import make_store, make_tokenizer
-from k3jax.data.provenance import file_contents, outline_source, stats_of
+from k3jax.data.provenance import outline_source, stats_of, with_contents
 from k3jax.data.remote import find_remote, local_copies
 from k3jax.data.sources import REPEATED, find_files
 from k3jax.data.store import read_manifest
@@ -78,7 +78,7 @@ def run(options: argparse.Namespace) -> None:
         reading = (not options.nothinking, encoding, options.preferences)
         source = outline_source(paths, field, tokenizer, *reading) | {"files": files}
     if is_local and share.jobs == 1 and sum(size for _, size, _ in files) < SMALL_BYTES:
-        make_store(options.output, source | {"contents": file_contents(source)}, tokenizer, tally)
+        make_store(options.output, with_contents(source), tokenizer, tally)
     else:
         processes = options.processes or _cores()
         if not prepare_in_parts(options.output, source, tokenizer, tally, share, processes):

@@ -23,7 +23,7 @@ from tqdm.auto import tqdm
 
 from k3jax.data.images import ImageFile
 from k3jax.data.prepare import log_notes, make_store, write_encoded
-from k3jax.data.provenance import Source, check_unchanged, file_contents, files_of
+from k3jax.data.provenance import Source, check_unchanged, file_contents, files_of, with_contents
 from k3jax.data.remote import local_copies, with_urls
 from k3jax.data.store import delete_store, read_manifest, reserve, storage_errors
 from k3jax.data.tally import Tally
@@ -182,7 +182,7 @@ def prepare_in_parts(
             )
             log_notes(manifest["notes"])
         else:  # Which refuses a store of other files.
-            make_store(location, source | {"contents": file_contents(source)}, tokenizer, tally)
+            make_store(location, with_contents(source), tokenizer, tally)
         folder.delete_range(ts.KvStore.KeyRange()).result()
     if not is_remote(location):  # Its empty folders.
         shutil.rmtree(as_path(location) / FOLDER, ignore_errors=True)

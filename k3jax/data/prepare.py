@@ -16,10 +16,11 @@ from k3jax.data.kinds import holds_conversations
 from k3jax.data.provenance import (
     Source,
     check_unchanged,
-    describe_source,
     files_of,
     has_contents,
     is_same_source,
+    outline_source,
+    with_contents,
 )
 from k3jax.data.readers import read_documents
 from k3jax.data.store import TRAINED, digest_of, open_store, read_manifest, write_store
@@ -174,5 +175,7 @@ def prepare(
     tally: Tally | None = None,
     preferences: bool = False,
 ) -> None:
-    source = describe_source(files, text_field, tokenizer, thinking, encoding, preferences)
+    source = with_contents(
+        outline_source(files, text_field, tokenizer, thinking, encoding, preferences)
+    )
     make_store(location, source, tokenizer, tally or Tally())

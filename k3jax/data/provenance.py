@@ -34,10 +34,9 @@ def file_contents(source: Source) -> list[list[str]]:
         return list(pool.map(contents, files_of(source)))
 
 
-def describe_source(*options: Any) -> Source:
-    """Takes what `outline_source` does. All but `files` changes only when the tokens might."""
-    source = outline_source(*options)
-    return source | {"contents": file_contents(source)}
+def with_contents(outline: Source) -> Source:
+    """All of it but `files` changes only when the tokens might."""
+    return outline | {"contents": file_contents(outline)}
 
 
 def outline_source(

@@ -43,10 +43,17 @@ def check_sees_images(info: ValidationInfo) -> None:
         raise Fault("holds an image, and this model reads only text.")
 
 
-def refuse_chat_key(key: str, value: object) -> None:
-    """In another protocol's message. It would be dropped, and with it a part of the prompt."""
-    if value and key in ("tool_calls", "reasoning_content", "reasoning", "tools", "partial"):
-        raise Fault(f"has {key}, which only a chat's message takes; see docs/agent-apis.md.")
+class SentBack(Fields, extra="ignore"):
+    """A part of a conversation in another protocol.
+
+    Clients send back many keys that are no part of the prompt, such as `id` and `cache_control`.
+    A chat's own keys are refused, since a part of the prompt would be dropped with them.
+    """
+
+    @classmethod
+    def other_key(cls, key: str, value: object, known: list[str]) -> None:
+        if value and key in ("tool_calls", "reasoning_content", "reasoning", "tools", "partial"):
+            raise Fault(f"has {key}, which only a chat's message takes; see docs/agent-apis.md.")
 
 
 def named_tool(name: str) -> Json:

@@ -9,10 +9,11 @@ from k3jax.checkpoints.run_folder import RunFolder
 from k3jax.data.prepare import log_notes, make_store, make_tokenizer
 from k3jax.data.provenance import (
     Source,
-    describe_source,
     has_contents,
     has_names_and_sizes,
     is_same_source,
+    outline_source,
+    with_contents,
 )
 from k3jax.data.sources import find_files
 from k3jax.data.store import TokenStore, delete_store, open_store, read_manifest
@@ -130,7 +131,7 @@ def _raw_files(split: Split, data: DataConfig, tally: Tally) -> list[Path]:
 def _describe(split: Split, data: DataConfig, tokenizer: Tokenizer, tally: Tally) -> Source:
     files = _raw_files(split, data, tally)
     options = (data.thinking, data.encoding, data.preferences)
-    return describe_source(files, split.text_field, tokenizer, *options)
+    return with_contents(outline_source(files, split.text_field, tokenizer, *options))
 
 
 def check_store(split: Split, data: DataConfig, tokenizer: Tokenizer) -> None:

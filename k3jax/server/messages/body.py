@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from k3jax.server.bodies import SamplingBody, Schema, Stops
-from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images, refuse_chat_key
+from k3jax.server.chat_body import Effort, SentBack, TokenLimit, ToolName, check_sees_images
 from k3jax.server.fields import (
     OR_TEXT,
     ChosenBy,
@@ -24,15 +24,7 @@ from k3jax.server.fields import (
 _BY_TYPE = ChosenBy("type")
 
 
-class Block(Fields, extra="ignore"):
-    """Clients send back many keys that are no part of the prompt, such as `cache_control`."""
-
-    @classmethod
-    def other_key(cls, key: str, value: object, known: list[str]) -> None:
-        refuse_chat_key(key, value)
-
-
-class Text(Block):
+class Text(SentBack):
     type: Literal["text"]
     text: str
 
@@ -40,18 +32,18 @@ class Text(Block):
         return {"type": "text", "text": self.text}
 
 
-class Base64Source(Block):
+class Base64Source(SentBack):
     type: Literal["base64"]
     media_type: str
     data: str
 
 
-class UrlSource(Block):
+class UrlSource(SentBack):
     type: Literal["url"]
     url: str  # It must be a data URL, as in a chat.
 
 
-class Picture(Block):
+class Picture(SentBack):
     type: Literal["image"]
     source: Annotated[Base64Source | UrlSource, _BY_TYPE]
 
@@ -96,7 +88,7 @@ OwnTool = Annotated[
 ]
 
 
-class ToolReference(Block):
+class ToolReference(SentBack):
     """In a tool's result, it loads a tool that was deferred."""
 
     type: Literal["tool_reference"]
@@ -106,7 +98,7 @@ class ToolReference(Block):
         return {"type": "text", "text": f"Loaded {self.tool_name}.\n"}
 
 
-class ToolResult(Block):
+class ToolResult(SentBack):
     type: Literal["tool_result"]
     tool_use_id: NonEmpty
     content: Annotated[Items[Annotated[Text | Picture | ToolReference, _BY_TYPE]], OR_TEXT] = Field(
@@ -115,7 +107,7 @@ class ToolResult(Block):
     is_error: bool = False
 
 
-class ToolUse(Block):
+class ToolUse(SentBack):
     type: Literal["tool_use"]
     id: str
     name: NonEmpty
@@ -126,7 +118,7 @@ class ToolUse(Block):
         return {"id": self.id, "type": "function", "function": function}
 
 
-class Thought(Block):
+class Thought(SentBack):
     """What is redacted, only Anthropic can read."""
 
     type: Literal["thinking", "redacted_thinking"]
@@ -134,27 +126,27 @@ class Thought(Block):
     signature: str = ""
 
 
-class NamedTool(Block):
+class NamedTool(SentBack):
     type: Literal["tool_reference"]
     name: str
 
 
-class DefinedTool(Block):
+class DefinedTool(SentBack):
     type: Literal["tool_definition"]
     definition: OwnTool
 
 
-class ToolChange(Block):
+class ToolChange(SentBack):
     type: Literal["tool_addition", "tool_removal"]
     tool: Annotated[NamedTool | DefinedTool, _BY_TYPE]
 
 
-class UserTurn(Block):
+class UserTurn(SentBack):
     role: Literal["user"]
     content: Annotated[Items[Annotated[Text | Picture | ToolResult, _BY_TYPE]], OR_TEXT]
 
 
-class AssistantTurn(Block):
+class AssistantTurn(SentBack):
     role: Literal["assistant"]
     content: Annotated[Items[Annotated[Text | Thought | ToolUse, _BY_TYPE]], OR_TEXT]
 

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, ValidationInfo, model_validator
 
 from k3jax.errors import require
 from k3jax.server.bodies import SamplingBody, Schema, Source, Stops, StreamOptions
-from k3jax.server.chat_body import Effort, TokenLimit, ToolName, check_sees_images, refuse_chat_key
+from k3jax.server.chat_body import Effort, SentBack, TokenLimit, ToolName, check_sees_images
 from k3jax.server.fields import (
     OR_TEXT,
     ChosenBy,
@@ -25,15 +25,7 @@ _NEED_STATE = ("previous_response_id", "conversation", "prompt", "background", "
 _BY_TYPE = ChosenBy("type")
 
 
-class Item(Fields, extra="ignore"):
-    """Clients send back many keys that are no part of the prompt, such as `id` and `status`."""
-
-    @classmethod
-    def other_key(cls, key: str, value: object, known: list[str]) -> None:
-        refuse_chat_key(key, value)
-
-
-class Text(Item):
+class Text(SentBack):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
     text: str
 
@@ -41,7 +33,7 @@ class Text(Item):
         return {"type": "text", "text": self.text}
 
 
-class Refusal(Item):
+class Refusal(SentBack):
     type: Literal["refusal"]
     refusal: str
 
@@ -49,7 +41,7 @@ class Refusal(Item):
         return {"type": "text", "text": self.refusal}
 
 
-class Picture(Item):
+class Picture(SentBack):
     type: Literal["input_image"]
     image_url: str | None = None
 
@@ -116,7 +108,7 @@ _NOT_HOSTED = (
 Tools = Items[Annotated[FunctionTool | CustomTool | Namespace, ChosenBy("type", mend=_NOT_HOSTED)]]
 
 
-class Message(Item):
+class Message(SentBack):
     type: Literal["message"]
     role: Literal["user", "assistant", "system", "developer"]
     content: Content
@@ -128,14 +120,14 @@ class Message(Item):
         return self
 
 
-class Reasoning(Item):
+class Reasoning(SentBack):
     type: Literal["reasoning"]
     content: Items[Text] = Field(default_factory=list)
     encrypted_content: str = ""
     summary: Items[Text] = Field(default_factory=list)
 
 
-class Call(Item):
+class Call(SentBack):
     call_id: str
     name: NonEmpty
     namespace: str | None = None
@@ -151,13 +143,13 @@ class CustomCall(Call):
     input: str
 
 
-class CallOutput(Item):
+class CallOutput(SentBack):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: NonEmpty
     output: Content
 
 
-class MoreTools(Item):
+class MoreTools(SentBack):
     type: Literal["additional_tools"]
     tools: Tools
 
