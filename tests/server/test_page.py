@@ -255,3 +255,12 @@ def test_an_empty_page_offers_an_example(page):
     assert sent["content"] == page.text_content("#example") and page.is_hidden("#example")
     page.click("#clear")
     assert page.is_visible("#example")
+
+
+def test_a_burst_of_tokens_is_drawn_together(page):
+    chunk = json.dumps({"choices": [{"delta": {"content": "word "}}]})
+    page.route(CHAT, lambda route: route.fulfill(body=f"data: {chunk}\n\n" * 3000))
+    say(page, "Tell me")
+    expect(page.locator(".content")).to_have_text("word " * 3000)
+    # Each drawing appends a node.
+    assert page.locator(".content").evaluate("node => node.childNodes.length") < 100

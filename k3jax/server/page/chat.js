@@ -121,15 +121,22 @@ async function askForReply(sent) {
   showState();
   scrollToEnd();
   let failure = null;
+  // Drawing lays out the whole reply. Done for each token, a fast stream would freeze the page.
+  let frame = 0;
+  const redraw = () => {
+    frame = 0;
+    following(() => update(true));
+  };
   try {
     const options = { method: "POST", body: requestBody(), signal: stopper.signal };
     for await (const chunk of chunksOf(await api("chat/completions", options))) {
       take(reply, chunk.choices[0]);
-      following(() => update(true));
+      frame ||= requestAnimationFrame(redraw);
     }
   } catch (error) {
     if (error.name !== "AbortError") failure = error;
   }
+  cancelAnimationFrame(frame);
   stopper = null;
   following(() => {
     update(false);
