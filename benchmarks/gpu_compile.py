@@ -21,12 +21,16 @@ from k3jax.planning.gpus import absent_gpus, has_cuda_compiler
 
 GPUS = {name.upper(): CHIPS[name] for name in ("h100", "a100", "l4")}
 MARK = "Now compiling: "  # Divides the compiler's log.
+LOWERED = "Lowered for Mosaic:"
 
 
-def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
+def _expert_programs(dtype: str, implementation: str) -> dict[str, tuple[Any, ...]]:
     """Each is a function, then the shapes and dtypes of its arguments. The matrices are K3's."""
-    from pallas_kernels.experts.gpu import multiply, weight_gradient
+    from pallas_kernels.experts import gpu, hopper
     from pallas_kernels.experts.mxfp4 import GROUP, Packed
+
+    kernels: Any = hopper if implementation == "hopper" else gpu
+    multiply, weight_gradient = kernels.multiply, kernels.weight_gradient
 
     def packed(x: Any, codes: Any, scales: Any, sizes: Any, transpose: bool = False) -> Any:
         return multiply(x, Packed(codes, scales), sizes, transpose=transpose)
@@ -48,19 +52,51 @@ def _expert_programs(dtype: str) -> dict[str, tuple[Any, ...]]:
     }
 
 
-def _attention_program(dtype: str) -> tuple[Any, ...]:
+def _attention_program(dtype: str, implementation: str) -> tuple[Any, ...]:
     import jax
 
     from pallas_kernels.softmax_attention.api import causal_attention
 
     def both_passes(*arrays: Any) -> Any:
-        out, pullback = jax.vjp(lambda q, k, v: causal_attention(q, k, v, None, "gpu")[0], *arrays)
+        out, pullback = jax.vjp(
+            lambda q, k, v: causal_attention(q, k, v, None, implementation)[0], *arrays
+        )
         return pullback(out)
 
     return both_passes, *(((1, 32, 8192, size), dtype) for size in (192, 192, 128))
 
 
-def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -> None:
+def _programs_of_hopper_alone() -> dict[str, tuple[Any, ...]]:
+    from k3jax.checking.kda_job import KdaJob
+    from pallas_kernels import kda_step
+    from pallas_kernels.paged_attention.api import paged_attention
+    from pallas_kernels.softmax_attention.api import Flash
+    from pallas_kernels.softmax_attention.ranges import Ranges
+
+    def masked(q: Any, k: Any, v: Any, first: Any, last: Any, mask: Any) -> Any:
+        flash, ranges = Flash("hopper", False), Ranges(first, last, True, mask)
+        out, peak, log_total = flash.forward(q, k, v, ranges)
+        return flash.backward(q, k, v, ranges, log_total, peak, out)
+
+    def whole_rows(segment_ids: Any, *inputs: Any) -> Any:
+        return job.ours(inputs, segment_ids, "hopper")
+
+    job, half, bounds = KdaJob(heads=96, packed=True), "bfloat16", ((1, 2048), "int32")
+    attended = [((1, 32, 2048, size), half) for size in (192, 192, 128)]
+    token = [*[((32, 96, 128), half)] * 4, ((32, 96), half), ((96,), half), ((96, 128), half)]
+    pool, pages = ((24, 512, 256, 576), "uint16"), [((32, n), "int32") for n in (64, 96)]
+    paged = functools.partial(paged_attention, value_size=512)
+    return {
+        "KDA, 96 heads": (whole_rows, *((x.shape, x.dtype) for x in job.shapes())),
+        "KDA in decode": (kda_step, *token, ((32, 96, 128, 128), "float32")),
+        "sparse MLA": (masked, *attended, bounds, bounds, ((1, 2048, 2048), "bool")),
+        "MLA in decode": (paged, ((32, 96, 576), half), pool, ((), "int32"), *pages),
+    }
+
+
+def _compile(
+    name: str, implementation: str, dtype: str, size: int, launches: dict[str, list[int]]
+) -> None:
     import jax
 
     from k3jax.checking.kda_job import KdaJob, with_gradients
@@ -71,25 +107,36 @@ def _compile(name: str, dtype: str, size: int, launches: dict[str, list[int]]) -
     shapes = job.shapes(whole)
 
     def forward(segment_ids: Any, *inputs: Any) -> Any:
+        if implementation == "hopper":
+            return job.ours(inputs, segment_ids, implementation)
         changes = {kernel: gpu.Launch(*launch) for kernel, launch in launches.items()}
         return job.ours(
             inputs, segment_ids, "gpu", gpu.choose_blocks(inputs[0].dtype)._replace(**changes)
         )
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        print(f"{MARK}KDA", file=sys.stderr, flush=True)
-        jax.jit(with_gradients(forward)).lower(*shapes, shapes[3]).compile()
-        programs = _expert_programs(dtype)
+        arguments = [(x.shape, x.dtype) for x in (*shapes, shapes[3])]
+        programs: dict[str, Any] = {"KDA": (with_gradients(forward), *arguments)}
+        programs |= _expert_programs(dtype, implementation)
         if dtype == "bfloat16":
-            programs["MLA"] = _attention_program(dtype)
+            programs["MLA"] = _attention_program(dtype, implementation)
+        if implementation == "hopper":
+            programs |= _programs_of_hopper_alone()
         for label, (function, *arguments) in programs.items():
             print(f"{MARK}{label}", file=sys.stderr, flush=True)
             shapes = [jax.ShapeDtypeStruct(*each, sharding=whole) for each in arguments]
-            jax.jit(function).lower(*shapes).compile()
+            lowered = jax.jit(function).lower(*shapes)
+            # Mosaic reports its shared memory in this order, with no names.
+            print(LOWERED, *re.findall(r"(\w+)_mosaic_gpu\\", lowered.as_text()), flush=True)
+            lowered.compile()
 
 
 def resources(
-    name: str, dtype: str = "bfloat16", size: int = 128, launches: dict[str, Any] | None = None
+    name: str,
+    implementation: str,
+    dtype: str = "bfloat16",
+    size: int = 128,
+    launches: dict[str, Any] | None = None,
 ) -> list[dict[str, Any]]:
     """Compiles in another process, whose log has the figures. Raises RuntimeError if it fails."""
     if not has_cuda_compiler():
@@ -104,19 +151,26 @@ def resources(
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "TF_CPP_VMODULE": "subprocess_compilation=3,xtile_compiler=3",
     }
-    request = json.dumps([name, dtype, size, launches or {}])
-    command = [sys.executable, "-m", "benchmarks.gpu_compile", "--here", request]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if implementation == "hopper":
+        environment["MOSAIC_GPU_DUMP_RESOURCES"] = "1"
+    request = json.dumps([name, implementation, dtype, size, launches or {}])
+    command = [sys.executable, "-u", "-m", "benchmarks.gpu_compile", "--here", request]
+    streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(command, env=environment, text=True, check=False, **streams)
     if done.returncode:
-        causes = re.findall(r"^[\w.]*Error.*", done.stderr, re.MULTILINE)
-        raise RuntimeError(f"{name}: {causes[-1] if causes else done.stderr[-2000:]}")
-    ours = r"(?:kda|grouped|attention)_\w+"
-    pattern = rf"properties for ({ours}).*?(\d+) bytes spill stores.*?Used (\d+) regis"
+        causes = re.findall(r"^[\w.]*Error.*", done.stdout, re.MULTILINE)
+        raise RuntimeError(f"{name}: {causes[-1] if causes else done.stdout[-2000:]}")
+    ours = r"((?:kda|grouped|attention|paged)_\w+?)(?:_mosaic_gpu_kernel)?\b"
+    pattern = rf"properties for {ours}.*?(\d+) bytes spill stores.*?Used (\d+) regis"
     rows = []
-    for log in done.stderr.split(MARK)[1:]:
+    for log in done.stdout.split(MARK)[1:]:
         kernels = re.findall(pattern, log, re.DOTALL)
-        # XLA's own reductions go through Triton too, and use next to none.
-        shared = [x for x in re.findall(r"Shared memory usage: (\d+) B", log) if int(x) > 4096]
+        if implementation == "hopper":
+            names = re.findall(ours, log.partition(LOWERED)[2].partition("\n")[0])
+            sizes = dict(zip(names, re.findall(r"smem_scratch_bytes=(\d+)", log), strict=True))
+            shared = [sizes[kernel] for kernel, *_ in kernels]
+        else:  # XLA's own reductions go through Triton too, and use next to none.
+            shared = [x for x in re.findall(r"Shared memory usage: (\d+) B", log) if int(x) > 4096]
         for (kernel, spills, registers), size in zip(kernels, shared, strict=True):
             rows.append(
                 {
@@ -134,12 +188,13 @@ def resources(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpus", nargs="*", choices=GPUS, help="(default: all)")
+    parser.add_argument("--triton", action="store_true", help="on an H100 too, not Mosaic GPU")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--size", type=int, default=128, help="of a head")
     parser.add_argument(
         "--launches",
         type=json.loads,
-        help="block, warps and stages to try, as in '{\"scan\": [32, 2, 3]}'",
+        help="Triton's block, warps and stages to try, as in '{\"scan\": [32, 2, 3]}'",
     )
     parser.add_argument("--here", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args(argv)
@@ -147,7 +202,14 @@ def main(argv: Sequence[str] | None = None) -> None:
         return _compile(*options.here)
     try:
         settings = (options.dtype, options.size, options.launches)
-        rows = [row for name in options.gpus or GPUS for row in resources(name, *settings)]
+        suits_hopper = not options.triton and settings == ("bfloat16", 128, None)
+        rows = [
+            row
+            for name in options.gpus or GPUS
+            for row in resources(
+                name, "hopper" if name == "H100" and suits_hopper else "gpu", *settings
+            )
+        ]
     except RuntimeError as error:
         sys.exit(str(error))
     print(markdown_table(rows))

@@ -2,10 +2,12 @@
 
 Every op has the implementations "xla" and "reference", which run anywhere. "reference" is plain
 jax.numpy with no hand-written derivative, so it alone allows `jax.jvp` and second derivatives.
-"tpu" and "gpu" are Pallas kernels, which each op describes to the rule as a `Kernel`.
+"tpu", "hopper" and "gpu" are Pallas kernels, which each op describes to the rule as a `Kernel`.
+"hopper" is in Mosaic GPU, for an H100 or an H200. "gpu" is in Triton, for Ampere or later.
 """
 
 import importlib
+import re
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -13,6 +15,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.experimental.pallas import tpu as pltpu
 
+# As an `implementation`, it picks as None does, but gives an H100 or an H200 the Triton kernels.
+WITHOUT_HOPPER = "triton"
 # True runs a kernel in Pallas's interpreter. Its parameters simulate a TPU's memory and cores too.
 type Interpret = bool | pltpu.InterpretParams
 
@@ -57,6 +61,12 @@ def gpu_capability() -> int:
         return 0
 
 
+def is_hopper() -> bool:
+    """By its name, such as H100, H20 or GH200, which is all that is known of an absent GPU."""
+    is_named = re.search(r"\bG?H[1-8]00?\b", _target_device().device_kind)
+    return target_platform() == "gpu" and bool(is_named)
+
+
 def is_large_gpu() -> bool:
     """Whether a block may have 227 kB of shared memory. The interpreter has no limit."""
     return target_platform() != "gpu" or 90 <= gpu_capability() < 110
@@ -88,20 +98,25 @@ class Kernel(NamedTuple):
     oldest_tpu: int = 5
 
 
-type Kernels = Mapping[str, Kernel]  # By platform: "tpu" or "gpu".
+type Kernels = Mapping[str, Kernel]  # By name: "tpu", "hopper" or "gpu".
+NO_GPU_KERNEL = Kernel(left_to_xla="there is no GPU kernel")
+HOPPER_ALONE = Kernel(left_to_xla="the only GPU kernel is for an H100 or an H200")
 
 
 def tpu_only(is_suited: bool) -> Kernels:
     """For an op whose one kernel is for TPUs, and which suits some shapes only."""
     return {
         "tpu": Kernel(left_to_xla=None if is_suited else "the TPU kernel does not suit this shape"),
-        "gpu": Kernel(left_to_xla="there is no GPU kernel"),
+        "hopper": NO_GPU_KERNEL,
+        "gpu": NO_GPU_KERNEL,
     }
 
 
 def _unfit_device(platform: str, kernel: Kernel) -> str | None:
     """Says why a kernel for `platform` cannot be compiled for the target, if it cannot."""
     name, kind = platform.upper(), _target_device().device_kind
+    if platform == "hopper":
+        return None if is_hopper() else "the Hopper kernel needs H100s or H200s, or interpret=True"
     if target_platform() != platform:
         return f"the {name} kernel needs a mesh of {name}s, or interpret=True"
     if platform == "tpu" and tpu_generation() < kernel.oldest_tpu:
@@ -115,14 +130,16 @@ def _unfit_device(platform: str, kernel: Kernel) -> str | None:
 
 def choose(kernels: Kernels) -> tuple[str, str | None]:
     """Returns the implementation that the target gets, and the reason if that is a fallback."""
-    platform = target_platform()
-    if platform not in kernels:
-        return "xla", None
-    kernel = kernels[platform]
-    reason = (
-        kernel.left_to_xla or _unfit_device(platform, kernel) or kernel.drawback or kernel.limit
-    )
-    return ("xla", reason) if reason else (platform, None)
+    first_reason = None
+    for name in ("hopper", "gpu") if is_hopper() else (target_platform(),):
+        if kernel := kernels.get(name):
+            reason = (
+                kernel.left_to_xla or _unfit_device(name, kernel) or kernel.drawback or kernel.limit
+            )
+            if not reason:
+                return name, first_reason
+            first_reason = first_reason or reason
+    return "xla", first_reason
 
 
 def resolve(op: str, kernels: Kernels, implementation: str | None, interpret: Interpret) -> str:
@@ -133,6 +150,8 @@ def resolve(op: str, kernels: Kernels, implementation: str | None, interpret: In
     """
     if implementation is None:
         return choose(kernels)[0]
+    if implementation == WITHOUT_HOPPER:
+        return choose({name: kernel for name, kernel in kernels.items() if name != "hopper"})[0]
     names = ("reference", "xla", *kernels)
     if implementation not in names:
         raise ValueError(f"{op} has no {implementation!r} implementation; use one of {names}.")

@@ -15,6 +15,7 @@ import k3jax
 from k3jax.checking.whole_model import seeded_model
 from k3jax.checkpoints.hf_names import place_of
 from k3jax.model.trees import named_leaves
+from pallas_kernels.hopper import lacks_interpreter
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests" / "golden"
@@ -37,6 +38,9 @@ TOY = {
     "expert_hidden": 24,
     "expert_width": 16,
 }
+needs_mosaic_interpreter = pytest.mark.skipif(
+    bool(lacks_interpreter()), reason=lacks_interpreter() or ""
+)
 
 
 def tpu_devices(chip):

@@ -140,7 +140,7 @@ def test_a_git_url_installs_the_same_files(wheel, environment, tmp_path):
     assert {x for x in installed if x.startswith(("k3jax/", "pallas_"))} == files_in(wheel)
 
 
-def test_a_jax_with_no_triton_backend_loads_everything_and_gives_a_gpu_xla():
+def test_a_jax_with_no_triton_backend_loads_everything_and_keeps_hoppers_kernels():
     code = """
 import sys
 import jax.experimental.pallas
@@ -149,12 +149,16 @@ import jax, k3jax, k3jax.checking.cases, pallas_kernels
 from k3jax.model.accounting import describe_kernels
 from k3jax.planning.meshes import planned_mesh
 from k3jax.planning.topology import absent_devices
-config = k3jax.ModelConfig(vocab_size=8, layers="KK", kda_head_size=128, dtype="bfloat16")
+sizes = {"vocab_size": 8, "kda_head_size": 128, "expert_width": 128}
+config = k3jax.ModelConfig(**sizes, layers="KM", dtype="bfloat16")
 with planned_mesh(absent_devices("h100:1", on_paper=True), {}):
+    print(describe_kernels(config))
+with planned_mesh(absent_devices("a100:1", on_paper=True), {}):
     print(describe_kernels(config))
     model = jax.eval_shape(lambda: k3jax.create_model(config))
     assert "pallas_call" not in str(jax.make_jaxpr(lambda model: model([[1] * 8]))(model))
 """
-    said = run(sys.executable, "-c", code, cwd=ROOT).stdout
-    assert said.count("xla (the GPU kernel needs Pallas's Triton backend") == 2
+    on_h100, on_a100 = run(sys.executable, "-c", code, cwd=ROOT).stdout.splitlines()
+    assert on_h100.count(" hopper") == 3
+    assert on_a100.count("xla (the GPU kernel needs Pallas's Triton backend") == 3
     assert not loaded_by("import k3jax.checking.cases") & DATA

@@ -24,8 +24,11 @@ from k3jax.checking.whole_model import CONFIG, check_engine, check_model
 from k3jax.checking.worker import Case, Refusal, Timer, work
 from k3jax.model.accounting import describe_kernels
 from pallas_kernels import choose_kda
-from pallas_kernels.devices import lacks_triton, tpu_or_xla
+from pallas_kernels.delta_attention.step import step_kernels
+from pallas_kernels.devices import choose, lacks_triton, tpu_or_xla
 from pallas_kernels.experts.api import choose_grouped_matmul
+from pallas_kernels.hopper import lacks_interpreter
+from pallas_kernels.paged_attention.api import choose_paged_attention
 from pallas_kernels.softmax_attention.api import choose_attention
 
 USE_XLA = (
@@ -33,6 +36,11 @@ USE_XLA = (
     'and load with kernels="xla".'
 )
 KEEP_EXPERTS_HOME = "To exchange no tokens, train with --config.mesh.expert=1."
+USE_TRITON = (
+    "To avoid the Hopper kernels, train with --config.model.kernels=triton, serve with "
+    '--kernels=triton, and load with kernels="triton". With xla in its place there are no kernels.'
+)
+LACKS = {"gpu": lacks_triton, "hopper": lacks_interpreter}
 BLAME_PEER = "That is another project's kernel, which k3jax does not use."
 
 
@@ -41,19 +49,31 @@ class Kernel(NamedTuple):
     chosen: str  # The implementation that this device gets.
     checked: Callable[[Size], KernelJob]
     timed: Callable[[Size], KernelJob] | None
-    has_gpu_kernel: bool = False
+    for_gpus: tuple[str, ...] = ()  # The implementations that it has for them.
 
     def implementations(self, is_toy: bool) -> list[str]:
         """A CPU has no kernel of its own, so it interprets them all."""
         if not is_toy:
             return [self.chosen]
-        return ["tpu", "gpu"] if self.has_gpu_kernel and not lacks_triton() else ["tpu"]
+        return ["tpu", *(name for name in self.for_gpus if not LACKS[name]())]
+
+    def timed_implementations(self, is_toy: bool) -> list[str]:
+        """Ours first. Where Mosaic GPU is chosen, Triton is timed beside it."""
+        if is_toy:
+            return [[x for x in self.implementations(is_toy) if x != "hopper"][-1], "xla"]
+        has_both = self.chosen == "hopper" and "gpu" in self.for_gpus and not lacks_triton()
+        return list(dict.fromkeys([self.chosen, *["gpu"] * has_both, "xla"]))
 
 
 def kernels() -> list[Kernel]:
-    jobs, plain = kernel_jobs, tpu_or_xla()
-    kda = choose_kda(128, 128, jnp.bfloat16, -5.0)[0]
-    mla = choose_attention(192, 128, jnp.bfloat16)[0]
+    jobs, plain, dtype = kernel_jobs, tpu_or_xla(), jnp.bfloat16
+    both, hopper = ("hopper", "gpu"), ("hopper",)
+    kda, step = choose_kda(128, 128, dtype, -5.0)[0], choose(step_kernels(128, 128, dtype))[0]
+    mla, sparse = (choose_attention(192, 128, dtype, has_mask)[0] for has_mask in (False, True))
+    grouped, paged = (
+        choose_grouped_matmul(128, 128, dtype)[0],
+        choose_paged_attention(576, 512, dtype)[0],
+    )
     experts: dict[str, Callable[[Size], KernelJob]] = {
         "experts": jobs.experts,
         "MXFP4 experts": partial(jobs.experts, is_packed=True),
@@ -61,21 +81,23 @@ def kernels() -> list[Kernel]:
         "MXFP4 experts in decode": partial(jobs.experts, is_packed=True, is_decoding=True),
     }
     return [
-        Kernel("KDA", kda, jobs.kda_with_states, jobs.kda_benchmark, has_gpu_kernel=True),
-        Kernel("KDA in pieces", kda, jobs.kda_in_pieces, None),
-        Kernel("KDA in decode", plain, jobs.kda_decoding, jobs.kda_decoding),
-        Kernel("KDA in slots", plain, jobs.kda_in_slots, jobs.kda_in_slots),
+        Kernel("KDA", kda, jobs.kda_with_states, jobs.kda_benchmark, both),
+        Kernel("KDA in pieces", kda, jobs.kda_in_pieces, None, hopper),
+        Kernel("KDA in decode", step, jobs.kda_decoding, jobs.kda_decoding, hopper),
+        Kernel("KDA in slots", step, jobs.kda_in_slots, jobs.kda_in_slots, hopper),
         Kernel("convolution", plain, jobs.convolution, jobs.convolution),
         Kernel("norm", plain, jobs.norm, jobs.norm),
-        Kernel("MLA", mla, jobs.mla, jobs.mla, has_gpu_kernel=True),
-        Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None, has_gpu_kernel=True),
-        Kernel("MLA in prefill", mla, jobs.mla_in_prefill, None, has_gpu_kernel=True),
-        Kernel("sparse MLA", plain, jobs.sparse_mla, None),
+        Kernel("MLA", mla, jobs.mla, jobs.mla, both),
+        Kernel("MLA in blocks", mla, jobs.mla_in_blocks, None, both),
+        Kernel("MLA in prefill", mla, jobs.mla_in_prefill, None, both),
+        Kernel("sparse MLA", sparse, jobs.sparse_mla, None, hopper),
+        *(Kernel(name, grouped, job, job, both) for name, job in experts.items()),
+        Kernel("paged attention", paged, jobs.paged, jobs.paged, hopper),
         *(
-            Kernel(name, choose_grouped_matmul()[0], job, job, has_gpu_kernel=True)
-            for name, job in experts.items()
+            [Kernel("KDA on many heads", kda, jobs.kda_on_many_heads, None)]
+            if kda == "hopper"
+            else []
         ),
-        Kernel("paged attention", plain, jobs.paged, jobs.paged),
     ]
 
 
@@ -89,7 +111,7 @@ def _with_job(
 
 
 def _mend(implementation: str) -> str | None:
-    return None if implementation == "xla" else USE_XLA
+    return {"xla": None, "hopper": USE_TRITON}.get(implementation, USE_XLA)
 
 
 def _checks(is_toy: bool) -> Iterator[Case]:
@@ -97,7 +119,8 @@ def _checks(is_toy: bool) -> Iterator[Case]:
     for kernel in kernels():
         for name in kernel.implementations(is_toy):
             run = partial(_with_job, check_kernel, kernel.checked, size, name)
-            yield Case(f"{kernel.name} ({name})", run, _mend(name))
+            is_slow = is_toy and name == "hopper"  # Its interpreter calls Python for each load.
+            yield Case(f"{kernel.name} ({name})", run, _mend(name), is_optional=is_slow)
     if jax.local_device_count() > 1:
         yield Case("token exchange", partial(check_exchange, size), KEEP_EXPERTS_HOME)
     by_dtype = {"bfloat16": "auto", "float32": "auto"}
@@ -117,7 +140,7 @@ def _timings(is_toy: bool) -> Iterator[Case]:
     yield Case("prefill of small", partial(time_serving, size, is_prefill=True), USE_XLA)
     yield Case("decode of small", partial(time_serving, size, is_prefill=False), USE_XLA)
     for kernel in kernels():
-        for name in dict.fromkeys([*kernel.implementations(is_toy)[-1:], "xla"]):
+        for name in kernel.timed_implementations(is_toy):
             if kernel.timed:
                 run = partial(_with_job, time_kernel, kernel.timed, size, name)
                 yield Case(f"{kernel.name} ({name})", run, _mend(name))
@@ -131,7 +154,7 @@ def _timings(is_toy: bool) -> Iterator[Case]:
         yield alone("KDA (tokamax)", partial(kda_rivals.time_tokamax, job), BLAME_PEER)
     if backend == "gpu" and importlib.util.find_spec("fla"):
         yield alone("KDA (fla)", partial(kda_rivals.time_fla, job), BLAME_PEER)
-    if (own := kernels()[0].implementations(is_toy)[-1]) != "xla":
+    if (own := kernels()[0].timed_implementations(is_toy)[0]) != "xla":
         for label, blocks in kda_rivals.other_blocks(own).items():
             timer = partial(kda_rivals.time_blocks, job, own, blocks)
             yield alone(f"blocks of {label}", timer, None, is_optional=True)

@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 
 from pallas_kernels import kda
-from pallas_kernels.delta_attention import gpu, tpu
+from pallas_kernels.delta_attention import gpu, hopper, tpu
 
 LOWER_BOUND = -5.0
 
-# The TPU's block sizes for its forward and backward kernels, or the GPU's.
-type Blocks = tuple[tpu.Blocks, tpu.Blocks] | gpu.Blocks
+# The TPU's block sizes for each direction, or Triton's, or Hopper's pieces to a row.
+type Blocks = tuple[tpu.Blocks, tpu.Blocks] | gpu.Blocks | int
 
 
 def with_gradients(forward: Callable[..., Array]) -> Callable[..., Any]:
@@ -80,6 +80,8 @@ class KdaJob:
         ids = segment_ids if self.packed else None
         if blocks is None:
             out, _ = kda(*arrays, LOWER_BOUND, None, ids, implementation, interpret)
+        elif isinstance(blocks, int):
+            out, _ = hopper.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
         elif isinstance(blocks, gpu.Blocks):
             out, _ = gpu.fused_kda(*arrays, None, ids, LOWER_BOUND, interpret, blocks)
         else:

@@ -73,6 +73,8 @@ def time_blocks(job: KdaJob, implementation: str, blocks: Blocks) -> Row:
 
 def other_blocks(implementation: str) -> dict[str, Blocks]:
     """Each changes the block sizes of one kernel."""
+    if implementation == "hopper":
+        return {f"{count} piece(s) to a row": count for count in (1, 2, 8)}
     if implementation == "tpu":
         forward = [
             (tpu.Blocks(*x), tpu.BACKWARD) for x in ((16, 8, 0.25), (64, 8, 0.25), (32, 32, 0))

@@ -19,7 +19,7 @@ from pallas_kernels.delta_attention.slots import Slots, step_in_slots
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, unpack
 from pallas_kernels.gated_norm.api import gated_norm
-from pallas_kernels.paged_attention.api import paged_attention, pool_dtype
+from pallas_kernels.paged_attention.api import paged_attention, pool_dtype, pool_width
 from pallas_kernels.softmax_attention.api import causal_attention
 from pallas_kernels.softmax_attention.latent import latent_attention, prefill_attention
 from pallas_kernels.sparse_attention.api import Selection, sparse_attention
@@ -86,9 +86,9 @@ def kda_benchmark(size: Size) -> KernelJob:
     return KernelJob(summary, ids, inputs, run, Partial(run, implementation="reference"))
 
 
-def kda_with_states(size: Size) -> KernelJob:
+def kda_with_states(size: Size, shape: tuple[int, int] | None = None) -> KernelJob:
     """With documents, and padding at the start, in the middle and at the end of a row."""
-    tokens, heads = size.pick((150, 1), (700, 6))
+    tokens, heads = shape or size.pick((150, 1), (700, 6))
     ids = _documents(2, tokens)
     ids[0], ids[0, :5], ids[1, 60:80], ids[1, -tokens // 5 :] = 1, 0, 0, 0
 
@@ -98,6 +98,11 @@ def kda_with_states(size: Size) -> KernelJob:
 
     reference = Partial(run, implementation="reference")
     return KernelJob("", ids, _kda_inputs(2, tokens, heads), run, reference)
+
+
+def kda_on_many_heads(size: Size) -> KernelJob:
+    """So many that the Hopper kernels leave each row whole, which is another path through them."""
+    return kda_with_states(size, (200, 34))
 
 
 def kda_in_pieces(size: Size) -> KernelJob:
@@ -323,7 +328,7 @@ def experts(size: Size, is_packed: bool = False, is_decoding: bool = False) -> K
 def paged(size: Size) -> KernelJob:
     """Rows of uneven lengths, whose pages lie anywhere in the second layer of a pool."""
     rows, queries, pages, page_size = size.pick((2, 8, 2, 128), (3, 300, 5, 512), (32, 96, 16, 512))
-    width, value_size = size.pick((128, 128), (640, 512), (640, 512))
+    width, value_size = (128, 128) if size is Size.TOY else (pool_width(576), 512)
     rng = np.random.default_rng(0)
     table = rng.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     visible = np.full((rows, queries), pages * page_size, np.int32)

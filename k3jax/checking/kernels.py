@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from k3jax.checking.accuracy import (
@@ -19,6 +20,8 @@ from k3jax.checking.kernel_jobs import KernelJob, noise
 from k3jax.checking.report import Row
 from k3jax.checking.timing import milliseconds
 from k3jax.checking.worker import Timer
+
+REPEATS = 20  # Of a timed job, since a race may show in few of its runs.
 
 type Function = Callable[..., tuple[jax.Array, ...]]
 
@@ -75,6 +78,13 @@ def _compile_for_timing(job: KernelJob, implementation: str, cotangents: Any) ->
     return forward, jax.jit(with_backward(run)).lower(cotangents, *arguments).compile()
 
 
+@jax.jit
+def _differ(first: Arrays, second: Arrays) -> jax.Array:
+    pairs = zip(*map(jax.tree.leaves, (first, second)), strict=True)
+    bits = ([x.view(f"uint{8 * x.dtype.itemsize}") for x in pair] for pair in pairs)
+    return jnp.stack([jnp.any(a != b) for a, b in bits]).any()
+
+
 def time_kernel(job: KernelJob, implementation: str) -> Timer:
     """The timed job fills the whole device, and is too large for the host's reference.
 
@@ -84,14 +94,21 @@ def time_kernel(job: KernelJob, implementation: str) -> Timer:
     names = dict.fromkeys([implementation, "xla"])
     programs = {name: _compile_for_timing(job, name, cotangents) for name in names}
 
-    def results(name: str) -> Arrays:
+    def results(name: str, arguments: Any) -> Arrays:
         forward, both = programs[name]
-        arguments = (job.constants, *job.inputs)
-        return jax.device_get(both(cotangents, *arguments) if both else Arrays(forward(*arguments)))
+        return both(*arguments) if both else Arrays(forward(*arguments[1:]))
 
     def timer() -> Row:
-        runs = [results(implementation) for _ in range(2)]
-        row = compare(runs, results("xla"), LIMITS_AGAINST_XLA) | {"Job": job.summary}
+        arguments = (cotangents, job.constants, *job.inputs)
+        if not job.is_in_place:
+            arguments = jax.device_put(arguments)
+        first = results(implementation, arguments)
+        for _ in range(1 if jax.default_backend() == "cpu" else REPEATS):
+            if _differ(first, again := results(implementation, arguments)):
+                break
+        *runs, want = jax.device_get([first, again, results("xla", arguments)])
+        del first, again, arguments
+        row = compare(runs, want, LIMITS_AGAINST_XLA) | {"Job": job.summary}
         row = with_repeat(row, runs[0], runs[1], must_repeat=implementation != "xla")
         d_outputs, constants, inputs = jax.device_put((cotangents, job.constants, list(job.inputs)))
         forward, both = programs[implementation]

@@ -68,9 +68,10 @@ def _add_execution(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "--kernels",
-        choices=["auto", "xla"],
+        choices=["auto", "triton", "xla"],
         default="auto",
-        help="xla uses no Pallas kernel (default: auto, which picks by device)",
+        help="xla uses no Pallas kernel, and triton none for Hopper "
+        "(default: auto, which picks by device)",
     )
 
 

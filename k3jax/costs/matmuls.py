@@ -1,13 +1,16 @@
 """The FLOPs of a matmul or of a kernel's matmuls: as written, and as a chip has to run them."""
 
 import math
-from typing import NamedTuple
+from fractions import Fraction
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
-from k3jax.costs.program import Block, Op, Value, read_block
+from k3jax.costs.program import MOSAIC_GPU_KERNEL, Block, Op, Value, read_block
 from k3jax.parallel.chips import Chip
+from pallas_kernels.scopes import read_counts
 
 
 class Flops(NamedTuple):
@@ -43,9 +46,29 @@ def matmul_flops(op: Op, chip: Chip, in_kernel: bool = False) -> Flops:
 def kernel_flops(op: Op, chip: Chip) -> Flops:
     """Its body's, times its grid, times its label. A side of the grid that varies counts as 1."""
     params = op.equation.params
-    steps = math.prod(side for side in params["grid_mapping"].grid if isinstance(side, int))
     share = 1 if op.count is None else op.count
+    if op.name == MOSAIC_GPU_KERNEL:
+        [grid], [body] = params["meshes"], params["jaxprs"]
+        flops = float(share * math.prod(grid.shape.values()) * _warpgroup_flops(body))
+        return Flops(flops, flops)
+    steps = math.prod(side for side in params["grid_mapping"].grid if isinstance(side, int))
     return Flops().plus(_body_flops(read_block(params["jaxpr"]), chip), float(steps * share))
+
+
+def _warpgroup_flops(jaxpr: Any) -> Fraction:
+    """Each product is labelled with its FLOPs, and some loops are with their trips."""
+    total = Fraction()
+    for equation in jaxpr.eqns:
+        [label] = read_counts(str(equation.source_info.name_stack))[-1:] or [Fraction(1)]
+        inside = sum(map(_warpgroup_flops, core.jaxprs_in_params(equation.params)))
+        match equation.primitive.name:
+            case "wgmma_ref":
+                total += label
+            case "while":
+                total += label * inside
+            case _:
+                total += equation.params.get("length", 1) * inside
+    return total
 
 
 def _body_flops(block: Block, chip: Chip) -> Flops:

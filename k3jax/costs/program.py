@@ -12,7 +12,9 @@ from jax.interpreters import partial_eval
 
 from pallas_kernels.scopes import RECOMPUTED, read_counts, read_part
 
-_NOT_CALLS = ("scan", "while", "cond", "pallas_call")  # Though they hold a jaxpr.
+MOSAIC_GPU_KERNEL = "mpmd_map"
+KERNELS = ("pallas_call", MOSAIC_GPU_KERNEL)
+_NOT_CALLS = ("scan", "while", "cond", *KERNELS)  # Though they hold a jaxpr.
 
 
 @dataclasses.dataclass(eq=False)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from k3jax.costs.program import Block, Op, Value
+from k3jax.costs.program import KERNELS, Block, Op, Value
 from pallas_kernels.devices import target_platform
 
 PASSES, MATMULS, HOST_COPIES = "HBM passes", "matmuls", "host copies"
@@ -104,7 +104,7 @@ class _Grouping:
             self._alias(op.outputs[0], source)
         elif op.name == "dot_general":
             self._add_matmul(op)
-        elif op.name == "pallas_call":
+        elif op.name in KERNELS:
             name = op.equation.params["name"] or "megablox"  # The only one that has none.
             task = self._emit(op, name, self._buffers(op.inputs))
             task.bytes = sum(buffer.bytes for buffer in {*task.inputs, *task.outputs})

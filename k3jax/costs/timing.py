@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from k3jax.costs.matmuls import Flops, kernel_flops, matmul_flops
 from k3jax.costs.network import Network
+from k3jax.costs.program import KERNELS
 from k3jax.costs.tasks import HOST_COPIES, MATMULS, Task, Tasks
 
 HOST = "host"
@@ -35,7 +36,7 @@ def price(program: Tasks, network: Network) -> Costs:
             pairs = task.op.equation.params.get("perm", ())
             return Cost(*network.transfer(task.kind, task.axes, task.bytes, pairs), Flops())
         flops = Flops()
-        if task.kind == MATMULS or task.op.name == "pallas_call":
+        if task.kind == MATMULS or task.op.name in KERNELS:
             flops = (matmul_flops if task.kind == MATMULS else kernel_flops)(task.op, chip)
         seconds = max(flops.issued / chip.peak_flops, task.bytes / chip.hbm_bytes_per_s)
         return Cost(seconds, frozenset(), flops)

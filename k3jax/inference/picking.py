@@ -5,6 +5,7 @@ tokens: their positions, their random keys and their grammars' masks. A draft is
 is the very token that plain decoding samples there, with the same key, penalties and mask.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -101,6 +102,12 @@ def write_table(rows: int, width: int, by_place: dict[int, SamplingParams]) -> n
     return table
 
 
+def needs_of(table: np.ndarray) -> sampling.Needs:
+    """The cheapest of `programs.PICKS_ON_GPUS` that serves these rows."""
+    top_k = bool(table[:, [TOP_K, WANTS_TOP]].any())
+    return sampling.Needs(top_k or bool((table.view(np.float32)[:, TOP_P] < 1).any()), top_k)
+
+
 def settings_in(table: Array) -> sampling.Settings:
     floats = jax.lax.bitcast_convert_type(table, jnp.float32)
     seed = jax.lax.bitcast_convert_type(table[:, SEED], jnp.uint32)
@@ -127,7 +134,7 @@ def scores(logits: Array, ids: Array, wants_top: Array | bool = True) -> Array:
     log-probabilities, then the n likeliest ids, and then the bits of theirs."""
     count, log_total = min(MOST_TOP_LOGPROBS, logits.shape[-1]), jax.nn.logsumexp(logits, -1)
     nothing = (logits[..., :count], jnp.zeros((*ids.shape, count), jnp.int32))
-    top, top_ids = jax.lax.cond(
+    top, top_ids = sampling.branch(
         wants_top, lambda: tuple(jax.lax.top_k(logits, count)), lambda: nothing
     )
 
@@ -154,24 +161,25 @@ def _steered(logits: Array, records: SlotRecords, banned: Array, table: Array) -
 
 
 def _pick_rows(
-    records: SlotRecords, logits: Array, banned: Array, table: Array
+    needs: sampling.Needs | None, records: SlotRecords, logits: Array, banned: Array, table: Array
 ) -> tuple[Array, Array, SlotRecords]:
     """For one replica. Returns the results, how many tokens each row gave, and the new records."""
     rows, width, _ = logits.shape
     position, settings = jnp.arange(width), settings_in(jnp.repeat(table, width, axis=0))
 
+    is_steered = needs is not None or table[:, IS_BIASED : IS_MASKED + 1].any()
+
     def sample() -> Array:
-        is_steered = table[:, IS_BIASED : IS_MASKED + 1].any()
-        steered = jax.lax.cond(
-            is_steered, _steered, lambda x, *_: x, logits, records, banned, table
+        steered = sampling.branch(
+            is_steered, lambda: _steered(logits, records, banned, table), lambda: logits
         )
-        draws = (table[:, DRAW, None] + position).ravel()
-        return sampling.sample(steered.reshape(rows * width, -1), settings, draws).reshape(rows, -1)
+        draws, flat = (table[:, DRAW, None] + position).ravel(), steered.reshape(rows * width, -1)
+        return sampling.sample(flat, settings, draws, needs).reshape(rows, -1)
 
     likeliest = sampling.likeliest_ids(logits)
-    is_plain = ~(table[:, IS_BIASED : IS_MASKED + 1].any() | (settings.temperature > 0).any())
-    tokens = jax.lax.cond(is_plain, lambda: likeliest, sample)
-    scored = scores(logits, tokens, table[:, WANTS_TOP].any())
+    is_sampled = needs is not None or is_steered | (settings.temperature > 0).any()
+    tokens = sampling.branch(is_sampled, sample, lambda: likeliest)
+    scored = scores(logits, tokens, needs.top_k if needs else table[:, WANTS_TOP].any())
     tokens = jnp.where(jnp.isfinite(logits).all(-1), tokens, -1)
 
     is_wrong = tokens[:, :-1] != table[:, FIRST_DRAFT:]
@@ -192,6 +200,7 @@ def _pick_rows(
 
 def pick(
     config: ModelConfig,
+    needs: sampling.Needs | None,
     records: SlotRecords,
     states: Cache,
     logits: Array,
@@ -204,7 +213,9 @@ def pick(
     Every process gets the results [B, T, ...], in which a token is -1 if its logits are not finite.
     """
     table = shard(table, BATCH)
-    results, given, records = per_replica_rows(_pick_rows, records, logits, banned, table)
+    results, given, records = per_replica_rows(
+        functools.partial(_pick_rows, needs), records, logits, banned, table
+    )
 
     def commit(
         _: None, states: Cache, drafts: Cache, table: Array, given: Array

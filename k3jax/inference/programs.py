@@ -12,6 +12,7 @@ from jax import Array
 
 from k3jax.inference import forward, moves, picking, predicting
 from k3jax.inference.images import token_layouts
+from k3jax.inference.sampling import Needs
 from k3jax.inference.sequences import Sizes
 from k3jax.inference.shapes import Shape, step_shapes
 from k3jax.inference.unstacking import restacked, unstacked
@@ -20,6 +21,7 @@ from k3jax.model.model import Model
 from k3jax.model.trees import abstract_array, on_devices
 from k3jax.parallel.sharding import BATCH, per_replica_rows, shard, shards
 from pallas_kernels.arrays import ceil_div, largest_divisor
+from pallas_kernels.devices import target_platform
 
 SCORED_AT_ONCE = 128  # Positions. A whole chunk's logits would be the step's largest array.
 
@@ -28,8 +30,17 @@ SCORED_AT_ONCE = 128  # Positions. A whole chunk's logits would be the step's la
 type ProgramKey = tuple[str, Shape] | str
 
 
-def pick_key(shape: Shape) -> ProgramKey:
-    return "pick", Shape(shape.rows, shape.width)
+# By the name in a program's key. Other devices have only the first, and it decides for itself.
+PICKS_ON_GPUS = {
+    "pick": Needs(top_p=True, top_k=True),
+    "pick with top_p": Needs(top_p=True, top_k=False),
+    "plain pick": Needs(top_p=False, top_k=False),
+}
+
+
+def pick_key(shape: Shape, needs: Needs | None = None) -> ProgramKey:
+    name = next((name for name, own in PICKS_ON_GPUS.items() if own == needs), "pick")
+    return name, Shape(shape.rows, shape.width)
 
 
 def score_prompts(model: Model, hidden: Array, targets: Array) -> Array:
@@ -110,8 +121,9 @@ def trace_programs(
             states = {key: x for key, x in cache.items() if key != POOL and out.drafts}
             banned = abstract_array((rows, shape.width, words), jnp.int32, BATCH)
             inputs = (records, states, out.logits, out.drafts, banned)
-            pick = functools.partial(picking.pick, config)
-            programs[pick_key(shape)] = _trace(pick, *inputs, table, donate=(0, 1))
+            for needs in PICKS_ON_GPUS.values() if target_platform() == "gpu" else [None]:
+                pick = functools.partial(picking.pick, config, needs)
+                programs[pick_key(shape, needs)] = _trace(pick, *inputs, table, donate=(0, 1))
         if shape.prompts:
             targets = _integers(replicas, shape.prompts, shape.chunk)
             programs["score", shape] = _trace(on_leaves(score_prompts), leaves, out.hidden, targets)

@@ -126,7 +126,8 @@ class Runner:
         table = picking.write_table(self.replicas * shape.rows, shape.width, params)
         states = {name: x for name, x in self.cache.items() if name != POOL} if out.drafts else {}
         inputs: tuple[object, ...] = (out.logits, out.drafts, self._banned(key, params), table)
-        tokens, self._records, states = self._programs[key](self._records, states, *inputs)
+        program = self._programs.get(pick_key(shape, picking.needs_of(table)), self._programs[key])
+        tokens, self._records, states = program(self._records, states, *inputs)
         self.cache |= states
         predicted = None
         if out.parts:

@@ -1,7 +1,7 @@
 """Picks each row's next token from its logits."""
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -66,8 +66,27 @@ def likeliest_ids(logits: Array) -> Array:
     return jnp.where(is_best, ids, last).min(-1).astype(jnp.int32)
 
 
-def sample(logits: Array, settings: Settings, draws: Array) -> Array:
+class Needs(NamedTuple):
+    """The costly parts of sampling that a program runs, whatever its rows ask for.
+
+    Without these, a program skips what no row needs. But a GPU waits for the host at each
+    conditional, so there the host picks one of a few programs that have none.
+    """
+
+    top_p: bool
+    top_k: bool  # And the likeliest tokens' scores.
+
+
+def branch[T](is_needed: Array | bool, work: Callable[[], T], instead: Callable[[], T]) -> T:
+    """`lax.cond`, unless the answer is known already."""
+    if isinstance(is_needed, bool):
+        return work() if is_needed else instead()
+    return jax.lax.cond(is_needed, work, instead)
+
+
+def sample(logits: Array, settings: Settings, draws: Array, needs: Needs | None = None) -> Array:
     """Maps logits [B, V] to ids [B]. A row's random key is made of its seed and `draws` [B]."""
+    has_top_p, has_top_k = needs or (jnp.any(settings.top_p < 1), jnp.any(settings.top_k > 0))
     seed, temperature, top_p, top_k, min_p = settings
     likeliest = likeliest_ids(logits)
 
@@ -90,8 +109,8 @@ def sample(logits: Array, settings: Settings, draws: Array) -> Array:
     def drawn() -> Array:
         gaps = jnp.abs(logits.max(-1, keepdims=True) - logits).astype(jnp.float32)
         gaps = jnp.where(scaled(gaps) < jnp.log(min_p)[:, None], jnp.inf, gaps)
-        gaps = jax.lax.cond(jnp.any(top_k > 0), within_top_k, lambda x: x, gaps)
-        gaps = jax.lax.cond(jnp.any(top_p < 1), within_top_p, lambda x: x, gaps)
-        return jnp.where(temperature > 0, jax.vmap(draw_one)(seed, draws, scaled(gaps)), likeliest)
+        fewer = branch(has_top_k, lambda: within_top_k(gaps), lambda: gaps)
+        kept = branch(has_top_p, lambda: within_top_p(fewer), lambda: fewer)
+        return jnp.where(temperature > 0, jax.vmap(draw_one)(seed, draws, scaled(kept)), likeliest)
 
-    return jax.lax.cond(jnp.any(temperature > 0), drawn, lambda: likeliest)
+    return branch(needs is not None or jnp.any(temperature > 0), drawn, lambda: likeliest)

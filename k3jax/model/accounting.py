@@ -11,6 +11,7 @@ from k3jax.model.sublayer import KINDS
 from k3jax.model.types import kernel_options
 from k3jax.model.weights import cast, trained_leaves
 from k3jax.parallel.ragged import known_fault
+from pallas_kernels.devices import WITHOUT_HOPPER, lacks_triton
 
 
 def abstract_model(config: ModelConfig, dtype: DTypeLike = "float32") -> Model:
@@ -65,10 +66,16 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
     choices: dict[str, tuple[str, str | None]] = {}
     for kind in config.layers_of:
         choices |= KINDS[kind].chosen_kernels(config, serving)
-    if forced := kernel_options(config.kernels)["implementation"]:
-        choices = dict.fromkeys(choices, (forced, f"model.kernels={config.kernels}"))
-        if forced == "gpu" and serving and "MLA" in choices:  # Paged attention has no GPU kernel.
-            choices["MLA"] = ("xla", None)
+    forced, why = (
+        kernel_options(config.kernels)["implementation"],
+        f"model.kernels={config.kernels}",
+    )
+    only_on_hopper = {"sparse MLA", *["MLA"] * serving}  # Masks and pages.
+    for op, (name, _) in choices.items():
+        if forced == "gpu" or (forced == WITHOUT_HOPPER and name == "hopper"):
+            choices[op] = ("xla" if op in only_on_hopper or lacks_triton() else "gpu", why)
+        elif forced and forced != WITHOUT_HOPPER:
+            choices[op] = (forced, why)
     parts = [f"{op} {name}" + (f" ({why})" if why else "") for op, (name, why) in choices.items()]
     if not serving and (fault := known_fault(jax.sharding.get_abstract_mesh())):
         parts.append(f"token exchange by ring ({fault})")

@@ -26,6 +26,7 @@ from pallas_kernels.recomputation import kept_from
 from pallas_kernels.scopes import part
 
 LEAST_WINDOW = 1024  # Rows. Fewer cost too little to be worth a loop.
+GPU_LEAST_WINDOW = 8192  # A GPU waits for its host at each turn.
 
 
 class PackedMatrices(nnx.Module):
@@ -95,7 +96,8 @@ class Experts(nnx.Module):
         )
         # Most pairs are other devices'. So the sorted rows are taken a window at a time, and one
         # window holds all of this device's unless they are well above its share.
-        size = min(experts.size, max(5 * experts.size // (4 * ranks), LEAST_WINDOW))
+        least = GPU_LEAST_WINDOW if target_platform() == "gpu" else LEAST_WINDOW
+        size = min(experts.size, max(5 * experts.size // (4 * ranks), least))
 
         def window(start: Array | int) -> Array:
             own = sorting.window(start, size)

@@ -153,8 +153,6 @@ class KDA(Sublayer):
             options["initial_state"] = read_state(cache, "state", info)
             out, state = kda(*operands, **options)
             return out, write_states(cache, {"state": state}, info)
-        if options["implementation"] == "gpu":  # One token has no GPU kernel.
-            options["implementation"] = "xla"
         token = (*(x[:, 0] for x in operands[:5]), *operands[5:])
         with part("states"):
             out, states = step_in_slots(token, cache["state"], _slots(info), bound, **options)

@@ -25,7 +25,7 @@ from k3jax.parallel.context import attend_to_row, rows_are_split, zigzag
 from k3jax.parallel.sharding import all_gather, shards
 from k3jax.parallel.stripes import attend_to_expanded_pages, attend_to_pages
 from pallas_kernels.arrays import precision
-from pallas_kernels.devices import tpu_or_xla
+from pallas_kernels.paged_attention.api import choose_paged_attention
 from pallas_kernels.softmax_attention.api import causal_attention, choose_attention
 
 # Moonshot's code uses this in the two latent norms, whatever the config says.
@@ -184,5 +184,8 @@ class MLA(Sublayer):
     def chosen_kernels(
         cls, config: ModelConfig, is_cached: bool
     ) -> dict[str, tuple[str, str | None]]:
+        if is_cached:
+            width = config.kv_rank + config.shared_key_size
+            return {"MLA": choose_paged_attention(width, config.kv_rank, config.dtype)}
         job = (config.key_size + config.shared_key_size, config.value_size, config.dtype)
-        return {"MLA": (tpu_or_xla(), None) if is_cached else choose_attention(*job)}
+        return {"MLA": choose_attention(*job)}

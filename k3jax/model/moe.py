@@ -105,4 +105,6 @@ class MoE(Sublayer):
     def chosen_kernels(
         cls, config: ModelConfig, is_cached: bool
     ) -> dict[str, tuple[str, str | None]]:
-        return {"experts": choose_grouped_matmul()}
+        hidden = config.expert_hidden // jax.sharding.get_abstract_mesh().shape.get("tensor", 1)
+        width = config.expert_width or config.width
+        return {"experts": choose_grouped_matmul(width, hidden, config.dtype)}

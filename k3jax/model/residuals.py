@@ -16,10 +16,14 @@ from k3jax.model.config import ModelConfig
 from k3jax.model.types import Arrays, Residual
 from k3jax.model.weights import inverse_rms, norm_scale, rms_norm
 from pallas_kernels.arrays import ceil_div
+from pallas_kernels.devices import target_platform
 from pallas_kernels.scopes import part
 
 MOST_BRANCHES = 8  # For different numbers of blocks. A deeper bank is read a few blocks at a time.
 LEAST_SPARED = 3  # Blocks that a branch must be able to leave unread, to be worth its cost.
+GPU_LEAST_BANK = (
+    2**24
+)  # Elements. A GPU waits for its host at a branch, longer than it reads these.
 
 
 class Sources(NamedTuple):
@@ -39,7 +43,8 @@ class Sources(NamedTuple):
         def on_first(count: int) -> Callable[[], T]:
             return lambda: function(bank[:count].astype(jnp.float32))
 
-        if most - least < LEAST_SPARED:
+        is_small_on_a_gpu = target_platform() == "gpu" and bank.size < GPU_LEAST_BANK
+        if most - least < LEAST_SPARED or is_small_on_a_gpu:
             return on_first(most)()
         stride = ceil_div(len(self.possible), MOST_BRANCHES)
         counts = range(most, least - 1, -stride)

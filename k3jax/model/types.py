@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from k3jax.parallel.sharding import all_gather, reduce_scatter, sum_over_shards
+from pallas_kernels.devices import WITHOUT_HOPPER
 
 type Arrays = dict[str, Array]
 # For each kind of sublayer, arrays whose first axis runs over the sublayers of that kind.
@@ -20,6 +21,7 @@ KERNELS = {
     "auto": None,
     "xla": "xla",
     "reference": "reference",
+    "triton": WITHOUT_HOPPER,
     "interpret": "tpu",
     "interpret_gpu": "gpu",
 }

@@ -70,6 +70,19 @@ def _runs(line: str, scopes: str, callees: int) -> list[Fraction]:
     return [Fraction(1)] * callees
 
 
+def host_syncs(text: str) -> float:
+    """How often a GPU's program waits for the host, which decides each conditional, and each turn
+    and the end of a loop whose length is not known. Such a loop with no label turns once."""
+    total = Fraction()
+    for each in instructions(text):
+        if each.has_unknown_trip_count:
+            scopes = "".join(re.findall(r'op_name="([^"]*)"', each.line))
+            total += each.times * (_runs(each.line, scopes, 1)[0] + 1)
+        elif " conditional(" in each.line:
+            total += each.times
+    return float(total)
+
+
 def shapes(types: str) -> list[list[int]]:
     return [list(map(int, filter(None, shape.split(",")))) for _, shape in _ARRAY.findall(types)]
 

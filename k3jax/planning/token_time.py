@@ -21,9 +21,12 @@ from k3jax.inference.shapes import Shape, row_counts
 from k3jax.model.cache import first_pool_layers
 from k3jax.model.config import ModelConfig
 from k3jax.model.model import Model
+from k3jax.model.types import kernel_options
 from k3jax.parallel.chips import Chip
 from k3jax.parallel.sharding import BATCH, SEQUENCE, shards
 from pallas_kernels.arrays import ceil_div
+from pallas_kernels.delta_attention.step import step_kernels
+from pallas_kernels.devices import resolve
 from pallas_kernels.experts.mxfp4 import GROUP
 
 STREAMS = (1, 64)
@@ -48,7 +51,11 @@ def time_tokens(model: Model, sizes: Sizes, network: Network) -> list[TokenTime]
     for streams in sorted({min(each, most) for each in STREAMS}):
         rows = ceil_div(streams, replicas)
         shape = Shape(next(count for count in row_counts(sizes) if count >= rows))
-        programs = trace_programs(model, sizes, [shape]).values()
+        traced = trace_programs(model, sizes, [shape])
+        programs = (
+            traced["forward", shape],
+            traced.get(("pick with top_p", shape), traced["pick", shape]),
+        )
         tasks = [task for x in programs for task in group_into_tasks(read_program(x)).tasks]
         parts = [
             *_traced_parts(Tasks([], tasks, []), network),
@@ -109,7 +116,9 @@ def _cache_parts(
 ) -> Iterator[Part]:
     slot_bytes, block_bytes = unit_bytes(config, sizes.page_size)
     if layers := len(config.layers_of.get("kda", ())):
-        passes = 2 if chip.platform == "tpu" else 3  # XLA's form reads a state twice.
+        side, asked = config.kda_head_size, kernel_options(config.kernels)
+        kernel = resolve("kda_step", step_kernels(side, side, config.dtype), **asked)
+        passes = 3 if kernel == "xla" else 2  # XLA's form reads a state twice.
         yield _bound_by_chip("states", layers, passes * rows * slot_bytes, 0, chip)
     if layers := first_pool_layers(config)[1]:
         sparse, selected = (

@@ -8,16 +8,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from pallas_kernels.delta_attention import gpu, reference, tpu, xla
+from pallas_kernels.delta_attention import gpu, hopper, reference, tpu, xla
 from pallas_kernels.devices import Interpret, Kernel, Kernels, choose, resolve, target_platform
 
 
-def kda_kernels(key_size: int, value_size: int, dtype: Any, lower_bound: float | None) -> Kernels:
+def kda_kernels(
+    key_size: int, value_size: int, dtype: Any, lower_bound: float | None, gate_dtype: Any = None
+) -> Kernels:
     job = (key_size, value_size, jnp.dtype(dtype), lower_bound)
+    widest = jnp.promote_types(dtype, gate_dtype or dtype)
     drawback = None
     if jnp.dtype(dtype) == jnp.float32:
         drawback = "in float32 the GPU kernel has no tensor cores to use"
-    return {"tpu": Kernel(tpu.unsupported(*job)), "gpu": Kernel(gpu.unsupported(*job), drawback)}
+    return {
+        "tpu": Kernel(tpu.unsupported(*job)),
+        "hopper": Kernel(hopper.unsupported(key_size, value_size, widest, lower_bound)),
+        "gpu": Kernel(gpu.unsupported(*job), drawback),
+    }
 
 
 def choose_kda(
@@ -61,10 +68,10 @@ def kda(
         initial_state: [B, H, K, V], for each row's first document. Zeros by default.
         segment_ids: [B, T]. A change starts a new document. 0 is padding, which is skipped as if
             it were not there, and whose output is 0.
-        implementation: "reference", "xla", "tpu" or "gpu". One that cannot do the job raises
-            ValueError. None picks the fastest that can, for the mesh's device. Only
+        implementation: "reference", "xla", "tpu", "hopper" or "gpu". One that cannot do the job
+            raises ValueError. None picks one that can, for the mesh's device. Only
             "reference" allows `jax.jvp` and second derivatives.
-        interpret: Whether to run "tpu" or "gpu" in the interpreter, which works on any device.
+        interpret: Whether to run a Pallas kernel in the interpreter, which works on any device.
 
     Returns:
         The output [B, T, H, V], and the float32 state [B, H, K, V] after the last real token.
@@ -75,7 +82,7 @@ def kda(
     check_arguments("kda", q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
     if implementation is None and q.shape[1] == 1:
         implementation = "reference"
-    kernels = kda_kernels(q.shape[-1], v.shape[-1], q.dtype, lower_bound)
+    kernels = kda_kernels(q.shape[-1], v.shape[-1], q.dtype, lower_bound, gate.dtype)
     implementation = resolve("kda", kernels, implementation, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, initial_state, segment_ids)
     return _run(arrays, lower_bound, implementation, interpret)
@@ -90,6 +97,7 @@ def _run(
         # Short chunks do the least arithmetic; accelerators gain more from fewer, larger steps.
         "xla": functools.partial(xla.chunked_kda, chunk=16 if target_platform() == "cpu" else 64),
         "tpu": functools.partial(tpu.fused_kda, interpret=interpret),
+        "hopper": functools.partial(hopper.fused_kda, interpret=interpret),
         "gpu": functools.partial(gpu.fused_kda, interpret=interpret),
     }
 

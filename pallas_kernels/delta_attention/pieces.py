@@ -10,7 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from pallas_kernels.arrays import matmul
-from pallas_kernels.delta_attention import tpu
+from pallas_kernels.delta_attention import hopper, tpu
 from pallas_kernels.delta_attention.api import kda, kda_kernels
 from pallas_kernels.devices import Interpret, resolve
 
@@ -36,12 +36,16 @@ def kda_piece(
     having used each piece's pair only as A S + Z.
     """
     batch, _, heads, size = q.shape
-    kernels = kda_kernels(size, v.shape[-1], q.dtype, lower_bound)
+    kernels = kda_kernels(size, v.shape[-1], q.dtype, lower_bound, gate.dtype)
     implementation = resolve("kda_piece", kernels, implementation, interpret)
     if implementation == "tpu":
         arrays = (q, k, v, gate, beta, a_log, dt_bias, segment_ids, exchange)
         assert lower_bound is not None
         return tpu.fused_piece(*arrays, lower_bound, interpret)
+    if implementation == "hopper":
+        assert lower_bound is not None
+        inputs = (q, k, v, gate, beta, a_log, dt_bias)
+        return hopper.fused_piece(inputs, segment_ids, exchange, lower_bound, interpret)
 
     def run(values: Array, state: Array) -> tuple[Array, Array]:
         options = (lower_bound, state, segment_ids, implementation, interpret)

@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from pallas_kernels.delta_attention import tpu
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import Interpret, Kernel, resolve, target_platform
+from pallas_kernels.delta_attention.step import STEP_KERNELS, step_kernels
+from pallas_kernels.devices import Interpret, resolve, target_platform
 
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
@@ -53,9 +53,9 @@ def step_in_slots(
 ) -> tuple[Array, Array]:
     """`inputs` are the first seven arguments of `kda_step`. Returns its output, and `states`."""
     q, k, v, gate, beta, a_log, dt_bias = inputs
-    kernels = {"tpu": Kernel(tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype))}
-    if resolve("step_in_slots", kernels, implementation, interpret) == "tpu":
-        return tpu.fused_step_in_slots(inputs, states, *at, lower_bound, interpret)
+    kernels = step_kernels(q.shape[-1], v.shape[-1], q.dtype)
+    if module := STEP_KERNELS.get(resolve("step_in_slots", kernels, implementation, interpret)):
+        return module.fused_step_in_slots(inputs, states, *at, lower_bound, interpret)
     q, k, log_decay = activate(q, k, gate, a_log[:, None], dt_bias, lower_bound)
     decay = jnp.exp(log_decay)
 

@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, P
 
-from pallas_kernels.delta_attention import tpu
+from pallas_kernels.delta_attention import hopper, tpu
 from pallas_kernels.delta_attention.api import check_arguments, static_bound
 from pallas_kernels.delta_attention.inputs import activate
-from pallas_kernels.devices import Interpret, Kernel, resolve
+from pallas_kernels.devices import HOPPER_ALONE, Interpret, Kernel, Kernels, resolve
+
+STEP_KERNELS: dict[str, Any] = {"tpu": tpu, "hopper": hopper}
+
+
+def step_kernels(key_size: int, value_size: int, dtype: Any) -> Kernels:
+    job = (key_size, value_size, jnp.dtype(dtype))
+    own = {name: Kernel(module.unsupported_step(*job)) for name, module in STEP_KERNELS.items()}
+    return own | {"gpu": HOPPER_ALONE}
 
 
 def kda_step(
@@ -44,8 +52,8 @@ def kda_step(
         lower_bound: As for `kda`.
         reset: [B]. These rows start from an empty state, whatever `state` holds.
         active: [B]. The other rows have no token: their output is 0, and only `reset` changes them.
-        implementation: "tpu", or "xla", which is also the "reference". None picks by the mesh's
-            device.
+        implementation: "tpu", "hopper", or "xla", which is also the "reference". None picks by the
+            mesh's device.
         interpret: Whether to run the Pallas kernel in the interpreter.
 
     Returns:
@@ -62,7 +70,7 @@ def kda_step(
     if not reset.shape == active.shape == (len(q),):
         shapes = f"{reset.shape} and {active.shape}"
         raise ValueError(f"kda_step: reset and active must be {(len(q),)}, not {shapes}.")
-    kernels = {"tpu": Kernel(tpu.unsupported_step(q.shape[-1], v.shape[-1], q.dtype))}
+    kernels = step_kernels(q.shape[-1], v.shape[-1], q.dtype)
     implementation = resolve("kda_step", kernels, implementation, interpret)
     arrays = (q, k, v, gate, beta, a_log, dt_bias, state, reset, active)
     return _run(arrays, lower_bound, implementation, interpret)
@@ -92,9 +100,9 @@ def _run(
     local: Callable[..., tuple[Array, Array]] = functools.partial(
         _plain_step, lower_bound=lower_bound
     )
-    if implementation == "tpu" and arrays[0].size:
+    if (kernels := STEP_KERNELS.get(implementation)) and arrays[0].size:
         options: dict[str, Any] = {"lower_bound": lower_bound, "interpret": interpret}
-        fused = jax.custom_jvp(lambda *arrays: tpu.fused_step(*arrays, **options))
+        fused = jax.custom_jvp(lambda *arrays: kernels.fused_step(*arrays, **options))
         fused.defjvp(functools.partial(jax.jvp, local))  # Gradients are left to XLA.
         local = fused
     if not jax.sharding.get_abstract_mesh().explicit_axes:

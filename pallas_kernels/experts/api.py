@@ -5,20 +5,30 @@ group's matrix, and inside a training step it aborts the compiler for TPU v6e (l
 """
 
 import functools
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.devices import Kernel, choose, resolve
-from pallas_kernels.experts import gpu, reference, tpu, tpu_stored, xla
-from pallas_kernels.experts.mxfp4 import Packed, unpack
+from pallas_kernels.devices import Kernel, Kernels, choose, lacks_triton, resolve
+from pallas_kernels.experts import gpu, hopper, reference, tpu, tpu_stored, xla
+from pallas_kernels.experts.mxfp4 import Packed, matrix_shape, unpack
 
-KERNELS = {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel()}  # The TPU's is JAX's megablox.
+_GPU_KERNELS: dict[str, Any] = {"hopper": hopper, "gpu": gpu}
 
 
-def choose_grouped_matmul() -> tuple[str, str | None]:
-    """Returns the implementation that `grouped_matmul` picks, and why if it falls back."""
-    return choose(KERNELS)
+def _kernels(depth: int, columns: int, dtype: Any) -> Kernels:
+    return {
+        "tpu": Kernel(oldest_tpu=4),  # JAX's megablox.
+        "hopper": Kernel(hopper.unsupported(depth, columns, jnp.dtype(dtype))),
+        "gpu": Kernel(lacks_triton()),
+    }
+
+
+def choose_grouped_matmul(depth: int, columns: int, dtype: Any) -> tuple[str, str | None]:
+    """Returns what `grouped_matmul` picks for matrices of this size, and why if it falls back."""
+    return choose(_kernels(depth, columns, dtype))
 
 
 def grouped_matmul(
@@ -31,11 +41,12 @@ def grouped_matmul(
 ) -> Array:
     """x [N, K], sorted into groups of `sizes` [E] rows, times weights [E, K, M] -> [N, M].
 
-    `implementation` is "reference", "xla", "tpu" or "gpu". None picks by the mesh's device. Packed
-    weights get no gradient. If most groups are empty, `groups_in_use` says about how many are not,
-    so that a TPU's tiles can suit their size.
+    `implementation` is "reference", "xla", "tpu", "hopper" or "gpu". None picks by the device.
+    Packed weights get no gradient. If most groups are empty, `groups_in_use` says about how many
+    are not, so that a TPU's tiles can suit their size.
     """
-    implementation = resolve("grouped_matmul", KERNELS, implementation, interpret)
+    kernels = _kernels(*matrix_shape(weights), x.dtype)
+    implementation = resolve("grouped_matmul", kernels, implementation, interpret)
     if implementation == "reference":
         return reference.multiply(x, weights, sizes)
     groups = groups_in_use or len(sizes)
@@ -60,7 +71,8 @@ def layer_matmul(
     out for a kernel would copy every expert, where a few tokens read only a few. With no
     derivative to take, "reference" is XLA's form.
     """
-    implementation = resolve("layer_matmul", KERNELS, implementation, interpret)
+    kernels = _kernels(*matrix_shape(weights), x.dtype)
+    implementation = resolve("layer_matmul", kernels, implementation, interpret)
     first = layer * len(sizes) if jax.tree.leaves(weights)[0].ndim == 4 else 0
     weights = jax.tree.map(lambda part: part.reshape(-1, *part.shape[-2:]), weights)
     sizes = sizes.at[0].add(sizes.sum() == 0)  # So that no kernel's grid is empty.
@@ -77,8 +89,8 @@ def _multiply(
     first: Array | int = 0,
 ) -> Array:
     """The groups' matrices begin at `first`. Only those that have rows are read, or decoded."""
-    if implementation == "gpu":
-        return gpu.multiply(x, weights, sizes, first, interpret=interpret)
+    if kernels := _GPU_KERNELS.get(implementation):
+        return kernels.multiply(x, weights, sizes, first, interpret=interpret)
     if implementation == "tpu" and (interpret or tpu_stored.supports(weights)):
         return tpu_stored.stored_matmul(x, weights, sizes, groups, interpret, first)
     return xla.multiply(x, weights, sizes, first)
@@ -101,9 +113,9 @@ def _backward(
 ) -> tuple[Array, Array | None, None]:
     x, weights, sizes = arguments
     is_packed = isinstance(weights, Packed)
-    if implementation == "gpu":
-        d_x = gpu.multiply(d_out, weights, sizes, transpose=True, interpret=interpret)
-        return d_x, None if is_packed else gpu.weight_gradient(x, d_out, sizes, interpret), None
+    if kernels := _GPU_KERNELS.get(implementation):
+        d_x = kernels.multiply(d_out, weights, sizes, transpose=True, interpret=interpret)
+        return d_x, None if is_packed else kernels.weight_gradient(x, d_out, sizes, interpret), None
     if implementation == "xla":
         d_x = xla.multiply(d_out, weights, sizes, transpose=True)
         return d_x, None if is_packed else xla.weight_gradient(x, d_out, sizes), None

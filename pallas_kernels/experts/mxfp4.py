@@ -29,21 +29,26 @@ def power_of_two(biased: Array) -> Array:
     return jax.lax.bitcast_convert_type(biased.astype(jnp.int32) << 23, jnp.float32)
 
 
+def scale_factors(scales: Array) -> Array:
+    """Of scales in int32."""
+    return jnp.where(scales == 255, jnp.nan, power_of_two(scales))
+
+
+def decode(code: Array) -> Array:
+    """The low nibble of an int32. From 1 up, its three bits continue a float32's exponent and
+    mantissa."""
+    size = code & 7
+    bits = jnp.where(size < 2, size * (126 << 23), (size << 22) + (126 << 23))
+    return jax.lax.bitcast_convert_type(bits | (code & 8) << 28, jnp.float32)
+
+
 def even_and_odd_rows(weights: Packed) -> tuple[Array, Array]:
     """Each float32 [..., K / 2, M], and exact in bfloat16."""
     codes, scales = (x.astype(jnp.int32) for x in weights)
-    factor = jnp.where(scales == 255, jnp.nan, power_of_two(scales))
-    *leading, groups, columns = factor.shape
-    factor = jnp.broadcast_to(factor[..., None, :], (*leading, groups, GROUP // 2, columns))
-
-    def decode(code: Array) -> Array:
-        # From 1 up, a code's three bits continue a float32's exponent and mantissa.
-        size = code & 7
-        bits = jnp.where(size < 2, size * (126 << 23), (size << 22) + (126 << 23))
-        values = jax.lax.bitcast_convert_type(bits | (code & 8) << 28, jnp.float32)
-        return values * factor.reshape(codes.shape)
-
-    return decode(codes), decode(codes >> 4)
+    *leading, groups, columns = scales.shape
+    by_row = (*leading, groups, GROUP // 2, columns)
+    factor = jnp.broadcast_to(scale_factors(scales)[..., None, :], by_row).reshape(codes.shape)
+    return decode(codes) * factor, decode(codes >> 4) * factor
 
 
 def row_pairs(weights: Packed) -> Array:

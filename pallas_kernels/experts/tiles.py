@@ -16,15 +16,19 @@ class Tiles(NamedTuple):
     end: Array  # Of the group, which may come before the end of the tile.
 
 
-def cut_into_tiles(sizes: Array, rows: int, height: int) -> Tiles:
-    """Each group begins a new tile. The `sizes` [E] add up to `rows` or less."""
-    counts = ceil_div(sizes, height)
-    most = min(rows, rows // height + len(sizes))
+def cut_into_tiles(sizes: Array, rows: int, height: int, unit: int = 1) -> Tiles:
+    """Each group begins a new tile. The `sizes` [E] add up to `rows` or less.
+
+    A tile's `height` is counted from the last multiple of `unit` at or before its start.
+    """
+    ends = jnp.cumsum(sizes)
+    starts = ends - sizes
+    tops = starts - starts % unit
+    counts = jnp.where(sizes > 0, ceil_div(ends - tops, height), 0)
+    most = min(rows, (rows + (unit - 1) * len(sizes)) // height + len(sizes))
     group = jnp.repeat(jnp.arange(len(sizes), dtype=jnp.int32), counts, total_repeat_length=most)
-    end = jnp.cumsum(sizes)[group]
-    tiles_before = (jnp.cumsum(counts) - counts)[group]
-    start = end - sizes[group] + height * (jnp.arange(most, dtype=jnp.int32) - tiles_before)
-    return Tiles(group, start, end)
+    number = jnp.arange(most, dtype=jnp.int32) - (jnp.cumsum(counts) - counts)[group]
+    return Tiles(group, jnp.maximum(tops[group] + height * number, starts[group]), ends[group])
 
 
 def usual_tiles(rows: int, groups: int, height: int) -> int:

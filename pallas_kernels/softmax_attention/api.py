@@ -9,7 +9,7 @@ from jax import Array
 
 from pallas_kernels.devices import Interpret, Kernel, Kernels, choose, lacks_triton, resolve
 from pallas_kernels.recomputation import kept_from
-from pallas_kernels.softmax_attention import gpu, reference, tpu, xla
+from pallas_kernels.softmax_attention import gpu, hopper, reference, tpu, xla
 from pallas_kernels.softmax_attention.ranges import Ranges, within_documents
 
 
@@ -20,10 +20,14 @@ def attention_kernels(
     if key_size + value_size > gpu.MOST_CHANNELS:
         unsuited = f"the GPU kernel holds {gpu.MOST_CHANNELS} channels of a key and a value at most"
     if has_mask:
-        unsuited = "the GPU kernel takes no mask"
+        unsuited = "only the kernel for an H100 or an H200 takes a mask"
     if jnp.dtype(dtype) != jnp.bfloat16:
         drawback = "in float32 the GPU kernel has no tensor cores to use"
-    return {"tpu": Kernel(oldest_tpu=4), "gpu": Kernel(lacks_triton(), drawback, unsuited)}
+    return {
+        "tpu": Kernel(oldest_tpu=4),
+        "hopper": Kernel(hopper.unsupported(key_size, value_size, jnp.dtype(dtype))),
+        "gpu": Kernel(lacks_triton(), drawback, unsuited),
+    }
 
 
 def choose_attention(
@@ -48,7 +52,7 @@ class Flash(NamedTuple):
     def _run(self, name: str, *arguments: Any) -> tuple[Array, Array, Array]:
         if self.implementation == "xla":
             return getattr(xla, name)(*arguments)
-        module = tpu if self.implementation == "tpu" else gpu
+        module = {"tpu": tpu, "hopper": hopper, "gpu": gpu}[self.implementation]
         return getattr(module, name)(*arguments, interpret=self.interpret)
 
 
@@ -72,7 +76,7 @@ def causal_attention(
         k: [B, H, T, K].
         v: [B, H, T, V].
         segment_ids: [B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "reference", "xla", "tpu" or "gpu". None picks by the mesh's device.
+        implementation: "reference", "xla", "tpu", "hopper" or "gpu". None picks by the device.
         interpret: Whether to run a kernel in the interpreter.
 
     Returns:

@@ -37,7 +37,7 @@ def latent_attention(
         key_up: [L, H * K].
         value_up: [L, H * V].
         segment_ids: [M, B, T]. Each id must mark one unbroken run of tokens.
-        implementation: "reference", "xla", "tpu" or "gpu". None picks by the mesh's device.
+        implementation: "reference", "xla", "tpu", "hopper" or "gpu". None picks by the device.
         interpret: Whether to run a kernel in the interpreter.
 
     Returns:

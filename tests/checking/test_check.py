@@ -185,8 +185,8 @@ def test_a_kernel_whose_runs_differ_by_one_bit_is_reported_as_a_race():
 def test_the_jobs_of_a_real_tpu_do_reach_its_kernels(kernel):
     """Kernels leave the shapes that they do not suit to XLA, which would check nothing."""
     v5e = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu")
-    jobs = [kernel.checked(Size.CHECKED), *([kernel.timed(Size.TIMED)] if kernel.timed else [])]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=v5e)):
+        jobs = [kernel.checked(Size.CHECKED), *([kernel.timed(Size.TIMED)] if kernel.timed else [])]
         for job in jobs:
             run = functools.partial(job.run, implementation="tpu")
             arguments = (cotangents_for(job, run), job.constants, *job.inputs)

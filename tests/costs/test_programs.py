@@ -75,8 +75,11 @@ def test_recomputation_is_told_apart():
 
 # A TPU visits a tile of 512 rows twice where two groups meet. On a GPU, each group begins a new
 # tile of 128 rows, and leaves half of its last one empty.
-@pytest.mark.parametrize(("topology", "wasted_rows"), [("v5p:1x1x1", 3 * 512), ("h100:1", 4 * 64)])
-def test_a_kernels_matmuls_are_counted(topology, wasted_rows):
+@pytest.mark.parametrize(
+    ("topology", "wasted_rows", "passes"),
+    [("v5p:1x1x1", 3 * 512, 1), ("a100:1", 4 * 64, 1), ("h100:1", 4 * 64, 2)],
+)
+def test_a_kernels_matmuls_are_counted(topology, wasted_rows, passes):
     def experts(x, weights):
         return grouped_matmul(x, weights, jnp.full(4, 4 * N))
 
@@ -87,7 +90,8 @@ def test_a_kernels_matmuls_are_counted(topology, wasted_rows):
         return kda(x, x, x, x, x[..., 0], x[0, 0, :, 0], x[0, 0])[0]
 
     program = tasks_of(attention, (1, N, 8, 128), topology=topology)
-    assert 1 < total(program, "flops") / (2 * N * 8 * 3 * 128**2) < 5  # Chunks cost more.
+    # Chunks cost more than the recurrence. With so few heads, Hopper's kernels take two passes.
+    assert 1 < total(program, "flops") / (passes * 2 * N * 8 * 3 * 128**2) < 5
 
 
 def test_elementwise_ops_make_one_pass_and_a_slice_reads_only_itself():

@@ -109,10 +109,14 @@ def test_a_kernel_that_is_named_on_the_wrong_chip_is_refused(name):
         ("TPU v4", "tpu", "tpu", "tpu"),
         ("Tesla T4", "cuda", "xla", "xla"),
         ("NVIDIA L4", "cuda", "gpu", "gpu"),
+        ("NVIDIA H200", "cuda", "hopper", "hopper"),
     ],
 )
 def test_each_chip_gets_its_kernels_or_a_reason(kind, platform, attention, experts):
     with on_chip(kind, platform):
-        choices = [choose_attention(192, 128, "bfloat16"), choose_grouped_matmul()]
+        choices = [
+            choose_attention(192, 128, "bfloat16"),
+            choose_grouped_matmul(384, 512, "bfloat16"),
+        ]
     assert [name for name, _ in choices] == [attention, experts]
     assert all((name == "xla") == bool(reason) for name, reason in choices)

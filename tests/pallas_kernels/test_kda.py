@@ -12,14 +12,18 @@ from jax import P
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels import choose_kda, kda
-from pallas_kernels.delta_attention import gpu, tpu, xla
+from pallas_kernels.delta_attention import gpu, hopper, tpu, xla
 from pallas_kernels.delta_attention.inputs import number_documents
 from pallas_kernels.delta_attention.tpu import registers
 from pallas_kernels.delta_attention.xla import chunked_kda
-from tests.helpers import assert_trees_close, l2_error
+from tests.helpers import assert_trees_close, l2_error, needs_mosaic_interpreter
 
 FAST = ["xla", "tpu", "gpu"]
 EVERY = ["reference", *FAST]
+# Mosaic GPU's interpreter calls Python for each load and store, so a case takes half a minute.
+HOPPER_MARKS = [pytest.mark.slow, needs_mosaic_interpreter]
+HOPPER = pytest.param("hopper", marks=HOPPER_MARKS)
+pytestmark = pytest.mark.usefixtures("products_that_can_race")
 TOKENS = ("q", "k", "v", "gate", "beta")
 LENGTH = 300  # Several chunks and a part of one.
 
@@ -90,6 +94,7 @@ def run(
     implementation, inputs, segment_ids=None, dtype="float32", cotangent=1.0, function=kda, **more
 ):
     """Returns the results and every gradient."""
+    dtype = "bfloat16" if implementation == "hopper" else dtype  # It has no other.
     rng = np.random.default_rng(1)
     cotangents = [
         (cotangent * rng.normal(size=inputs[name].shape)).astype(jnp.bfloat16).astype(np.float32)
@@ -157,8 +162,13 @@ def test_reference_follows_the_equations(lower_bound):
         np.testing.assert_allclose(got["state"][row, head], state, atol=1e-12)
 
 
-@pytest.mark.parametrize("implementation", FAST)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [
+        *itertools.product(FAST, ["float32", "bfloat16"]),
+        pytest.param("hopper", "bfloat16", marks=HOPPER_MARKS),
+    ],
+)
 class TestAgainstTheRecurrence:
     @pytest.mark.parametrize("decay", ["random", "slow", "strong", "floor", "mixed"])
     def test_any_decay(self, implementation, dtype, decay):
@@ -185,12 +195,12 @@ class TestAgainstTheRecurrence:
         check(implementation, x, PACKINGS["packed"], dtype)
 
 
-@pytest.mark.parametrize("implementation", FAST)
+@pytest.mark.parametrize("implementation", [*FAST, HOPPER])
 def test_whole_chunks_with_no_segment_ids(implementation):
     check(implementation, make_inputs("slow", length=256, batch=1, heads=3), dtype="bfloat16")
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", [*EVERY, HOPPER])
 def test_documents_are_exactly_independent(implementation):
     x, other = make_inputs("slow"), make_inputs(seed=1)
     before = run(implementation, x, PACKINGS["packed"])
@@ -202,7 +212,7 @@ def test_documents_are_exactly_independent(implementation):
         np.testing.assert_array_equal(before[name][0, 30:], after[name][0, 30:], name)
 
 
-@pytest.mark.parametrize("implementation", FAST)
+@pytest.mark.parametrize("implementation", [*FAST, HOPPER])
 def test_later_gates_cannot_change_earlier_outputs(implementation):
     x = make_inputs()
     before = run(implementation, x, PACKINGS["one document"], "bfloat16")["out"]
@@ -212,7 +222,7 @@ def test_later_gates_cannot_change_earlier_outputs(implementation):
     assert (before[:, 147] != after[:, 147]).any()
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", [*EVERY, HOPPER])
 def test_what_padding_holds_does_not_matter(implementation):
     x, padding = make_inputs("slow"), np.array(PACKINGS["padded"]) == 0
     before = run(implementation, x, PACKINGS["padded"])
@@ -224,10 +234,12 @@ def test_what_padding_holds_does_not_matter(implementation):
     np.testing.assert_array_equal(after["state"][1], x["initial_state"][1])
 
 
-@pytest.mark.parametrize("implementation", EVERY)
+@pytest.mark.parametrize("implementation", [*EVERY, HOPPER])
 def test_a_cotangent_at_padding_is_ignored(implementation):
     x, segments = make_inputs("slow"), np.array(PACKINGS["padded"], np.int32)
     options = (("implementation", implementation), ("interpret", True))
+    if implementation == "hopper":
+        x |= {name: x[name].astype(jnp.bfloat16) for name in TOKENS}
     before, after = (
         _with_gradients(kda, options, x, segments, [d_out, x["initial_state"]])
         for d_out in (x["v"], np.where(segments[..., None, None], x["v"], np.nan))
@@ -306,7 +318,7 @@ def test_unbounded_decays_in_bfloat16_are_summed_in_two_passes_with_little_loss(
 
 
 def _with_blocks(initial_state, implementation, **arguments):
-    kernels = {"tpu": tpu, "gpu": gpu}[implementation]
+    kernels = {"tpu": tpu, "gpu": gpu, "hopper": hopper}[implementation]
     return kernels.fused_kda(**arguments, state=initial_state)
 
 
@@ -331,6 +343,45 @@ def test_gpu_kernels_with_other_heads_and_blocks(sizes):
     blocks = gpu.Blocks(gpu.Launch(64, 4, 1), gpu.Launch(16, 4, 2), gpu.Launch(32, 4, 1))
     options = {"function": _with_blocks, "blocks": blocks, "lower_bound": -3.0}
     check("gpu", make_inputs("mixed", sizes=sizes), PACKINGS["packed"], "bfloat16", **options)
+
+
+@needs_mosaic_interpreter
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_hopper_kernels_on_a_whole_row_and_on_its_pieces(pieces):
+    """The first document runs from one piece into the next, across padding that holds NaN."""
+    x, segments = make_inputs("slow", 250, 1, 1), [ids((1, 120), (0, 15), (1, 20), (2, 95))]
+    for name in TOKENS:
+        x[name][0, 120:135] = np.nan
+    options = {"function": _with_blocks, "pieces": pieces, "lower_bound": -4.0}
+    check("hopper", x, segments, "bfloat16", **options)
+
+
+@pytest.mark.parametrize("implementation", [HOPPER])
+@pytest.mark.parametrize(("decay", "pieces"), [("slow", 3), ("mixed", 2), ("repeated", 3)])
+def test_hopper_kernels_join_a_documents_pieces_even_if_the_last_is_short(
+    implementation, decay, pieces
+):
+    options = {"function": _with_blocks, "pieces": pieces, "lower_bound": -5.0}
+    x, tolerance = make_inputs(decay, heads=1), 5e-2 if decay == "repeated" else None
+    check(
+        implementation, x, [ids((1, 300)), ids((1, 70), (2, 230))], "bfloat16", tolerance, **options
+    )
+
+
+@pytest.mark.parametrize("implementation", [HOPPER])
+def test_hopper_kernels_under_vmap_and_with_no_initial_state(implementation):
+    x = make_inputs("slow", length=64, batch=1, heads=1)
+    x = {name: z.astype(jnp.bfloat16) for name, z in x.items() if name != "initial_state"}
+
+    def results(name):
+        def both(k):
+            options = {"implementation": name, "interpret": True}
+            outs, pullback = jax.vjp(lambda k: kda(**x | {"k": k}, **options), k)
+            return outs, pullback(outs)
+
+        return jax.vmap(both)(np.stack([x["k"], x["q"]]))
+
+    assert_trees_close(results(implementation), results("reference"), 1e-2, l2_error)
 
 
 @pytest.mark.parametrize("implementation", FAST)
@@ -383,6 +434,8 @@ def test_no_tokens_leave_the_state_alone():
         ((128, 128), {"implementation": "gpu", "lower_bound": None}, "-5.0 or more"),
         ((96, 128), {"implementation": "gpu"}, "heads of 32, 64 or 128"),
         ((128, 128), {"implementation": "gpu"}, "mesh of GPUs, or interpret=True"),
+        ((128, 128), {"implementation": "hopper"}, "in bfloat16, not float32"),
+        ((64, 64), {"implementation": "hopper"}, "heads of 128"),
         ((8, 8), {"implementation": "fast"}, "no 'fast'"),
         ((8, 8), {"lower_bound": 5.0}, "must be negative"),
         ((8, 8), {"dt_bias": np.zeros(16)}, r"dt_bias must be \(2, 8\)"),
@@ -407,7 +460,6 @@ def test_the_choice_follows_the_mesh_and_explains_a_fallback():
 @pytest.mark.parametrize(
     ("kind", "dtype", "reason"),
     [
-        ("NVIDIA H100 80GB HBM3", "bfloat16", None),
         ("NVIDIA L4", "bfloat16", None),
         ("NVIDIA A100-SXM4-40GB", "float32", "float32"),
         ("Tesla T4", "bfloat16", "not a Tesla T4"),
@@ -426,3 +478,12 @@ def test_only_recent_gpus_get_the_kernel(kind, dtype, reason):
             assert reason in why
             with pytest.raises(ValueError, match=reason):
                 kda(**x, implementation="gpu")
+
+
+@pytest.mark.parametrize("kind", ["NVIDIA H100 80GB HBM3", "NVIDIA H200", "NVIDIA GH200 480GB"])
+def test_hopper_gets_its_own_kernels_or_else_tritons(kind):
+    chip = jax.sharding.AbstractDevice(kind, None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        assert choose_kda(128, 128, "bfloat16", -5.0) == ("hopper", None)
+        name, why = choose_kda(64, 64, "bfloat16", -5.0)
+    assert name == "gpu" and "heads of 128" in why

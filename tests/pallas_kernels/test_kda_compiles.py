@@ -1,5 +1,6 @@
 """The interpreter accepts what a chip's compiler may not, so the kernels are compiled too."""
 
+import math
 import re
 
 import jax
@@ -7,6 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import gpu_compile
+from k3jax.checking.kda_job import KdaJob
+from k3jax.costs.matmuls import kernel_flops
+from k3jax.costs.program import read_program
+from k3jax.costs.tasks import group_into_tasks
+from k3jax.costs.timing import every_task
+from k3jax.parallel.chips import CHIPS
 from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.gated_norm.api import gated_norm
@@ -101,4 +108,22 @@ def test_the_gpu_kernels_are_chosen_and_lower_for_cuda(name):
     function, *shapes = gradient_and_shapes(**JOBS["packed"])
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
         text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
-    assert re.findall(r'name = "(kda_\w+)"', text) == GPU_KERNELS
+    pattern, wanted = r'name = "(kda_\w+)"', GPU_KERNELS
+    if name == "H100":
+        pattern, wanted = r"(kda_\w+)_mosaic_gpu", ["kda_forward", "kda_reverse", "kda_gradients"]
+    assert re.findall(pattern, text) == wanted
+
+
+def test_hoppers_forward_pass_moves_at_most_700_mb_on_128_multiprocessors():
+    chip, job = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda"), KdaJob(packed=True)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        traced = jax.jit(lambda ids, *x: job.ours(x, ids, None)).trace(*job.shapes())
+        tasks = [task for _, task in every_task(group_into_tasks(read_program(traced)))]
+    assert 5 * 8192 * 4096 * 2 < sum(task.bytes for task in tasks) <= 700e6
+    kernels = [task.op for task in tasks if task.kind.startswith("kda_")]
+    assert [math.prod(op.equation.params["meshes"][0].grid) for op in kernels] == [128, 128]
+    # In products of 64 x 64 x 64, a chunk's second pass has 10 for the decays, 6 for the scores,
+    # and for each half of the state 2 + 1 for U, 2 + 1 for the output, and 2 for the new state.
+    assert (
+        kernel_flops(kernels[1], CHIPS["h100"]).written == (10 + 6 + 2 * 8) * 2 * 64**3 * 128 * 32
+    )

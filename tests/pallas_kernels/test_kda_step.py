@@ -65,7 +65,7 @@ def test_rows_and_heads_may_be_sharded():
     ("options", "message"),
     [
         ({"implementation": "tpu"}, "heads of 128"),
-        ({"implementation": "gpu"}, "no 'gpu'"),
+        ({"implementation": "hopper"}, "keys of 64 or 128"),
         ({"state": None}, "an empty one is zeros"),
         ({"reset": np.zeros(3)}, r"must be \(2,\)"),
         ({"state": np.zeros((2, 2, 8))}, r"state must be \(2, 2, 8, 8\)"),

@@ -55,8 +55,8 @@ def test_against_plain_attention_with_nan_in_all_that_is_unused(
 def test_on_a_gpu_an_iteration_takes_thousands_of_tokens():
     shapes = [((32, 32, 576), "bfloat16"), ((7, 4096, 256, 576), "uint16"), ((), "int32")]
     shapes += [((32, 4096), "int32"), ((32, 32), "int32")]
-    h100 = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+    a100 = jax.sharding.AbstractDevice("NVIDIA A100", None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=a100)):
         attend = jax.jit(paged_attention, static_argnums=5)
         traced = attend.trace(*(jax.ShapeDtypeStruct(*shape) for shape in shapes), 512)
     logits, _ = (op.equation.outvars[0].aval for op in named(operations(traced), "dot_general"))

@@ -30,7 +30,7 @@ def test_the_fewest_gpus_that_can_hold_kimi_linears_92_gib_are_found(capsys, gpu
     assert main(["plan", *options]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["topology"] == f"{gpu}:{count}"
-    assert "experts gpu" in plan["kernels"]
+    assert f"experts {'hopper' if gpu[0] == 'h' else 'gpu'}" in plan["kernels"]
 
 
 def test_a_plan_counts_on_only_the_share_of_a_gpu_that_jax_takes(capsys, monkeypatch):

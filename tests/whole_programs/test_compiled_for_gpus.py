@@ -28,13 +28,14 @@ pytestmark = [
 
 MIB = 2**20
 KDA_KERNELS = {"kda_prepare", "kda_scan", "kda_reverse_scan", "kda_gradients"}
+HOPPER_KDA_KERNELS = {"kda_forward", "kda_reverse", "kda_gradients"}
 EXPERT_KERNELS = {"grouped_matmul", "grouped_weight_gradient"}
 MLA_KERNELS = {"attention_forward", "attention_query_gradient", "attention_key_gradient"}
 
 
 def kernels_in(compiled):
-    calls = [line for line in compiled.as_text().splitlines() if "xla.gpu.triton" in line]
-    return {name for call in calls for name in re.findall(r"(?:kda|grouped|attention)_\w+", call)}
+    calls = [line for line in compiled.as_text().splitlines() if "mosaic_gpu" in line]
+    return {name for call in calls for name in re.findall(r"(\w+)/mpmd_map", call)}
 
 
 def temporaries(compiled):
@@ -59,7 +60,7 @@ def compiled_step(topology, preset, **settings):
 
 def test_small_has_the_kernels_and_computes_little_twice():
     compiled, needed, plan = compiled_step("h100:1", "small")
-    assert kernels_in(compiled) >= KDA_KERNELS | EXPERT_KERNELS | MLA_KERNELS
+    assert kernels_in(compiled) >= HOPPER_KDA_KERNELS | EXPERT_KERNELS | MLA_KERNELS
     assert needed < 0.95 * CHIPS["h100"].hbm_bytes
     model = dataclasses.replace(freeze("small").model, vocab_size=plan.vocab_size)
     assert sum(plan.flops.values()) < 1.2 * 32 * 2048 * training_flops_per_token(model, 2048)
@@ -85,7 +86,7 @@ def under_way(text):
             started[name] = (op.removesuffix("-start"), each.part, size, set())
         elif op.endswith("-done"):
             yield started.pop(first)
-        elif "gemm" in name or "xla.gpu.triton" in each.line:
+        elif "gemm" in name or "mosaic_gpu" in each.line:
             for *_, parts in started.values():
                 parts.add(each.part)
 
@@ -134,6 +135,8 @@ def test_prefill_and_decode_copy_neither_the_experts_nor_the_pool(preset, is_pac
     for kind, program in compiled.items():
         assert "grouped_matmul" in kernels_in(program)
         assert temporaries(program) < most[preset][kind] * MIB, kind
+    assert kernels_in(compiled["decode"]) >= {"kda_step", "paged_attention"}
+    assert hlo.host_syncs(compiled["decode"].as_text()) == 0
     if preset == "kimi_linear":  # Its arguments hold a cache of 8 GiB.
         held = compiled["prefill"].memory_analysis().argument_size_in_bytes
         assert held + temporaries(compiled["prefill"]) + SPARE <= CHIPS["h100"].hbm_bytes
@@ -142,8 +145,8 @@ def test_prefill_and_decode_copy_neither_the_experts_nor_the_pool(preset, is_pac
 @pytest.mark.parametrize(
     ("name", "dtype"), [*((name, "bfloat16") for name in gpu_compile.GPUS), ("H100", "float32")]
 )
-def test_each_kernel_fits_the_shared_memory_and_spills_little(name, dtype):
-    rows = gpu_compile.resources(name, dtype)
+def test_each_triton_kernel_fits_the_shared_memory_and_spills_little(name, dtype):
+    rows = gpu_compile.resources(name, "gpu", dtype)
     others = EXPERT_KERNELS | (MLA_KERNELS if dtype == "bfloat16" else set())
     assert {row["Kernel"] for row in rows} == KDA_KERNELS | others
     for row in rows:
@@ -155,3 +158,13 @@ def test_each_kernel_fits_the_shared_memory_and_spills_little(name, dtype):
             assert row["Spilled bytes"] == 0, row
         elif dtype == "bfloat16":  # In float32, `kda` picks XLA.
             assert row["Spilled bytes"] < 1024, row
+
+
+def test_hoppers_kernels_fit_the_shared_memory_and_spill_nothing_in_a_loop():
+    rows = gpu_compile.resources("H100", "hopper")
+    others = {"kda_summary", "kda_reverse_summary", "kda_step", "paged_attention"}
+    assert {x["Kernel"] for x in rows} == HOPPER_KDA_KERNELS | EXPERT_KERNELS | MLA_KERNELS | others
+    for row in rows:
+        assert row["Shared bytes"] <= CHIPS["h100"].cuda.shared_bytes, row
+        # That kernel takes one chunk and ends.
+        assert row["Spilled bytes"] <= (512 if row["Kernel"] == "kda_gradients" else 0), row
