@@ -13,6 +13,7 @@ Pallas's interpreter sees no race with the tensor cores, so the kernels keep to 
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -27,6 +28,7 @@ from pallas_kernels.scopes import repeated
 
 MULTIPROCESSORS = 132  # Of an H100 SXM or an H200.
 SIDE = 64  # A product has a multiple of this many rows, and a tile of this many columns.
+LONGEST_SIDE = 65_535  # Of a grid, for its last axis but one, and for those before it together.
 WGMMA = plgpu.Layout.WGMMA
 
 type Ref = Any
@@ -67,6 +69,12 @@ def launch(
 
     The grid's last axis changes fastest. A body finds its place with `place`.
     """
+    *slowest, middle, _ = 1, 1, *grid.values()
+    if max(math.prod(slowest), middle) > LONGEST_SIDE:
+        raise ValueError(
+            f"{name}: a GPU cannot launch a grid of {grid}; split the batch, or use "
+            "implementation='xla'."
+        )
     return plgpu.kernel(
         body,
         out_type=out_type,

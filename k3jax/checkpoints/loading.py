@@ -199,8 +199,8 @@ def load(
         dtype: bfloat16 or float32, for the activations and the large weights. By default a run
             has the one that it was trained in, and any other model bfloat16, unless its config
             says float32.
-        kernels: "auto" picks by device; "xla" uses no Pallas kernel; "interpret" and
-            "interpret_gpu" run the TPU's and the GPU's kernels in the interpreter.
+        kernels: "auto" picks by device; "triton" does so with no Hopper kernel; "xla" uses no
+            Pallas kernel; "interpret" and "interpret_gpu" interpret the TPU's and Triton's kernels.
         packed: Whether to hold the routed experts in MXFP4, in which they have no gradient. By
             default they are if they were stored or trained so.
         step: Which of a run's checkpoints to load: its number, or "best". By default, its latest.

@@ -5,7 +5,6 @@ after its files and the options, so a part is never taken for that of other data
 finds every part finished joins them into the store, and deletes them.
 """
 
-import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -15,6 +14,7 @@ import json
 import shutil
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,26 +68,26 @@ class _Part:
         """Yields each segment's tokens. Batches that were saved before a kill are only read."""
         tally, segments = Tally(), self._segments()
         done = max(segments, default=0)
-        with local_copies(self.source["files"]) as files:
+        with local_copies(self.source["files"]) as files, ThreadPoolExecutor(1) as beside:
             here = self.source | {"files": files}
+            contents = beside.submit(file_contents, here)  # Afterwards, it would leave cores idle.
             batches = read_batches(files_of(here), here, tokenizer, tally)
             for run in _in_segments(encode(itertools.islice(batches, done, None))):
                 segments.append(done := done + len(run))
                 self._folder.write(str(done), _pack(run)).result()
                 yield sum(len(each.ids) for each in run)
-            summary = {"segments": segments, "contents": file_contents(here), "tally": _rows(tally)}
+            summary = {"segments": segments, "contents": contents.result(), "tally": _rows(tally)}
             check_unchanged(here)
         self._folder.write(DONE, json_bytes(summary)).result()
 
-    def read(self, segments: list[int]) -> Iterator[Encoded]:
-        for name in map(str, segments):
-            try:
-                yield _unpack(self._folder.read(name).result().value)
-            except (EOFError, zipfile.BadZipFile):
-                raise UserError(
-                    f"{self._folder.url}{name} is damaged or missing; delete the folder that held "
-                    "it, and run the command again."
-                ) from None
+    def read(self, segment: int) -> Encoded:
+        try:
+            return _unpack(self._folder.read(str(segment)).result().value)
+        except (EOFError, zipfile.BadZipFile):
+            raise UserError(
+                f"{self._folder.url}{segment} is damaged or missing; delete the folder that held "
+                "it, and run the command again."
+            ) from None
 
 
 def _rows(tally: Tally) -> list[Any]:
@@ -204,7 +204,7 @@ def _tokenize(parts: list[_Part], tokenizer: Tokenizer, processes: int) -> Itera
     with worker_pool(tokenizer, processes) as pool:
         if sum(sizes) >= 2 * min(processes, _FED_BY_A_READER) * max(sizes):
             running = [pool.submit(with_tokenizer, _save_whole, part) for part in parts]
-            yield from (each.result() for each in concurrent.futures.as_completed(running))
+            yield from (each.result() for each in as_completed(running))
             return
         for part in parts:  # They are too few to go round, so this process reads for the others.
             work = functools.partial(with_tokenizer, encode_batch, part.source | {"files": None})
@@ -241,8 +241,9 @@ def _join(
         contents, segments = [], []
         for part, summary in zip(parts, filter(None, summaries), strict=True):
             contents += summary["contents"]
-            segments.append(part.read(summary["segments"]))
+            segments += [(part, segment) for segment in summary["segments"]]
             tally.update(Tally.from_json(summary["tally"]))
-        encoded = itertools.chain.from_iterable(segments)
+        reader = held.enter_context(ThreadPoolExecutor(1))
+        encoded = in_order(reader, lambda pair: pair[0].read(pair[1]), segments, ahead=2)
         write_encoded(location, source | {"contents": contents}, tokenizer, encoded, tally)
     return True

@@ -83,7 +83,8 @@ def attend(
 ) -> tuple[Array, Array]:
     """See `paged_attention`."""
     (rows, count, width), most = q.shape, pages.shape[1] * pool.shape[2] // SIDE
-    q, visible = pad_to_multiple(q, SIDE), pad_to_multiple(visible.astype(jnp.int32), SIDE)
+    visible = jnp.minimum(visible, most * SIDE).astype(jnp.int32)  # Beyond is the next row's table.
+    q, visible = pad_to_multiple(q, SIDE), pad_to_multiple(visible, SIDE)
     blocks = ceil_div(count, SIDE)
     shares = max(min(hopper.MULTIPROCESSORS // (rows * blocks), most // SHORTEST_SHARE), 1)
     by_query = (rows, shares, blocks * SIDE)

@@ -62,6 +62,13 @@ def test_few_heads_still_give_most_multiprocessors_a_piece(tokens, heads):
     assert (120 if tokens > 2048 else 96) <= pieces.count * heads <= 132
 
 
+def test_a_grid_that_a_gpu_could_not_launch_is_refused():
+    hopper.launch(print, "long", [], {}, {"a": 255, "b": 257, "c": 65535, "d": 2**20}, False)
+    for grid in ({"a": 256, "b": 256, "c": 1, "d": 1}, {"a": 65536, "b": 1}):
+        with pytest.raises(ValueError, match="split the batch"):
+            hopper.launch(print, "long", [], {}, grid, False)
+
+
 @pytest.mark.slow
 def test_context_pieces_are_joined_through_the_exchange():
     row = check_kernel(kernel_jobs.kda_in_pieces(kernel_jobs.Size.TOY), "hopper")

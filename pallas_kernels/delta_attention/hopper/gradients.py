@@ -180,7 +180,7 @@ def gradients(
 
     def kernel(*refs: Any, x: Fetched, decays: Ref, arrived: Ref) -> None:
         tokens, documents, trace, (d_out, d_v, d_states), grads = refs
-        chunk, half = place("chunk"), place("half")
+        chunk, half = place("half_chunk") >> 1, place("half_chunk") & 1
         sources = [of_tokens(ref, chunk, half) for ref in (tokens.q, tokens.k)]
         sources += [
             of_tokens(d_out, chunk),
@@ -231,7 +231,7 @@ def gradients(
         "arrived": hopper.barrier(len(Fetched._fields)),
     }
     results = [Tokens(wide, wide, None, wide, beta, sums, sums)]
-    grid = {"batch": batch, "head": heads, "chunk": chunks, "half": 2}
+    grid = {"batch": batch, "head": heads, "half_chunk": 2 * chunks}
     kept_only = trace._replace(prepared=Prepared._make([None] * 5 + [trace.prepared.kept]))
     return hopper.launch(kernel, "kda_gradients", results, scratch, grid, options.interpret)(
         tokens._replace(v=None), documents, kept_only, cotangents

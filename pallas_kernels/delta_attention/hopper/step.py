@@ -49,6 +49,8 @@ def fused_step_in_slots(
     q, k, v, gate, beta, a_log, dt_bias = inputs
     q, k, log_decay = activate(q, k, gate, a_log[:, None], dt_bias, lower_bound)
     by_key = jnp.stack([q, k, jnp.exp(log_decay)], axis=2)
+    # The kernel does not check its addresses. XLA's form clips them too.
+    layer, slots = jnp.clip(layer, 0, len(states) - 1), jnp.clip(slots, 0, states.shape[1] - 1)
     where = jnp.stack(
         [jnp.broadcast_to(layer, slots.shape), slots, reset, active], 1, dtype=jnp.int32
     )
