@@ -2,8 +2,8 @@
 
 python -m benchmarks.ablation --plot=docs/ablation.svg
 
-AdamW's rate is first chosen on a seed that the table does not use, as the preset's own was. Runs
-that are in the folder already are resumed, or only read if they have finished.
+AdamW's rate is first chosen on a seed that the table does not use. Runs that are in the folder
+already are resumed, or only read if they have finished.
 """
 
 import argparse
@@ -89,7 +89,9 @@ def main() -> None:
     def run(seed: int, settings: list[str]) -> Curve:
         settings = [f"seed={seed}", *settings]
         return train(
-            options.folder / ",".join(settings), options.config, [*settings, "eval.every=50"]
+            options.folder / Path(options.config).stem / ",".join(settings),
+            options.config,
+            [*settings, "eval.every=50"],
         )
 
     def adamw(rate: float) -> list[str]:

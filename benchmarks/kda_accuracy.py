@@ -1,9 +1,10 @@
 """Measures each KDA implementation in bfloat16 against the recurrence in float64, on the CPU.
 
-python -m benchmarks.kda_accuracy
+python -m benchmarks.kda_accuracy [IMPLEMENTATION ...]
 """
 
 import functools
+import sys
 from typing import Any
 
 import jax
@@ -40,10 +41,11 @@ def _errors(implementation: str, case: str, scale: float) -> list[float]:
 
 def main() -> None:
     jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4)  # For the threads of Hopper's interpreter.
     rows = []
     for case in GATE_SHIFTS:
         rows.append({"Inputs": case})
-        for name in ("xla", "tpu", "gpu"):
+        for name in sys.argv[1:] or ("xla", "tpu", "hopper", "gpu"):
             out, q, k, v, gate, beta = np.max([_errors(name, case, x) for x in COTANGENTS], axis=0)
             rows[-1][name] = " / ".join(f"{x:.2%}" for x in (out, max(q, k, v, beta), gate))
     print("Relative L2 error of the output / the worst of dq, dk, dv and dbeta / dgate\n")

@@ -16,10 +16,11 @@ from pallas_kernels import kda, kda_step
 from pallas_kernels.convolution.api import short_convolution
 from pallas_kernels.delta_attention.pieces import kda_piece
 from pallas_kernels.delta_attention.slots import Slots, step_in_slots
+from pallas_kernels.devices import target_platform
 from pallas_kernels.experts.api import grouped_matmul, layer_matmul
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, unpack
 from pallas_kernels.gated_norm.api import gated_norm
-from pallas_kernels.paged_attention.api import paged_attention, pool_dtype, pool_width
+from pallas_kernels.paged_attention.api import paged_attention, pool_dtype
 from pallas_kernels.softmax_attention.api import causal_attention
 from pallas_kernels.softmax_attention.latent import latent_attention, prefill_attention
 from pallas_kernels.sparse_attention.api import Selection, sparse_attention
@@ -328,7 +329,8 @@ def experts(size: Size, is_packed: bool = False, is_decoding: bool = False) -> K
 def paged(size: Size) -> KernelJob:
     """Rows of uneven lengths, whose pages lie anywhere in the second layer of a pool."""
     rows, queries, pages, page_size = size.pick((2, 8, 2, 128), (3, 300, 5, 512), (32, 96, 16, 512))
-    width, value_size = (128, 128) if size is Size.TOY else (pool_width(576), 512)
+    k3s = (576 if target_platform() == "gpu" else 640, 512)  # A TPU pads its entries.
+    width, value_size = size.pick((128, 128), k3s, k3s)
     rng = np.random.default_rng(0)
     table = rng.permutation(rows * pages).reshape(rows, pages).astype(np.int32)
     visible = np.full((rows, queries), pages * page_size, np.int32)

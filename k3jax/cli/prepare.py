@@ -1,14 +1,18 @@
 """`k3jax prepare`."""
 
 import argparse
-import itertools
+import contextlib
 import os
 import re
 import shlex
+import signal
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from k3jax.data.parts import Share, prepare_in_parts
+from k3jax.data.kinds import holds_anything
+from k3jax.data.parts import Share, delete_parts, prepare_in_parts
 from k3jax.data.prepare import make_store, make_tokenizer
 from k3jax.data.provenance import outline_source, stats_of, with_contents
 from k3jax.data.remote import find_remote, local_copies
@@ -53,13 +57,36 @@ def _find(options: argparse.Namespace, tally: Tally) -> list[list[Any]]:
     return list(found.values())
 
 
-def _leading(files: list[list[Any]], least: int) -> list[list[Any]]:
-    """As many of the first files as hold `least` bytes."""
-    before = itertools.accumulate((size for _, size, _ in files), initial=0)
-    return [stats for stats, held in zip(files, before, strict=False) if held < least]
+@contextlib.contextmanager
+def _leading(files: list[list[Any]], options: argparse.Namespace) -> Iterator[list[Path]]:
+    """Local files, which say whether these are conversations, and which a new BPE learns from.
+
+    Of remote files, only as many are copied as that takes.
+    """
+    if not any(is_remote(name) for name, *_ in files):
+        yield [Path(name) for name, *_ in files]
+        return
+    paths, has_data, missing = [], False, BPE_BYTES if options.tokenizer == "bpe" else 0
+    with contextlib.ExitStack() as held:
+        for stats in files:
+            [(name, size, _)] = held.enter_context(local_copies([stats]))
+            paths.append(Path(name))
+            has_data = has_data or holds_anything(paths[-1], options.text_field, options.encoding)
+            if (missing := missing - size) <= 0 and has_data:
+                break
+        yield paths
 
 
 def run(options: argparse.Namespace) -> None:
+    # A scheduler's signal would otherwise leave the copies of remote files behind.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        _prepare(options)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _prepare(options: argparse.Namespace) -> None:
     share = _share(options.part)
     require(options.processes is None or options.processes > 0, "--processes must be 1 or more.")
     require(
@@ -70,15 +97,13 @@ def run(options: argparse.Namespace) -> None:
     field, encoding, tally = options.text_field, options.encoding, Tally()
     files = _find(options, tally)
     is_local = not any(is_remote(name) for name, *_ in files)
-    # The first files say whether these are conversations, and are what a new BPE learns from.
-    first = files if is_local else _leading(files, BPE_BYTES if options.tokenizer == "bpe" else 1)
-    with local_copies(first) as copies:
-        paths = [Path(name) for name, *_ in copies]
+    with _leading(files, options) as paths:
         tokenizer = make_tokenizer(options.tokenizer, vocab_size, [(paths, field)], encoding)
         reading = (not options.nothinking, encoding, options.preferences)
         source = outline_source(paths, field, tokenizer, *reading) | {"files": files}
     if is_local and share.jobs == 1 and sum(size for _, size, _ in files) < SMALL_BYTES:
         make_store(options.output, with_contents(source), tokenizer, tally)
+        delete_parts(options.output)
     else:
         processes = options.processes or _cores()
         if not prepare_in_parts(options.output, source, tokenizer, tally, share, processes):

@@ -14,7 +14,7 @@ from pallas_kernels.scopes import RECOMPUTED, read_counts, read_part
 
 MOSAIC_GPU_KERNEL = "mpmd_map"
 KERNELS = ("pallas_call", MOSAIC_GPU_KERNEL)
-_NOT_CALLS = ("scan", "while", "cond", *KERNELS)  # Though they hold a jaxpr.
+_NOT_CALLS = ("scan", "while", "cond", "run_state", *KERNELS)  # Though they hold a jaxpr.
 
 
 @dataclasses.dataclass(eq=False)

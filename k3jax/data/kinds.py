@@ -24,7 +24,8 @@ def plain_name(path: Path) -> str:
 
 def is_named_as_data(path: Path) -> bool:
     """Whether it is surely meant for training, as a picture or a config.json beside it is not."""
-    return bool(_DATA_NAME.search(plain_name(path))) or path.name.lower().endswith(".json.gz")
+    is_compressed_json = plain_name(path).endswith(".json") and path.suffix.lower() != ".json"
+    return bool(_DATA_NAME.search(plain_name(path))) or is_compressed_json
 
 
 def starts_like_json(text: str) -> bool:
@@ -68,6 +69,13 @@ def has_usable_record(path: Path, text_field: str, encoding: str | None) -> bool
     except NotRecordsError:
         return False
     return text_field in record or bool(chat_fields(record))
+
+
+def holds_anything(path: Path, text_field: str, encoding: str | None) -> bool:
+    """Whether it has a record that is not null, or is text and not empty."""
+    if (kind := kind_of(path, text_field, encoding)) == "text":
+        return path.stat().st_size > 0
+    return bool(_first_record(read_records(path, kind, text_field, encoding)))
 
 
 def holds_conversations(files: Iterable[Path], text_field: str, encoding: str | None) -> bool:

@@ -28,7 +28,7 @@ from k3jax.data.remote import local_copies, with_urls
 from k3jax.data.store import delete_store, read_manifest, reserve, storage_errors
 from k3jax.data.tally import Tally
 from k3jax.data.tokenizing import Batch, Encoded, encode_batch, read_batches
-from k3jax.data.workers import in_order, with_tokenizer, worker_pool
+from k3jax.data.workers import in_order, in_order_by_files, with_tokenizer, worker_pool
 from k3jax.errors import UserError, require
 from k3jax.files import LOCK, as_path, is_remote, json_bytes
 from k3jax.locks import locked
@@ -53,7 +53,7 @@ class _Part:
     def __init__(self, parts: ts.KvStore, source: Source):
         """`source` has only this part's files."""
         self.source = source
-        self._folder = parts / f"{hashlib.sha256(json_bytes(source)).hexdigest()[:32]}/"
+        self._folder = parts / f"{_digest(source)}/"
 
     def summary(self) -> dict[str, Any] | None:
         """None until it is finished."""
@@ -170,7 +170,10 @@ def prepare_in_parts(
             with bar:
                 for count in _tokenize(left, tokenizer, processes):
                     bar.update(count)
+            if share.jobs > 1:
+                folder.write(_marker(share.job, share), _digest(source)).result()
             if not _join(location, parts, source, tokenizer, tally):
+                _check_other_jobs(folder, source, share, parts)
                 return False
         manifest = read_manifest(location) or {}
         is_same = manifest["source"] | {"contents": None} == source | {"contents": None}
@@ -183,10 +186,34 @@ def prepare_in_parts(
             log_notes(manifest["notes"])
         else:  # Which refuses a store of other files.
             make_store(location, with_contents(source), tokenizer, tally)
-        folder.delete_range(ts.KvStore.KeyRange()).result()
+    delete_parts(location)
+    return True
+
+
+def delete_parts(location: str) -> None:
+    with storage_errors(location):
+        (reserve(location) / f"{FOLDER}/").delete_range(ts.KvStore.KeyRange()).result()
     if not is_remote(location):  # Its empty folders.
         shutil.rmtree(as_path(location) / FOLDER, ignore_errors=True)
-    return True
+
+
+def _check_other_jobs(folder: ts.KvStore, source: Source, share: Share, parts: list[_Part]) -> None:
+    """If every job has finished and parts are still missing, no job will ever join them."""
+    seen = [folder.read(_marker(job, share)).result().value for job in range(share.jobs)]
+    others = [str(job) for job, digest in enumerate(seen) if digest != _digest(source).encode()]
+    require(
+        not (all(seen) and others) or all(part.summary() for part in parts),
+        f"This job's part is done, but job(s) {', '.join(others)} of {share.jobs} saw other files, "
+        "other versions of them or other options; run those again, as this one was run.",
+    )
+
+
+def _marker(job: int, share: Share) -> str:
+    return f"job-{job}-of-{share.jobs}"
+
+
+def _digest(source: Source) -> str:
+    return hashlib.sha256(json_bytes(source)).hexdigest()[:32]
 
 
 def _is_finished(location: str) -> bool:
@@ -208,7 +235,7 @@ def _tokenize(parts: list[_Part], tokenizer: Tokenizer, processes: int) -> Itera
             return
         for part in parts:  # They are too few to go round, so this process reads for the others.
             work = functools.partial(with_tokenizer, encode_batch, part.source | {"files": None})
-            encode = functools.partial(in_order, pool, work, ahead=16 * processes)
+            encode = functools.partial(in_order_by_files, pool, work, ahead=16 * processes)
             yield from part.save(encode, tokenizer)
 
 

@@ -19,7 +19,10 @@ from k3jax.files import is_clutter, is_remote
 
 _HUB = re.compile(r"hf://((?:datasets/)?[\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.*))?")
 _COPIES = "_k3jax_copies"
-_NOT_DATA = "Left out # remote file(s) that are hidden, or not named like .txt, .jsonl or .parquet"
+_NOT_DATA = (
+    "Left out # remote file(s) that are hidden, or not named like .txt, .jsonl or .parquet (a glob "
+    "such as *.json takes others)"
+)
 
 
 def find_remote(pattern: str, tally: Tally) -> list[list[Any]]:

@@ -118,6 +118,7 @@ def parse_tokenizer(files: Mapping[str, bytes], name: object) -> Tokenizer:
         described = read_description(files[FAST_FILE], name)
         # Another model's config and template are for its own special tokens.
         return JsonTokenizer(described, config if has_control_tokens(described) else None)
+    require(files.get(RANKS_FILE), f"The tokenizer {name} is an empty file; download it again.")
     ranks = _parse_ranks(files[RANKS_FILE], name)
     added = config.get("added_tokens_decoder", {})
     try:

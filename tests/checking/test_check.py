@@ -207,10 +207,16 @@ def test_float32_that_is_rounded_in_the_experts_alone_is_caught(monkeypatch):
     assert whole_model.check_model(Size.TOY, "float32", "auto")["Result"].startswith("wrong")
 
 
+# One function times all the kernels, so the gate times only three of them.
+FEWER_TIMINGS = (
+    r"--only=^(?!time|blocks)(?!.*hopper)|^time (\w+ of small|KDA \(|KDA in slots|paged)"
+)
+
+
 @pytest.mark.slow
-@pytest.mark.ci
-def test_every_case_is_right_on_a_cpu(tmp_path):
-    assert main(["check", f"--output={tmp_path}", "--minutes=30"]) == 0
+@pytest.mark.parametrize("only", [pytest.param([FEWER_TIMINGS], marks=pytest.mark.ci), []])
+def test_every_case_is_right_on_a_cpu(tmp_path, only):
+    assert main(["check", f"--output={tmp_path}", "--minutes=30", *only]) == 0
     saved = json.loads((tmp_path / "check.json").read_text())
     rows = {row["Case"]: row for row in saved["rows"]}
     assert saved["ok"] and "NO TPU OR GPU" in saved["machine"]["Device"]

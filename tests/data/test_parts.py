@@ -1,5 +1,7 @@
 """However a corpus is shared out, stopped and resumed, its store is that of one plain pass."""
 
+import bz2
+import gzip
 import json
 import os
 import subprocess
@@ -179,3 +181,32 @@ def test_jobs_that_run_at_once_in_a_bucket_outlast_a_kill(tmp_path):
             finish(process)
         manifest = json.loads(objects["store/store.json"][0])
         assert manifest["sha256"] == want["sha256"] and not any("/parts/" in x for x in objects)
+
+
+def test_the_last_job_fails_if_another_saw_other_files_and_names_it(tmp_path, capsys):
+    write_corpus(tmp_path, SPEECHES)
+    job = ["prepare", "corpus", "--output=shared", "--processes=1"]
+    assert main([*job, "--part=0/2"]) == 0
+    os.utime(tmp_path / "corpus/0.jsonl", (1, 1))
+    assert main([*job, "--part=1/2"]) == 1
+    assert "job(s) 0 of 2 saw other files" in capsys.readouterr().err
+    assert main([*job, "--part=0/2"]) == 0
+    assert read_manifest("shared")["sha256"] == read_manifest("plain")["sha256"]
+
+
+def test_a_small_job_deletes_the_parts_of_an_abandoned_one(tmp_path):
+    write_corpus(tmp_path, SPEECHES)
+    assert main(["prepare", "corpus", "--output=shared", "--processes=1", "--part=0/2"]) == 0
+    assert main(["prepare", "corpus", "--output=shared"]) == 0
+    assert contents("shared") == contents("plain")
+
+
+def test_remote_conversations_may_begin_with_a_file_of_null_records(tmp_path, served):  # noqa: F811
+    served.files.clear()
+    served.files |= {
+        "0.jsonl": b"null\n",
+        "1.json.gz": gzip.compress(b""),
+        "2.json.bz2": bz2.compress(b'{"prompt": "Hi", "completion": "Ho"}'),
+    }
+    assert main(["prepare", "hf://datasets/owner/model", "--output=out", "--processes=1"]) == 0
+    assert read_manifest("out")["conversations"] == 1

@@ -152,7 +152,10 @@ def test_it_chats_under_a_grammar_unless_it_changes_text(both, request):
     jsonschema.validate(json.loads(arguments), CITY)
 
 
-def test_a_file_that_is_no_tokenizer_is_named(tmp_path):
-    (tmp_path / "tokenizer.json").write_text('{"vocab": {}}')
-    with pytest.raises(UserError, match=r"is no tokenizer\.json"):
+@pytest.mark.parametrize(
+    ("text", "cause"), [('{"vocab": {}}', "is no tokenizer"), ("", "is an empty")]
+)
+def test_a_file_that_is_no_tokenizer_is_named(tmp_path, text, cause):
+    (tmp_path / "tokenizer.json").write_text(text)
+    with pytest.raises(UserError, match=cause):
         k3jax.load_tokenizer(tmp_path)

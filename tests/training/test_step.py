@@ -42,6 +42,7 @@ def test_a_non_finite_step_changes_nothing_at_all(poison):
     assert third.optimizer.updates == 2
 
 
+@pytest.mark.slow  # The gate has these kernels' every gradient in `k3jax check`, and a whole run.
 def test_steps_through_the_interpreted_tpu_kernels_match_the_xla_path():
     sizes = {"layers": "KM", "kda_heads": 1, "kda_head_size": 128, "mla_heads": 1}
     batches = [toy_batch(rows=2, length=200, seed=seed) for seed in range(3)]
