@@ -29,6 +29,7 @@ from pallas_kernels.scopes import repeated
 MULTIPROCESSORS = 132  # Of an H100 SXM or an H200.
 SIDE = 64  # A product has a multiple of this many rows, and a tile of this many columns.
 LONGEST_SIDE = 65_535  # Of a grid, for its last axis but one, and for those before it together.
+ROW_UNIT = 8  # The copy engine takes a tile's rows in runs of this many.
 WGMMA = plgpu.Layout.WGMMA
 
 type Ref = Any
@@ -117,9 +118,12 @@ def block(number: Index, size: int = SIDE) -> Any:
     return pl.ds(number * size, size)
 
 
-def share(ref: Ref, value: Array, optimized: bool = True) -> Ref:
+def share(ref: Ref, value: Array, is_tile: bool = True) -> Ref:
     """Mosaic puts a barrier before the store, so the other warps' products have finished too."""
-    plgpu.store(ref, value.astype(ref.dtype), optimized=optimized)
+    if is_tile:
+        ref[...] = value.astype(ref.dtype)
+    else:
+        store(ref, value)
     plgpu.commit_smem()
     return ref
 
@@ -180,7 +184,7 @@ def send_rows(ref: Ref, target: Ref, value: Array, start: Array, stop: Array) ->
     A copy's size is fixed when it is compiled, so there is one for each bit of their number.
     """
     await_sent()
-    share(ref, value, optimized=False)
+    share(ref, value, is_tile=False)
     for bit in range(len(value).bit_length()):
         rows = pl.ds(start + ((stop - start) & (1 << bit) - 1), 1 << bit)
         copy = functools.partial(plgpu.copy_smem_to_gmem, ref.at[rows], target.at[rows])
@@ -257,7 +261,10 @@ def load_transposed(ref: Ref) -> Array:
 
 def store(ref: Ref, value: Array) -> None:
     """Straight from registers to HBM, which suits vectors and float32."""
-    plgpu.store(ref, value.astype(ref.dtype), optimized=False)
+    if jax.__version_info__ < (0, 12):  # Where there is no `store`, and this is what it does.
+        ref[...] = value.astype(ref.dtype)
+    else:
+        plgpu.store(ref, value.astype(ref.dtype), optimized=False)
 
 
 def spread(vector: Array, shape: tuple[int, ...], axis: int) -> Array:

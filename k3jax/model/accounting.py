@@ -70,7 +70,7 @@ def describe_kernels(config: ModelConfig, serving: bool = False) -> str:
         kernel_options(config.kernels)["implementation"],
         f"model.kernels={config.kernels}",
     )
-    only_on_hopper = {"sparse MLA", *["MLA"] * serving}  # Masks and pages.
+    only_on_hopper = {"sparse MLA", "KDA in decode", *["MLA"] * serving}
     for op, (name, _) in choices.items():
         if forced == "gpu" or (forced == WITHOUT_HOPPER and name == "hopper"):
             choices[op] = ("xla" if op in only_on_hopper or lacks_triton() else "gpu", why)

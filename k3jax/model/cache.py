@@ -21,6 +21,8 @@ from k3jax.model.sublayer import KINDS, State
 from k3jax.model.types import Arrays, BatchInfo, Cache, CacheIndex
 from k3jax.parallel.sharding import BATCH, SEQUENCE, Axes, shards, spec
 from k3jax.parallel.stripes import Pages, append_entries, attend_to_pages
+from pallas_kernels.devices import is_hopper
+from pallas_kernels.hopper import ROW_UNIT
 from pallas_kernels.paged_attention.api import pool_dtype, pool_width
 
 POOL = "pool"  # The states' keys are like "kda.state".
@@ -94,7 +96,8 @@ def private_cache(config: ModelConfig, rows: int, capacity: int) -> tuple[Cache,
     each = rows // shards(BATCH)
     own = jnp.arange(rows) % each
     config = dataclasses.replace(config, mtp=False)
-    cache = empty_cache(config, each, each, capacity + -capacity % shards(SEQUENCE))
+    unit = shards(SEQUENCE) * (ROW_UNIT if is_hopper() else 1)  # For its paged attention.
+    cache = empty_cache(config, each, each, capacity + -capacity % unit)
     return cache, CacheIndex(jnp.zeros_like(own), own, own.reshape(-1, 1))
 
 

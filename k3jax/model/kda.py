@@ -34,6 +34,8 @@ from pallas_kernels.delta_attention.slots import (
     step_in_slots,
     verify_in_slots,
 )
+from pallas_kernels.delta_attention.step import step_kernels
+from pallas_kernels.devices import choose
 from pallas_kernels.gated_norm.api import gated_norm
 from pallas_kernels.scopes import part
 
@@ -210,4 +212,7 @@ class KDA(Sublayer):
         cls, config: ModelConfig, is_cached: bool
     ) -> dict[str, tuple[str, str | None]]:
         size = config.kda_head_size
-        return {"KDA": choose_kda(size, size, config.dtype, config.decay_lower_bound)}
+        chosen = {"KDA": choose_kda(size, size, config.dtype, config.decay_lower_bound)}
+        step = choose(step_kernels(size, size, config.dtype))
+        is_apart = is_cached and step[0] not in ("xla", chosen["KDA"][0])
+        return chosen | ({"KDA in decode": step} if is_apart else {})

@@ -10,7 +10,7 @@ from jax import Array
 
 from k3jax.model.cache import POOL, append
 from k3jax.model.config import ModelConfig
-from k3jax.model.sublayer import Statistic, Sublayer, UpdateOptions, register
+from k3jax.model.sublayer import KINDS, Statistic, Sublayer, UpdateOptions, register
 from k3jax.model.types import Arrays, BatchInfo, SublayerOutput
 from k3jax.model.weights import (
     input_matrix,
@@ -185,7 +185,7 @@ class MLA(Sublayer):
         cls, config: ModelConfig, is_cached: bool
     ) -> dict[str, tuple[str, str | None]]:
         if is_cached:
-            width = config.kv_rank + config.shared_key_size
+            width = max(KINDS[kind].entry_width(config) for kind in config.layers_of)
             return {"MLA": choose_paged_attention(width, config.kv_rank, config.dtype)}
         job = (config.key_size + config.shared_key_size, config.value_size, config.dtype)
         return {"MLA": choose_attention(*job)}

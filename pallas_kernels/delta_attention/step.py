@@ -102,7 +102,10 @@ def _run(
     )
     if (kernels := STEP_KERNELS.get(implementation)) and arrays[0].size:
         options: dict[str, Any] = {"lower_bound": lower_bound, "interpret": interpret}
-        fused = jax.custom_jvp(lambda *arrays: kernels.fused_step(*arrays, **options))
+        step: Any = functools.partial(kernels.fused_step, **options)
+        if implementation == "hopper":  # JAX cannot batch its update in place.
+            step = jax.custom_batching.sequential_vmap(step)
+        fused = jax.custom_jvp(lambda *arrays: step(*arrays))
         fused.defjvp(functools.partial(jax.jvp, local))  # Gradients are left to XLA.
         local = fused
     if not jax.sharding.get_abstract_mesh().explicit_axes:

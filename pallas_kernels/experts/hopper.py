@@ -19,11 +19,10 @@ from pallas_kernels import hopper
 from pallas_kernels.arrays import ceil_div, pad_to_multiple
 from pallas_kernels.experts.mxfp4 import GROUP, Packed, decode, matrix_shape, scale_factors
 from pallas_kernels.experts.tiles import Tiles, cut_into_tiles, usual_tiles
-from pallas_kernels.hopper import SIDE, Index, Ref, block, place, product, spread, tiles
+from pallas_kernels.hopper import ROW_UNIT, SIDE, Index, Ref, block, place, product, spread, tiles
 from pallas_kernels.scopes import repeated
 
 WIDE = 2 * SIDE
-ROW_UNIT = 8
 
 
 def unsupported(depth: int, columns: int, dtype: Any) -> str | None:

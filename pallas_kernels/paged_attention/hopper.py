@@ -5,6 +5,7 @@ of its two warpgroups finds the same weights, and sums half of the values' chann
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import hopper
 from pallas_kernels.arrays import ceil_div, pad_to_multiple
 from pallas_kernels.devices import Interpret
-from pallas_kernels.hopper import SIDE, Index, Ref, block, place, spread, tiles
+from pallas_kernels.hopper import ROW_UNIT, SIDE, Index, Ref, block, place, spread, tiles
 from pallas_kernels.softmax_attention.hopper import Softmax
 from pallas_kernels.softmax_attention.ranges import MASKED
 
@@ -28,9 +29,14 @@ def unsupported(width: int, value_size: int, dtype: Any, page_size: int = SIDE) 
     if width % SIDE or width > WIDEST or value_size % (2 * SIDE):
         wanted = f"entries of up to {WIDEST} channels in {SIDE}s, with values in {2 * SIDE}s"
         return f"the Hopper kernel needs {wanted}, not {width} and {value_size}"
-    if page_size % SIDE:
-        return f"the Hopper kernel needs pages of a multiple of {SIDE} tokens, not {page_size}"
+    if page_size % ROW_UNIT:
+        return f"the Hopper kernel needs pages of a multiple of {ROW_UNIT} tokens, not {page_size}"
     return None if dtype == jnp.bfloat16 else f"the Hopper kernel needs bfloat16, not {dtype}"
+
+
+def _piece_size(pool: Any) -> int:
+    """A block of entries is copied in pieces, each of which lies in one page."""
+    return math.gcd(pool.shape[2], SIDE)
 
 
 def _kernel(*refs: Ref, queries: Ref, slots: Ref, first: Ref, arrived: Ref, met: Ref) -> None:
@@ -39,13 +45,18 @@ def _kernel(*refs: Ref, queries: Ref, slots: Ref, first: Ref, arrived: Ref, met:
     rows, written = block(place("block")), longest[row, place("block")]
     blocks = jax.lax.div(written + SIDE - 1, SIDE)
     each = jax.lax.div(blocks + out.shape[1] - 1, out.shape[1])
-    per_page, channels = pool.shape[2] // SIDE, block(own, out.shape[3] // 2)
+    piece, channels = _piece_size(pool), block(own, out.shape[3] // 2)
     seen = hopper.load_vector(visible.at[row, rows], 0)
 
     def copies(step: Index, slot: Index) -> hopper.Copies:
-        number = share * each + step
-        page, part = pages[row, jax.lax.div(number, per_page)], jax.lax.rem(number, per_page)
-        return [(pool.at[layer[0], page, block(part)], slots.at[slot])]
+        found = []
+        for part in range(SIDE // piece):
+            # Past the row's end it takes the last piece again, since the table may end there.
+            token = jnp.minimum((share * each + step) * SIDE + part * piece, written - 1)
+            page, offset = jax.lax.div(token, pool.shape[2]), jax.lax.rem(token, pool.shape[2])
+            source = pool.at[layer[0], pages[row, page], block(jax.lax.div(offset, piece), piece)]
+            found.append((source, slots.at[slot, block(part, piece)]))
+        return found
 
     def add(step: Array, slot: Array, so_far: Softmax) -> Softmax:
         start, entries = (share * each + step) * SIDE, slots.at[slot]
@@ -82,18 +93,18 @@ def attend(
     interpret: Interpret,
 ) -> tuple[Array, Array]:
     """See `paged_attention`."""
-    (rows, count, width), most = q.shape, pages.shape[1] * pool.shape[2] // SIDE
-    visible = jnp.minimum(visible, most * SIDE).astype(jnp.int32)  # Beyond is the next row's table.
+    (rows, count, width), most = q.shape, pages.shape[1] * pool.shape[2]
+    visible = jnp.minimum(visible, most).astype(jnp.int32)  # Beyond is the next row's table.
     q, visible = pad_to_multiple(q, SIDE), pad_to_multiple(visible, SIDE)
     blocks = ceil_div(count, SIDE)
-    shares = max(min(hopper.MULTIPROCESSORS // (rows * blocks), most // SHORTEST_SHARE), 1)
+    shares = max(min(hopper.MULTIPROCESSORS // (rows * blocks), most // SIDE // SHORTEST_SHARE), 1)
     by_query = (rows, shares, blocks * SIDE)
     results = [ShapeDtypeStruct(x, jnp.float32) for x in ((*by_query, value_size), by_query)]
     scratch = {
         "queries": tiles(SIDE, width),
         "slots": tiles(SLOTS, SIDE, width),
         "first": hopper.barrier(1),
-        "arrived": hopper.barrier(1, SLOTS),
+        "arrived": hopper.barrier(SIDE // _piece_size(pool), SLOTS),
         "met": hopper.barrier(2),
     }
     grid = {"row": rows, "share": shares, "block": blocks}

@@ -108,16 +108,17 @@ def test_attention_to_ranges_of_keys_with_its_gradients_and_largest_logits(has_m
     assert_trees_close((out, grads), (want, pullback(np.float32(d_out))), 5e-3, l2_error)
 
 
-def test_paged_attention_in_shares_with_nan_in_all_that_is_unused():
-    rng, queries, lengths = np.random.default_rng(0), 70, [3 * 128 + 5, 0, 64, 1]
-    q, pool = bfloat16(4, queries, 192), np.full((2, 16, 128, 192), np.nan, jnp.bfloat16)
-    pages = rng.permutation(16).reshape(4, 4).astype(np.int32)
+@pytest.mark.parametrize(("page_size", "queries"), [(128, 70), (32, 3)])
+def test_paged_attention_in_shares_with_nan_in_all_that_is_unused(page_size, queries):
+    rng, lengths = np.random.default_rng(0), [4 * page_size + 5, 0, 64, 1]
+    q, pool = bfloat16(4, queries, 192), np.full((2, 20, page_size, 192), np.nan, jnp.bfloat16)
+    pages = rng.permutation(20).reshape(4, 5).astype(np.int32)
     visible = np.stack([rng.integers(0, n + 1, queries, np.int32) for n in lengths])
     visible[:, 0], visible[0, 1] = lengths, 0
     want, want_log = np.zeros((4, queries, 128)), np.full((4, queries), -1e30)
     for row, length in enumerate(lengths):
         entries = bfloat16(length, 192, seed=row, scale=0.2)
-        page, offset = divmod(np.arange(length), 128)
+        page, offset = divmod(np.arange(length), page_size)
         pool[1, pages[row, page], offset] = entries
         for query in np.flatnonzero(visible[row]):
             seen = entries[: visible[row, query]].astype(float)

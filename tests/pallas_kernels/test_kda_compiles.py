@@ -1,5 +1,6 @@
 """The interpreter accepts what a chip's compiler may not, so the kernels are compiled too."""
 
+import functools
 import math
 import re
 
@@ -8,7 +9,9 @@ import jax.numpy as jnp
 import pytest
 
 from benchmarks import gpu_compile
+from k3jax.checking import kernel_jobs
 from k3jax.checking.kda_job import KdaJob
+from k3jax.checking.kernel_jobs import Size
 from k3jax.costs.matmuls import kernel_flops
 from k3jax.costs.program import read_program
 from k3jax.costs.tasks import group_into_tasks
@@ -112,6 +115,18 @@ def test_the_gpu_kernels_are_chosen_and_lower_for_cuda(name):
     if name == "H100":
         pattern, wanted = r"(kda_\w+)_mosaic_gpu", ["kda_forward", "kda_reverse", "kda_gradients"]
     assert re.findall(pattern, text) == wanted
+
+
+@pytest.mark.parametrize(
+    "make_job", [kernel_jobs.kda_decoding, kernel_jobs.mla, kernel_jobs.experts, kernel_jobs.paged]
+)
+def test_hoppers_other_kernels_are_chosen_and_lower_for_cuda_under_vmap(make_job):
+    """The gate runs this on the oldest JAX too."""
+    chip, job = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda"), make_job(Size.TOY)
+    run = jax.vmap(functools.partial(job.run, job.constants))
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip)):
+        traced = jax.jit(run).trace(*(array(x.dtype, 2, *x.shape) for x in job.inputs))
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_hoppers_forward_pass_moves_at_most_700_mb_on_128_multiprocessors():

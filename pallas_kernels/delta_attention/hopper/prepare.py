@@ -68,7 +68,7 @@ def prepare(
         _, odds = gate_odds(gate[:, half], tokens, number)
         decays = share(work.decays.at[:, half], log_decays(odds, beta, lower_bound))
         whole = jnp.sum(hopper.load_transposed(decays).astype(jnp.float32), axis=1)
-        share(kept.at[half], jnp.exp2(whole) * masks.unbroken(), optimized=False)
+        share(kept.at[half], jnp.exp2(whole) * masks.unbroken(), is_tile=False)
 
     q_scale = None if q is None else _inverse_length(q) * SIZE**-0.5
     k_scale = _inverse_length(k)

@@ -54,7 +54,7 @@ def fused_step_in_slots(
     where = jnp.stack(
         [jnp.broadcast_to(layer, slots.shape), slots, reset, active], 1, dtype=jnp.int32
     )
-    grid = {"row": len(v), "head": v.shape[1], "block": v.shape[2] // SIDE}
+    grid = {"block": v.shape[2] // SIDE, "head": v.shape[1], "row": len(v)}
     call = hopper.launch(_kernel, "kda_step", [], {}, grid, interpret)
     tokens = (by_key, v.astype(jnp.float32), beta.astype(jnp.float32), where)
 
