@@ -94,7 +94,10 @@ class _Grouping:
             self._add_control_flow(op)
         elif is_host_copy:
             self._add_host_copy(op)
-        elif op.name == "optimization_barrier":
+        elif op.name in (
+            "optimization_barrier",
+            "run_state",
+        ):  # A plan works out the latter's time.
             self._in_place(self._emit(op, "", self._buffers(op.inputs)), enumerate(op.inputs))
         elif op.name == "empty":
             self._emit(op, "", [])

@@ -31,6 +31,8 @@ def test_the_fewest_gpus_that_can_hold_kimi_linears_92_gib_are_found(capsys, gpu
     plan = json.loads(capsys.readouterr().out)
     assert plan["topology"] == f"{gpu}:{count}"
     assert f"experts {'hopper' if gpu[0] == 'h' else 'gpu'}" in plan["kernels"]
+    # A kernel that updates the states in place is not charged for all the slots and layers.
+    assert gpu != "h100" or plan["decoding"][0]["ms_per_token"] < 2
 
 
 def test_a_plan_counts_on_only_the_share_of_a_gpu_that_jax_takes(capsys, monkeypatch):
