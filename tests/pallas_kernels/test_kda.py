@@ -362,7 +362,7 @@ def test_hopper_kernels_join_a_documents_pieces_even_if_the_last_is_short(
     implementation, decay, pieces
 ):
     options = {"function": _with_blocks, "pieces": pieces, "lower_bound": -5.0}
-    x, tolerance = make_inputs(decay, heads=1), 5e-2 if decay == "repeated" else None
+    x, tolerance = make_inputs(decay), 5e-2 if decay == "repeated" else None
     check(
         implementation, x, [ids((1, 300)), ids((1, 70), (2, 230))], "bfloat16", tolerance, **options
     )
