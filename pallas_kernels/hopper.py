@@ -294,5 +294,5 @@ def clear_rows(ref: Ref, is_kept: Callable[[tuple[int, ...]], Array]) -> None:
 
 
 def reciprocal(x: Array) -> Array:
-    """Of positive numbers, to 22 bits. A division takes ten times the instructions."""
+    """Of positive numbers, to 22 bits. A division, being exact, takes more instructions."""
     return jnp.square(jax.lax.rsqrt(x))

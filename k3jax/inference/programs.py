@@ -25,8 +25,8 @@ from pallas_kernels.devices import target_platform
 
 SCORED_AT_ONCE = 128  # Positions. A whole chunk's logits would be the step's largest array.
 
-# ("forward", shape), ("pick", its rows and width), ("score", shape), ("predict", shape), "bias",
-# or the kind of a `Move`.
+# ("forward", shape), (a name in `PICKS_ON_GPUS`, its rows and width), ("score", shape),
+# ("predict", shape), "bias", or the kind of a `Move`.
 type ProgramKey = tuple[str, Shape] | str
 
 

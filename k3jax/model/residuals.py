@@ -21,9 +21,8 @@ from pallas_kernels.scopes import part
 
 MOST_BRANCHES = 8  # For different numbers of blocks. A deeper bank is read a few blocks at a time.
 LEAST_SPARED = 3  # Blocks that a branch must be able to leave unread, to be worth its cost.
-GPU_LEAST_BANK = (
-    2**24
-)  # Elements. A GPU waits for its host at a branch, longer than it reads these.
+# A GPU waits for its host at a branch, so it reads a bank of fewer elements than this whole.
+GPU_LEAST_BANK = 2**24
 
 
 class Sources(NamedTuple):

@@ -2,10 +2,13 @@
 
 import jax
 import numpy as np
+import pytest
 
-from k3jax.inference import picking
+import k3jax
+from k3jax.inference import picking, programs
 from k3jax.inference.programs import PICKS_ON_GPUS
 from tests.helpers import assert_trees_close
+from tests.inference.toy_engine import SIZES, ids, model_with_a_nan, plain_reply, request
 
 
 def test_a_gpus_programs_have_no_conditional_and_pick_the_same_tokens():
@@ -30,3 +33,13 @@ def test_a_gpus_programs_have_no_conditional_and_pick_the_same_tokens():
         assert needs == PICKS_ON_GPUS[name]
         assert " cond[" not in str(run.trace(needs, *arrays).jaxpr)
         assert_trees_close(run(needs, *arrays), run(None, *arrays), 0)
+
+
+@pytest.mark.slow
+def test_an_engine_with_those_programs_gives_plain_replies(monkeypatch):
+    monkeypatch.setattr(programs, "target_platform", lambda: "gpu")
+    model = model_with_a_nan()
+    engine = k3jax.Engine(model, slots=2, cache_tokens=512, **SIZES)
+    for options in ({}, {"top_p": 0.5}, {"top_k": 2}):
+        asked = request(ids(5), 8, temperature=5.0, seed=1, **options)
+        assert engine.generate([asked])[0].ids == plain_reply(model, asked)
