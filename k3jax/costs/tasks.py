@@ -94,10 +94,8 @@ class _Grouping:
             self._add_control_flow(op)
         elif is_host_copy:
             self._add_host_copy(op)
-        elif op.name in (
-            "optimization_barrier",
-            "run_state",
-        ):  # A plan works out the latter's time.
+        elif op.name in ("optimization_barrier", "run_state"):
+            # The latter is KDA's step in place, whose time a plan works out for itself.
             self._in_place(self._emit(op, "", self._buffers(op.inputs)), enumerate(op.inputs))
         elif op.name == "empty":
             self._emit(op, "", [])

@@ -200,7 +200,8 @@ def delete_parts(location: str) -> None:
 def _check_other_jobs(folder: ts.KvStore, source: Source, share: Share, parts: list[_Part]) -> None:
     """If every job has finished and parts are still missing, no job will ever join them."""
     seen = [folder.read(_marker(job, share)).result().value for job in range(share.jobs)]
-    others = [str(job) for job, digest in enumerate(seen) if digest != _digest(source).encode()]
+    own = _digest(source).encode()
+    others = [str(job) for job, digest in enumerate(seen) if digest != own]
     require(
         not (all(seen) and others) or all(part.summary() for part in parts),
         f"This job's part is done, but job(s) {', '.join(others)} of {share.jobs} saw other files, "

@@ -1,6 +1,7 @@
 """What every implementation does to its inputs: norms, decay and document boundaries."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,27 @@ LOG2_E = math.log2(math.e)
 TILE_DECAY = 80.0
 TILE = 16  # In the Pallas kernels.
 LOWEST_BOUND = -TILE_DECAY / TILE
+# Inside a tile the decay spans 2^-116 to 1. On GPUs, this centres it in the range of bfloat16.
+CENTRE = math.ceil(-LOWEST_BOUND * TILE * LOG2_E / 2)
 # The kernels' backward passes divide by beta, so a real token's beta is held above this.
 SMALLEST_BETA = 1e-9
+
+
+class Prepared(NamedTuple):
+    """For the GPUs' kernels, all of a chunk that does not depend on the state, as it is in HBM."""
+
+    queries: Any  # [B, H, T, K], decayed since the chunk's start
+    keys: Any
+    writers: Any  # Keys, decayed until the chunk's end.
+    scores: Any  # [B, H, T, C]: P
+    solver: Any  # (I + beta N)^-1 beta
+    kept: Any  # [B, H, T / C, K] float32: the whole chunk's decay
+
+
+def unsupported_bound(chip: str, lower_bound: float | None) -> str | None:
+    if lower_bound is None or lower_bound < LOWEST_BOUND:
+        return f"the {chip} kernel needs a lower_bound of {LOWEST_BOUND} or more, not {lower_bound}"
+    return None
 
 
 def inverse_length(x: Array) -> Array:

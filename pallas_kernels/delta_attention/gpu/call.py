@@ -10,16 +10,17 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 
 from pallas_kernels.arrays import pad_to_multiple
-from pallas_kernels.delta_attention.gpu.chunk import CHUNK, Prepared, Tokens, keep
+from pallas_kernels.delta_attention.gpu.chunk import CHUNK, Tokens, keep
 from pallas_kernels.delta_attention.gpu.gradients import gradients_kernel
 from pallas_kernels.delta_attention.gpu.prepare import prepare_kernel
 from pallas_kernels.delta_attention.gpu.scan import Trace, reverse_scan_kernel, scan_kernel
 from pallas_kernels.delta_attention.inputs import (
-    LOWEST_BOUND,
+    Prepared,
     beta_gradient,
     kernel_beta,
     l2_normalize,
     make_tags,
+    unsupported_bound,
 )
 from pallas_kernels.devices import (
     Interpret,
@@ -63,8 +64,8 @@ def unsupported(
     key_size: int, value_size: int, dtype: jnp.dtype, lower_bound: float | None
 ) -> str | None:
     """Says why the kernels cannot take this job, if they cannot."""
-    if lower_bound is None or lower_bound < LOWEST_BOUND:
-        return f"the GPU kernel needs a lower_bound of {LOWEST_BOUND} or more, not {lower_bound}"
+    if reason := unsupported_bound("GPU", lower_bound):
+        return reason
     if key_size not in HEAD_SIZES or value_size not in HEAD_SIZES:
         sizes = f"keys of {key_size} and values of {value_size}"
         return f"the GPU kernel needs heads of 32, 64 or 128, not {sizes}"

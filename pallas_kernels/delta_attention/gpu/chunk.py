@@ -4,7 +4,6 @@ Triton cannot slice a value, so every product covers the whole chunk and is mask
 belongs to one level: inside a tile of 16, across the middle of 32, or across the middle of 64.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels.arrays import precision
-from pallas_kernels.delta_attention.inputs import L2_EPSILON, LOG2_E, LOWEST_BOUND, TILE
+from pallas_kernels.delta_attention.inputs import CENTRE, L2_EPSILON, LOG2_E, TILE
 
 CHUNK = 64
-CENTRE = math.ceil(-LOWEST_BOUND * TILE * LOG2_E / 2)
 
 
 class Tokens(NamedTuple):
@@ -28,17 +26,6 @@ class Tokens(NamedTuple):
     beta: Any  # [B, H, T]
     rate: Any  # [H * K]: exp(a_log)
     bias: Any  # [H * K]
-
-
-class Prepared(NamedTuple):
-    """All of a chunk that does not depend on the state."""
-
-    queries: Any  # [B, H, T, K], decayed since the chunk's start
-    keys: Any
-    writers: Any  # Keys, decayed until the chunk's end.
-    scores: Any  # [B, H, T, C]: P
-    solver: Any  # (I + beta N)^-1 beta
-    kept: Any  # [B, H, T / C, K] float32: the whole chunk's decay
 
 
 def matmul(a: Array, b: Array, dtype: Any, contract: tuple[int, int] = (1, 0)) -> Array:

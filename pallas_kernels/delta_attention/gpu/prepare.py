@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 from pallas_kernels.delta_attention.gpu.chunk import (
     CHUNK,
     Level,
-    Prepared,
     Tokens,
     indices,
     inverse_length,
@@ -22,6 +21,7 @@ from pallas_kernels.delta_attention.gpu.chunk import (
     read_tags,
     state_factors,
 )
+from pallas_kernels.delta_attention.inputs import Prepared
 
 
 def _solve(n: Array, beta: Array, dtype: jnp.dtype) -> Array:

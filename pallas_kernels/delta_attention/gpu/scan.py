@@ -10,7 +10,8 @@ import jax
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.delta_attention.gpu.chunk import CHUNK, Prepared, keep, matmul
+from pallas_kernels.delta_attention.gpu.chunk import CHUNK, keep, matmul
+from pallas_kernels.delta_attention.inputs import Prepared
 
 
 class Trace(NamedTuple):

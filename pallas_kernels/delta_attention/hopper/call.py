@@ -13,31 +13,31 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from pallas_kernels.arrays import ceil_div, pad_to_multiple
+from pallas_kernels.arrays import ceil_div, matmul, pad_to_multiple
 from pallas_kernels.delta_attention.hopper.chunk import CHUNK, SIZE, Documents, Pieces, Tokens
 from pallas_kernels.delta_attention.hopper.forward import Options, forward, summarise
 from pallas_kernels.delta_attention.hopper.gradients import gradients
 from pallas_kernels.delta_attention.hopper.reverse import reverse
 from pallas_kernels.delta_attention.inputs import (
-    LOWEST_BOUND,
     beta_gradient,
     document_starts,
     kernel_beta,
+    unsupported_bound,
 )
 from pallas_kernels.devices import Interpret
 from pallas_kernels.hopper import MULTIPROCESSORS
 from pallas_kernels.recomputation import kept_from
 
 SHORTEST_PIECE = 4  # In chunks. A shorter one's states would be more bytes than its tokens.
-_exact_matmul = functools.partial(jnp.matmul, precision="highest")
+_exact_matmul = functools.partial(matmul, dtype=jnp.dtype(jnp.float32))
 
 
 def unsupported(
     key_size: int, value_size: int, dtype: jnp.dtype, lower_bound: float | None
 ) -> str | None:
     """Says why the kernels cannot take this job, if they cannot."""
-    if lower_bound is None or lower_bound < LOWEST_BOUND:
-        return f"the Hopper kernel needs a lower_bound of {LOWEST_BOUND} or more, not {lower_bound}"
+    if reason := unsupported_bound("Hopper", lower_bound):
+        return reason
     if (key_size, value_size) != (SIZE, SIZE):
         sizes = f"keys of {key_size} and values of {value_size}"
         return f"the Hopper kernel needs heads of {SIZE}, not {sizes}"
@@ -152,11 +152,8 @@ def _run(
     q, k, v, gate, beta, ids = (pad_to_multiple(x, 2 * CHUNK) for x in (*flat, segment_ids))
     rate, bias = jnp.exp(a_log.astype(jnp.float32)), dt_bias.astype(jnp.float32).ravel()
     cut = cut_into_pieces(q.shape[1] // CHUNK, batch * heads, pieces)
-    tokens, options = (
-        Tokens(q, k, v, gate, beta.mT, rate, bias),
-        Options(lower_bound, cut, interpret),
-    )
-    out, final = _kda(tokens, start, _documents(ids), options)
+    tokens = Tokens(q, k, v, gate, beta.mT, rate, bias)
+    out, final = _kda(tokens, start, _documents(ids), Options(lower_bound, cut, interpret))
     return out[:, :length].reshape(batch, length, heads, SIZE), final.mT
 
 

@@ -6,7 +6,6 @@ middle of 64. Every mask is a range of columns for each row.
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -14,15 +13,13 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
-from pallas_kernels.delta_attention.inputs import LOG2_E, LOWEST_BOUND, TILE
+from pallas_kernels.delta_attention.inputs import LOG2_E, TILE, Prepared
 from pallas_kernels.hopper import Ref, block, load_vector, place, product, spread
 
 CHUNK, SIZE = 64, 128
 CHUNK_BITS = CHUNK.bit_length() - 1
 SQUARE = (CHUNK, CHUNK)
 HALVES = (block(0), block(1))  # Of a head's channels. A whole head would not fit the registers.
-# Inside a tile the decay spans 2^-116 to 1. This centres it in the range of bfloat16.
-CENTRE = math.ceil(-LOWEST_BOUND * TILE * LOG2_E / 2)
 
 
 class Tokens(NamedTuple):
@@ -42,17 +39,6 @@ class Documents(NamedTuple):
     # document begins, or 0 if that owns the incoming state.
     places: Any
     has_padding: Any  # [B, T / C]
-
-
-class Prepared(NamedTuple):
-    """All of a chunk that does not depend on the state. The shapes are those in HBM."""
-
-    queries: Any  # [B, H, T, K], decayed since the chunk's start
-    keys: Any
-    writers: Any  # Keys, decayed until the chunk's end.
-    scores: Any  # [B, H, T, C]: P
-    solver: Any  # (I + beta N)^-1 beta
-    kept: Any  # [B, H, T / C, K] float32: the whole chunk's decay
 
 
 class Trace(NamedTuple):

@@ -19,7 +19,6 @@ from pallas_kernels.delta_attention.hopper.chunk import (
     SIZE,
     Documents,
     Pieces,
-    Prepared,
     Tokens,
     Trace,
     clear_padding,
@@ -27,6 +26,7 @@ from pallas_kernels.delta_attention.hopper.chunk import (
     of_tokens,
 )
 from pallas_kernels.delta_attention.hopper.prepare import Workspace, prepare
+from pallas_kernels.delta_attention.inputs import Prepared
 from pallas_kernels.devices import Interpret
 from pallas_kernels.hopper import Ref, block, place, product, send, share, spread, tiles
 from pallas_kernels.scopes import repeated

@@ -10,14 +10,12 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
 from pallas_kernels.delta_attention.hopper.chunk import (
-    CENTRE,
     CHUNK,
     HALVES,
     SIZE,
     SQUARE,
     Documents,
     Masks,
-    Prepared,
     Span,
     Tokens,
     Trace,
@@ -29,7 +27,7 @@ from pallas_kernels.delta_attention.hopper.chunk import (
     sum_decays,
 )
 from pallas_kernels.delta_attention.hopper.forward import Options
-from pallas_kernels.delta_attention.inputs import TILE
+from pallas_kernels.delta_attention.inputs import CENTRE, TILE, Prepared
 from pallas_kernels.hopper import (
     Ref,
     block,
@@ -143,9 +141,8 @@ class _Chunk:
         factors = jnp.exp2(exponent + CENTRE if level is None else exponent)
         share(queries, self.q() * factors)
         others = share(keys, self.k() * factors)
-        if (
-            level is None
-        ):  # The anchor lies before both tokens, so a column's factor is the inverse.
+        # Inside a tile the anchor lies before both tokens, so a column's factor is the inverse.
+        if level is None:
             others = share(self.spare[1], self.k() * jnp.exp2(-CENTRE - exponent))
 
         d_queries = product((own_p, others))

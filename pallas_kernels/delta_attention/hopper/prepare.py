@@ -9,21 +9,19 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
 from pallas_kernels.delta_attention.hopper.chunk import (
-    CENTRE,
     CHUNK_BITS,
     HALVES,
     SIZE,
     SQUARE,
     Documents,
     Masks,
-    Prepared,
     Tokens,
     gate_odds,
     log_decays,
     of_head,
     sum_decays,
 )
-from pallas_kernels.delta_attention.inputs import L2_EPSILON, TILE
+from pallas_kernels.delta_attention.inputs import CENTRE, L2_EPSILON, TILE, Prepared
 from pallas_kernels.hopper import Ref, block, load_vector, product, scale_rows, share, spread
 
 

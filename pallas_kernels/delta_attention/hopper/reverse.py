@@ -11,7 +11,6 @@ from pallas_kernels.delta_attention.hopper.chunk import (
     CHUNK,
     SIZE,
     Documents,
-    Prepared,
     Tokens,
     clear_padding,
     of_head,
@@ -24,6 +23,7 @@ from pallas_kernels.delta_attention.hopper.forward import (
     grid,
     own_state,
 )
+from pallas_kernels.delta_attention.inputs import Prepared
 from pallas_kernels.hopper import Index, Ref, block, place, product, send, tiles
 from pallas_kernels.scopes import repeated
 

@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.arrays import pad_to_multiple
 from pallas_kernels.delta_attention.inputs import (
-    LOWEST_BOUND,
     beta_gradient,
     kernel_beta,
     make_tags,
+    unsupported_bound,
 )
 from pallas_kernels.delta_attention.tpu.backward import backward_kernel
 from pallas_kernels.delta_attention.tpu.blocks import Blocks, Grid, Inputs, Saved
@@ -38,8 +38,8 @@ def unsupported(
     key_size: int, value_size: int, dtype: jnp.dtype, lower_bound: float | None
 ) -> str | None:
     """Says why the kernels cannot take this job, if they cannot."""
-    if lower_bound is None or lower_bound < LOWEST_BOUND:
-        return f"the TPU kernel needs a lower_bound of {LOWEST_BOUND} or more, not {lower_bound}"
+    if reason := unsupported_bound("TPU", lower_bound):
+        return reason
     if key_size != HEAD_SIZE or value_size != HEAD_SIZE:
         sizes = f"keys of {key_size} and values of {value_size}"
         return f"the TPU kernel needs heads of {HEAD_SIZE}, not {sizes}"
