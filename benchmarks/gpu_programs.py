@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from k3jax.checking.kda_job import KdaJob
 from k3jax.checking.report import markdown_table
 from k3jax.costs.program import read_program
 from k3jax.costs.tasks import group_into_tasks
@@ -60,12 +61,26 @@ def _row(compiled: list[Any], moved: float) -> dict[str, str]:
     }
 
 
+def _moved(traced: jax.stages.Traced) -> float:
+    tasks = every_task(group_into_tasks(read_program(traced)))
+    return sum(times * task.bytes for times, task in tasks if not task.is_transfer)
+
+
+def kda_forward(job: KdaJob) -> dict[str, str]:
+    with planned_mesh(absent_devices("h100:1", on_paper=True), {}):
+        traced = jax.jit(lambda ids, *x: job.ours(x, ids, "hopper")).trace(*job.shapes())
+        moved, least = _moved(traced), 5 * 2 * job.tokens * job.heads * job.size
+    return {
+        "KDA's forward pass": f"{job.tokens:,} tokens, {job.heads} heads",
+        "Moved, MB": f"{moved / 1e6:,.0f}",
+        "Its five arrays, MB": f"{least / 1e6:,.0f}",
+    }
+
+
 def training(config: Any, topology: str) -> dict[str, str]:
     with planned_mesh(absent_devices(topology), dataclasses.asdict(config.mesh)):
         traced = trace_step(config, planned_model(config))
-        tasks = every_task(group_into_tasks(read_program(traced)))
-        moved = sum(times * task.bytes for times, task in tasks if not task.is_transfer)
-        return _row([traced.lower().compile(compiler_options(config))], moved)
+        return _row([traced.lower().compile(compiler_options(config))], _moved(traced))
 
 
 def decode(config: Any, topology: str) -> dict[str, str]:
@@ -86,8 +101,10 @@ def decode(config: Any, topology: str) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("presets", nargs="*", choices=JOBS, help="(default: all)")
-    parser.add_argument("--only", choices=["training", "decode"])
+    parser.add_argument("--only", choices=["kda", "training", "decode"])
     options, rows = parser.parse_args(), []
+    if options.only in (None, "kda"):
+        print(markdown_table([kda_forward(KdaJob(heads=n, packed=True)) for n in (32, 96)]), "\n")
     for preset in options.presets or JOBS:
         job = JOBS[preset]
         for measure, topology in ((training, job.trained_on), (decode, job.served_on)):
@@ -99,7 +116,8 @@ def main() -> None:
                     "Kernels": kernels,
                 }
                 rows.append(name | measure(config, topology))
-    print(markdown_table(rows))
+    if rows:
+        print(markdown_table(rows))
 
 
 if __name__ == "__main__":
